@@ -1,0 +1,1 @@
+"""The command line. Hydra is used here and nowhere else."""

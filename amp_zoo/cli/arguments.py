@@ -1,0 +1,93 @@
+"""Split the command line into Hydra's flags and the overrides of each job."""
+
+import argparse
+import dataclasses
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn, Self
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from amp_zoo.errors import UserError
+
+_PATH_KEY = re.compile(r"output_dir|resume|checkpoint|input|.*[._](root|annotations|weights)")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. Settings are written key=value; see --help.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    overrides: list[Override]
+    help: bool
+    multirun: bool
+    show_config: bool
+
+    @classmethod
+    def parse(cls, argv: Sequence[str]) -> Self:
+        parser = _Parser(add_help=False, allow_abbrev=False)
+        parser.add_argument("overrides", nargs="*")
+        parser.add_argument("--help", "-h", action="store_true")
+        parser.add_argument("--multirun", "-m", action="store_true")
+        parser.add_argument("--cfg", "-c", choices=["job"])
+        parser.add_argument("--config-dir", "-cd", type=Path)
+        flags = parser.parse_intermixed_args(argv)
+        texts = [_quote_paths(text, flags.multirun) for text in flags.overrides]
+        if flags.config_dir:
+            folder = _quote(f"file://{flags.config_dir.expanduser().resolve()}")
+            texts.append(f"hydra.searchpath=[{folder}]")
+        overrides = parse_overrides(texts)
+        for override in overrides:
+            if override.is_sweep_override() and not flags.multirun:
+                raise UserError(f"{override.input_line} lists several values. Add -m to sweep.")
+        return cls(overrides, flags.help, flags.multirun, flags.cfg is not None)
+
+    @property
+    def swept_keys(self) -> list[str]:
+        return [x.key_or_group for x in self.overrides if x.is_sweep_override()]
+
+    def choices(self) -> list[list[str]]:
+        """For each override, the forms that it takes in the jobs."""
+        return [
+            [f"{x.get_key_element()}={value}" for value in x.sweep_string_iterator()]
+            if x.is_sweep_override()
+            else [str(x.input_line)]
+            for x in self.overrides
+        ]
+
+
+def parse_overrides(texts: Sequence[str]) -> list[Override]:
+    parser, overrides = OverridesParser.create(), []
+    for text in texts:
+        if text.startswith("~") or "=" not in text:
+            raise UserError(f"Cannot read '{text}': settings are written key=value.")
+        try:
+            overrides += parser.parse_overrides([text])
+        except HydraException:
+            raise UserError(
+                f"Cannot read '{text}'. Quote an unusual value: key=\"'value'\"."
+            ) from None
+    return overrides
+
+
+def _quote(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _quote_paths(text: str, multirun: bool) -> str:
+    """Hydra's grammar refuses `~`, accents, brackets and commas, all of which paths have."""
+    key, _, value = text.partition("=")
+    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    if not _PATH_KEY.fullmatch(key.lstrip("+")) or value in ("", "null") or is_quoted:
+        return text
+    sweeps = multirun and key != "output_dir" and not Path(value).expanduser().exists()
+    return f"{key}={','.join(map(_quote, value.split(',') if sweeps else [value]))}"
+
+
+def path_override(key: str, path: Path) -> str:
+    return f"{key}={_quote(str(path))}"

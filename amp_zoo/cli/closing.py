@@ -1,0 +1,68 @@
+"""The table that ends a run: its results, where they are, and what to run next."""
+
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from amp_zoo.engine.run_folder import RunFolder
+
+
+def print_closing(summary: Mapping[str, Any], folder: RunFolder) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    emulated = " (emulated)" if summary["backend"] == "emulated" else ""
+    console.print(f"\n{summary['task']} in {summary['precision']}{emulated}: {summary['status']}")
+    if summary["mode"] != "predict":
+        console.print(_table(summary))
+    results = folder.predictions if summary["mode"] == "predict" else folder.path
+    console.print(f"Results: {_short(results)}", soft_wrap=True)
+    if commands := _next_commands(summary, folder):
+        console.print("Next:", *commands, sep="\n  ", soft_wrap=True)
+
+
+def _table(summary: Mapping[str, Any]) -> Table:
+    columns = {}
+    if summary["initial_metrics"] and summary["metrics_step"]:
+        columns["step 0"] = summary["initial_metrics"]
+    columns[f"step {summary['metrics_step'] or 0}"] = summary["metrics"]
+    table = Table("metric", *columns, box=box.SIMPLE_HEAD)
+    for name in summary["metrics"]:
+        values = [column.get(name) for column in columns.values()]
+        style = "bold" if name == summary["primary_metric"] else None
+        table.add_row(name, *("n/a" if x is None else f"{x:.4g}" for x in values), style=style)
+    if summary["mode"] == "train":
+        pace = f", {summary['step_seconds'] * 1000:.0f} ms each" if summary["step_seconds"] else ""
+        table.caption = f"{summary['steps']} steps{pace}, {summary['skipped_steps']} skipped"
+        table.min_width = len(table.caption)
+    return table
+
+
+def _next_commands(summary: Mapping[str, Any], folder: RunFolder) -> list[str]:
+    if summary["mode"] != "train":
+        return []
+    python, path = _short(Path(sys.executable)), _short(folder.path)
+    run = f"{python} -m amp_zoo"
+    commands = [f"{python} -m tensorboard.main --logdir {path}"]
+    if summary["status"] == "finished":
+        commands.append(f"{run} mode=evaluate checkpoint={path} precision=fp32")
+        commands.append(f"{run} mode=predict checkpoint={path} input=YOUR_FILES")
+    elif summary["status"] == "failed" and "loss_terms" in summary["failure"]:
+        safer = {"amp_naive": "amp", "half": "amp", "amp": "amp_bf16"}.get(summary["precision"])
+        if safer and summary["steps"] == summary["skipped_steps"]:
+            commands.append(f"{run} resume={path} precision={safer}")
+        elif safer:
+            commands.append(f"{run} checkpoint={_short(folder.best_checkpoint)} precision={safer}")
+    else:
+        commands.append(f"{run} resume={path}")
+    return commands
+
+
+def _short(path: Path) -> str:
+    path = path.absolute()
+    is_below = path.is_relative_to(Path.cwd())
+    return shlex.quote(str(path.relative_to(Path.cwd()) if is_below else path))

@@ -1,0 +1,38 @@
+"""`--help`. Each choice is described by the first comment in its YAML file."""
+
+import importlib.resources
+
+from amp_zoo.cli.compose import GROUPS, group_options
+
+_USAGE = """\
+amp_zoo: real trainers on one mixed-precision engine. On a CPU, AMP is emulated.
+
+Usage: python -m amp_zoo [-m] [--cfg job] [--config-dir DIR] key=value ...
+"""
+
+_KEYS_AND_EXAMPLES = """\
+Common keys (--cfg job prints them all, with the values that a command would use):
+  mode=train|evaluate|predict   seed=0   device=auto   output_dir=   resume=   checkpoint=   input=
+  data.root=   precision.keep_fp32=[module,glob]   trainer.steps=   trainer.batch_size=
+
+Examples:
+  python -m amp_zoo task=optic_flow precision=amp
+  python -m amp_zoo data=video data.root=clip.mp4 output_dir=outputs/clip
+  python -m amp_zoo mode=predict checkpoint=outputs/clip input=clip.mp4
+  python -m amp_zoo resume=outputs/clip trainer.steps=5000
+  python -m amp_zoo experiment=motionnet precision=amp_naive
+  python -m amp_zoo -m precision=fp32,amp seed=0,1,2"""
+
+
+def help_text() -> str:
+    sections = [
+        f"{group}=\n" + "".join(f"  {x:<19}{_describe(group, x)}\n" for x in group_options(group))
+        for group in GROUPS
+    ]
+    return "\n".join([_USAGE, *sections, _KEYS_AND_EXAMPLES])
+
+
+def _describe(group: str, option: str) -> str:
+    file = importlib.resources.files("amp_zoo.conf") / group / f"{option}.yaml"
+    lines = file.read_text(encoding="utf-8").splitlines()
+    return next(line[2:] for line in lines if line.startswith("# ") and "@package" not in line)

@@ -1,0 +1,61 @@
+"""Run one job of the command line, and turn its outcome into an exit code."""
+
+import contextlib
+import logging
+import re
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from amp_zoo.cli.closing import print_closing
+from amp_zoo.cli.compose import Job, import_name
+from amp_zoo.engine.config import RunConfig
+from amp_zoo.engine.run_folder import RunFolder, new_folder
+from amp_zoo.settings import flatten
+
+log = logging.getLogger(__name__)
+
+OUTPUTS = Path("outputs")
+
+
+def run_name(config: RunConfig, swept_keys: Sequence[str] = ()) -> str:
+    """Like optic_flow-amp-seed0, followed by the mode and whatever else a sweep varies."""
+    values = flatten(config.to_dict())
+    words = [values["task.name"], config.precision.name, f"seed{config.seed}"]
+    words += [config.mode] if config.mode != "train" else []
+    for key in swept_keys:
+        if key not in ("task", "precision", "seed", "mode"):
+            words.append(f"{key}={values.get(key, values.get(f'{key}.name'))}")
+    return re.sub(r"[^\w.=+-]+", "_", "-".join(words))
+
+
+def run_job(job: Job, path: Path | None) -> int:
+    folder = RunFolder(path or new_folder(OUTPUTS, run_name(job.config)))
+    with folder.opened(job.config, may_change_config=job.is_resume):
+        if summary := folder.finished_summary(job.config):
+            log.info("This run has already finished, and is left as it is.")
+        else:
+            summary = _execute(job, folder)
+    with contextlib.suppress(BrokenPipeError):
+        print_closing(summary, folder)
+    if summary["status"] == "interrupted":
+        return 128 + signal.Signals[summary["signal"]]
+    return 0 if summary["status"] == "finished" else 1
+
+
+def _execute(job: Job, folder: RunFolder) -> dict[str, Any]:
+    # torch takes seconds to import. By now the config is checked, and stored for `resume=`.
+    from amp_zoo.engine.modes import Run, build_policy, find_checkpoint
+    from amp_zoo.engine.seeding import seed_generators
+
+    config = job.config
+    policy = build_policy(config)
+    checkpoint = find_checkpoint(config, folder)
+    task_class = import_name(job.task_class)
+    seed_generators(config.seed, "weights")
+    if config.mode != "train" and checkpoint:
+        task = task_class.restore(job.task_config, checkpoint.facts)
+    else:
+        task = task_class(job.task_config)
+    return Run(task, policy, config, folder, checkpoint).execute()

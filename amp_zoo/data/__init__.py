@@ -1,0 +1,1 @@
+"""Readers and sample data that tasks share. Knows no task."""

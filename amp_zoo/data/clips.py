@@ -1,0 +1,89 @@
+"""Clips: runs of consecutive frames, from a video file or a folder of pictures."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections import OrderedDict, defaultdict
+from collections.abc import Generator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from amp_zoo.data.files import find_files, output_names
+from amp_zoo.data.images import IMAGE_SUFFIXES, read_image, shrink
+from amp_zoo.data.video import VIDEO_SUFFIXES, Video
+from amp_zoo.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Clip:
+    path: Path  # the video file, or the folder of the frames
+    source: Video | Sequence[Path]
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def frames(self, start: int = 0) -> Generator[Tensor]:
+        """Yield uint8 frames (3, H, W) of one size, from number `start` to the end."""
+        source, size = self.source, None
+        frames = (
+            source.frames(start) if isinstance(source, Video) else map(read_image, source[start:])
+        )
+        for number, frame in enumerate(frames, start):
+            if size not in (None, frame.shape):
+                name = (
+                    f"Frame {number} of {self.path}"
+                    if isinstance(source, Video)
+                    else source[number]
+                )
+                raise UserError(f"{name} differs in size from the frame before it.")
+            size = frame.shape
+            yield frame
+
+    def read(self, start: int, count: int) -> Tensor:
+        """Return (count, 3, H, W)."""
+        with contextlib.closing(self.frames(start)) as frames:
+            return torch.stack(list(itertools.islice(frames, count)))
+
+    def output_names(self, root: Path) -> list[Path]:
+        """For each frame, a name without suffix that mirrors its place below `root`."""
+        if isinstance(self.source, Video):
+            stem = output_names([self.path], root)[self.path]
+            return [Path(f"{stem}_{number:06d}") for number in range(len(self))]
+        return list(output_names(list(self.source), root).values())
+
+
+def find_clips(root: Path) -> list[Clip]:
+    """Each video at or below `root` is a clip, and so are the pictures of each folder."""
+    clips, folders = [], defaultdict(list)
+    for file in find_files(root, IMAGE_SUFFIXES | VIDEO_SUFFIXES):
+        if file.suffix.lower() in VIDEO_SUFFIXES:
+            clips.append(Clip(file, Video(file)))
+        else:
+            folders[file.parent].append(file)
+    return clips + [Clip(folder, files) for folder, files in folders.items()]
+
+
+class FrameCache:
+    """Keeps the most recently read frames, shrunk to `max_side`, within a budget of bytes."""
+
+    def __init__(self, max_side: int | None, budget: int) -> None:
+        self._max_side, self._budget, self._bytes = max_side, budget, 0
+        self._frames: OrderedDict[tuple[Clip, int], Tensor] = OrderedDict()
+
+    def read(self, clip: Clip, start: int, count: int) -> Tensor:
+        keys = [(clip, number) for number in range(start, start + count)]
+        if not all(key in self._frames for key in keys):
+            for key, frame in zip(
+                keys, shrink(clip.read(start, count), self._max_side), strict=True
+            ):
+                if key not in self._frames:
+                    self._frames[key] = frame.clone(memory_format=torch.contiguous_format)
+                    self._bytes += frame.nbytes
+        for key in keys:
+            self._frames.move_to_end(key)
+        frames = torch.stack([self._frames[key] for key in keys])
+        while self._bytes > self._budget:
+            self._bytes -= self._frames.popitem(last=False)[1].nbytes
+        return frames

@@ -1,0 +1,30 @@
+"""Scalar random draws from torch's global generator, which the engine seeds for each sample."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def uniform(low: float, high: float) -> float:
+    return low + (high - low) * torch.rand(()).item()
+
+
+def log_uniform(low: float, high: float) -> float:
+    return math.exp(uniform(math.log(low), math.log(high)))
+
+
+def integer(low: int, high: int) -> int:
+    """Both ends are included."""
+    return int(torch.randint(low, high + 1, ()))
+
+
+def chance(probability: float) -> bool:
+    return uniform(0, 1) < probability
+
+
+def choice(options: Sequence[T]) -> T:
+    return options[integer(0, len(options) - 1)]

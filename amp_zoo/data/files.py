@@ -1,0 +1,50 @@
+"""Find a user's files, in the order in which a person would count them."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from amp_zoo.errors import UserError
+
+
+def natural_key(path: Path) -> tuple[list[list[str | int]], str]:
+    """Sorts frame2 before frame10."""
+    pieces = [re.split(r"(\d+)", part.casefold()) for part in path.parts]
+    return [[int(x) if i % 2 else x for i, x in enumerate(part)] for part in pieces], str(path)
+
+
+def find_files(root: Path, suffixes: Collection[str]) -> list[Path]:
+    """All files with one of these lower-case suffixes at or below `root`, but no hidden ones."""
+    if root.is_file():
+        return [root] if root.suffix.lower() in suffixes else []
+
+    def refuse(error: OSError) -> None:
+        raise UserError(f"Cannot list {error.filename}: {error.strerror}.")
+
+    found = []
+    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        here = Path(folder)
+        subfolders[:] = [x for x in subfolders if not _is_hidden(x) and not _loops(here / x)]
+        paths = [here / name for name in names if not _is_hidden(name)]
+        found += [path for path in paths if path.suffix.lower() in suffixes]
+    return sorted(found, key=natural_key)
+
+
+def output_names(files: list[Path], root: Path) -> dict[Path, Path]:
+    """Name each input's output: its path below `root`, without the suffix."""
+    owners: dict[Path, Path] = {}
+    for file in files:
+        name = Path(file.name) if file == root else file.relative_to(root)
+        owner = owners.setdefault(name.with_suffix(""), file)
+        if owner != file:
+            raise UserError(f"{owner} and {file} would get the same output name. Rename one.")
+    return {file: name for name, file in owners.items()}
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _loops(folder: Path) -> bool:
+    return folder.is_symlink() and folder.resolve() in map(Path.resolve, folder.parents)

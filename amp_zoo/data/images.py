@@ -1,0 +1,83 @@
+"""Read, resize and write pictures. In memory they are (3, H, W): uint8, or float in [0, 1]."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torchvision.transforms.v2 import functional as transforms
+
+from amp_zoo.errors import UserError
+
+IMAGE_SUFFIXES = frozenset(
+    {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"}
+)
+_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")  # not EPS, which Pillow executes
+
+
+@contextlib.contextmanager
+def open_image(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            yield image
+    except UserError:
+        raise
+    except Image.UnidentifiedImageError:
+        raise UserError(f"{path} is not a picture, or its header is damaged.") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', '') or error}") from error
+
+
+def read_image(path: Path) -> Tensor:
+    """Return upright uint8 RGB. 16-bit values are scaled, and alpha is dropped."""
+    with open_image(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith(("I", "F")):  # Pillow's convert() would clip these at 255
+            values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+            if not (values.min() >= 0 and values.max() <= white):
+                raise UserError(f"{path} has values outside 0..{white}, so its white is unknown.")
+            image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+        elif image.mode == "P":
+            image = image.convert("RGBA")  # a palette may hold transparency
+        return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
+
+
+def write_png(path: Path, picture: Tensor) -> None:
+    if picture.is_floating_point():
+        picture = to_uint8(picture)
+    content = io.BytesIO()
+    Image.fromarray(picture.permute(1, 2, 0).squeeze(2).numpy()).save(content, "PNG")
+    write_output(path, content.getvalue())
+
+
+def write_output(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def to_float(pictures: Tensor) -> Tensor:
+    return pictures / 255
+
+
+def to_uint8(pictures: Tensor) -> Tensor:
+    return (pictures.nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8)
+
+
+def resize(pictures: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Resize (..., C, H, W) bilinearly, without aliasing."""
+    return transforms.resize(pictures, list(size), antialias=True)
+
+
+def shrink(pictures: Tensor, max_side: int | None) -> Tensor:
+    """Scale (..., C, H, W) down, if need be, until neither side is longer than `max_side`."""
+    size = pictures.shape[-2:]
+    if max_side is None or max(size) <= max_side:
+        return pictures
+    return resize(pictures, tuple(max(1, round(side * max_side / max(size))) for side in size))

@@ -1,0 +1,48 @@
+"""Real photographs that need no download: those inside scikit-image's wheel."""
+
+import functools
+import importlib.resources
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from amp_zoo.data.images import read_image, shrink
+
+Split = Literal["train", "validation"]
+
+_PHOTOS = {
+    "train": (
+        "astronaut.png",
+        "brick.png",
+        "camera.png",
+        "coins.png",
+        "grass.png",
+        "hubble_deep_field.jpg",
+        "ihc.png",
+        "retina.jpg",
+        "rocket.jpg",
+    ),
+    "validation": ("chelsea.png", "coffee.png", "gravel.png"),
+}
+
+
+def _file(name: str) -> Path:
+    return Path(str(importlib.resources.files("skimage"))) / "data" / name
+
+
+@functools.cache
+def sample_photos(split: Split, max_side: int) -> tuple[Tensor, ...]:
+    """uint8 photos (3, H, W). No photo is in both splits."""
+    return tuple(shrink(read_image(_file(name)), max_side) for name in _PHOTOS[split])
+
+
+def stereo_pair() -> tuple[Tensor, Tensor]:
+    """Middlebury 2014's motorcycle (Scharstein et al.): the left and right views (2, 3, H, W),
+    and the left view's measured disparity (H, W) in pixels, not finite where it is unknown.
+    """
+    views = [read_image(_file(f"motorcycle_{side}.png")) for side in ("left", "right")]
+    with np.load(_file("motorcycle_disp.npz")) as archive:
+        return torch.stack(views), torch.from_numpy(archive["arr_0"])

@@ -1,0 +1,122 @@
+"""Frames of a video file by number, decoded only when asked for."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import av
+import torch
+from torch import Tensor
+
+from amp_zoo.errors import UserError
+
+log = logging.getLogger(__name__)
+
+VIDEO_SUFFIXES = frozenset(
+    {".avi", ".flv", ".gif", ".h264", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg"}
+    | {".mts", ".ogv", ".ts", ".webm", ".wmv"}
+)
+# Leaves out playlists, with which a file could make FFmpeg open other files or URLs.
+_CONTAINERS = "asf,avi,flv,gif,h264,hevc,m4v,matroska,mov,mpeg,mpegts,mpegvideo,ogg"
+
+
+class Video:
+    """Holds one timestamp for each frame and no open file, so it can go to worker processes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._timestamps = self._index()
+        self._length = len(self._timestamps)
+        if not self._timestamps:
+            with self._open() as stream:
+                self._length = sum(1 for _ in self._decode(stream))
+            log.warning(
+                "%s has no usable timestamps, so each read decodes from its start. "
+                "An MP4 copy would be faster.",
+                path,
+            )
+
+    def __len__(self) -> int:
+        return self._length
+
+    def frames(self, start: int = 0) -> Iterator[Tensor]:
+        """Yield upright uint8 frames (3, H, W), from number `start` to the end."""
+        number = start
+        with self._open() as stream:
+            if self._timestamps:
+                decoded = self._decode_from(stream, self._timestamps[start])
+            else:
+                decoded = itertools.islice(self._decode(stream), start, None)
+            for frame in itertools.islice(decoded, len(self) - start):
+                if self._timestamps and frame.pts != self._timestamps[number]:
+                    break
+                pixels = torch.from_numpy(frame.to_ndarray(format="rgb24")).permute(2, 0, 1)
+                yield pixels.rot90(round(frame.rotation / 90), (1, 2))
+                number += 1
+        if number < len(self):
+            raise UserError(f"{self.path} is damaged: frame {number} cannot be decoded.")
+
+    def _index(self) -> list[int]:
+        """The frames' timestamps in order, or none if frames cannot be found by them."""
+        with self._open() as stream:
+            stated = stream.frames
+            packets = [
+                (packet.pts, packet.is_keyframe, packet.is_discard)
+                for packet in _until_damaged(stream.container.demux(stream))
+                if packet.size
+            ]
+        keyframes = [pts for pts, is_keyframe, _ in packets if is_keyframe]
+        stamps = [pts for pts, _, is_discarded in packets if not is_discarded]
+        if not keyframes or None in stamps or len(set(stamps)) < len(stamps):
+            return []
+        # Decoding the last run of frames shows whether the file is cut short.
+        with self._open() as stream:
+            tail = [frame.pts for frame in self._decode_from(stream, keyframes[-1])]
+        if tail != sorted(tail) or not set(tail) <= set(stamps):
+            return []
+        timestamps = sorted(pts for pts in stamps if keyframes[0] <= pts < keyframes[-1]) + tail
+        if len(packets) < stated or len(timestamps) < len(stamps):
+            log.warning(
+                "%s is cut short or has gaps: %d of its %d frames can be read.",
+                *(self.path, len(timestamps), max(stated, len(stamps))),
+            )
+        return timestamps
+
+    def _decode_from(self, stream: Any, timestamp: int) -> Iterator[Any]:
+        # Some containers land after the wanted time. Then try from further back.
+        second = max(1, round(1 / stream.time_base))
+        for seconds_back in (0, 1, 16, 256):
+            stream.container.seek(timestamp - seconds_back * second, stream=stream)
+            decoded = (frame for frame in self._decode(stream) if frame.pts is not None)
+            first = next(decoded, None)
+            if first is not None and first.pts <= timestamp:
+                frames = itertools.chain([first], decoded)
+                return itertools.dropwhile(lambda frame: frame.pts < timestamp, frames)
+        return iter(())
+
+    def _decode(self, stream: Any) -> Iterator[Any]:
+        for packet in _until_damaged(stream.container.demux(stream)):
+            if packet.size and not packet.is_corrupt:
+                with contextlib.suppress(av.InvalidDataError):  # callers notice the missing frame
+                    yield from packet.decode()
+        yield from stream.decode(None)
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Any]:
+        options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+        try:
+            with av.open(f"file:{self.path}", options=options, metadata_errors="ignore") as file:
+                stream = file.streams.best("video")
+                if stream is None:
+                    raise UserError(f"{self.path} holds no video stream.")
+                yield stream
+        except av.FFmpegError as error:
+            raise UserError(f"Cannot read the video {self.path}: {error.strerror}.") from error
+
+
+def _until_damaged(packets: Iterator[Any]) -> Iterator[Any]:
+    with contextlib.suppress(av.InvalidDataError):
+        yield from packets

@@ -1,0 +1,109 @@
+"""Pretrained weights: `pretrained` (or fail), `random`, a file, or `auto`."""
+
+import dataclasses
+import logging
+import os
+import threading
+import urllib.request
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from amp_zoo.errors import UserError, first_few, not_a_choice, require_path
+from amp_zoo.settings import WEIGHTS_WORDS
+
+log = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 5  # for a server's first answer; a download that has begun may take its time
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    source: str  # what was really loaded, for the summary
+    tensors: dict[str, Tensor] | None = None  # None leaves the seeded random weights
+
+    def load_into(self, model: nn.Module, key: str) -> None:
+        """Fill all of `model`. Tensors that it lacks, like a classifier's, are not needed."""
+        if self.tensors is None:
+            return
+        own = {k: v for k, v in model.state_dict().items() if "num_batches_tracked" not in k}
+        misfits = [
+            k for k, v in own.items() if k not in self.tensors or self.tensors[k].shape != v.shape
+        ]
+        if misfits:
+            raise UserError(
+                f"{key}: {self.source} does not fit the network. "
+                f"Missing, or of another shape: {first_few(misfits, 3)}."
+            )
+        model.load_state_dict({name: self.tensors[name] for name in own}, strict=False)
+
+
+def find_weights(setting: str, key: str, *published: str) -> Weights:
+    """Follow the config key `key`. `published` lists where to download from, best first."""
+    if setting == "random":
+        return Weights("random")
+    if setting not in WEIGHTS_WORDS:
+        path = Path(setting)
+        if not path.suffix and not path.exists():
+            raise UserError(not_a_choice(key, path.name, [*WEIGHTS_WORDS, "a file's path"]))
+        return Weights(setting, read_weights(require_path(path, key)))
+    problems = []
+    for source in published:
+        try:
+            return Weights(source, read_weights(_download(source)))
+        except Exception as error:  # every layer of the network stack has errors of its own
+            problems.append(f"{source} ({type(error).__name__})")
+    reason = f"cannot fetch {' or '.join(problems)}" if problems else "none are published"
+    if setting == "pretrained":
+        raise UserError(f"{key}=pretrained: {reason}. Give a file's path, or `random`.")
+    log.warning("%s=auto: %s. USING RANDOM WEIGHTS; expect worse results.", key, reason)
+    return Weights("random (pretrained weights could not be had)")
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """Read a `state_dict` from a safetensors or torch file, executing nothing."""
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged archive can raise nearly anything
+        raise UserError(
+            f"{path} is not a file of plain tensors ({type(error).__name__})."
+        ) from error
+    if not isinstance(tensors, dict) or not all(isinstance(x, Tensor) for x in tensors.values()):
+        raise UserError(f"{path} is not a state_dict: it holds more than named tensors.")
+    return tensors
+
+
+def _download(url: str) -> Path:
+    path = Path(torch.hub.get_dir()) / "checkpoints" / url.rsplit("/", 1)[1]
+    if not path.exists():
+        _require_answer(url)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.hub.download_url_to_file(url, str(path))
+    return path
+
+
+def _require_answer(url: str) -> None:
+    """Raise unless the server answers soon. A thread waits, as name look-ups have no timeout."""
+    if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
+        raise ConnectionError("HF_HUB_OFFLINE is set")
+    outcome: list[Exception | None] = []
+
+    def ask() -> None:
+        try:
+            request = urllib.request.Request(
+                url, method="HEAD", headers={"User-Agent": "torch.hub"}
+            )
+            urllib.request.urlopen(request, timeout=PATIENCE_SECONDS).close()
+            outcome.append(None)
+        except Exception as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(PATIENCE_SECONDS)
+    if error := (outcome[0] if outcome else TimeoutError(url)):
+        raise error

@@ -1,0 +1,92 @@
+"""Batches keyed by seed and position, so that workers, precision and resuming change none."""
+
+import contextlib
+import dataclasses
+import signal
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from amp_zoo.engine.hashing import tensors_sha256
+from amp_zoo.engine.seeding import derive_seed, seed_generators
+from amp_zoo.engine.task import Samples
+from amp_zoo.errors import UserError
+
+
+class Batch(NamedTuple):
+    values: Any
+    sha256: str
+
+
+@dataclasses.dataclass
+class Batches(Dataset[Batch | UserError]):
+    """Batch n holds positions n × size onward of an endless stream of epochs."""
+
+    samples: Samples
+    collate: Callable[[list[Any]], Any]
+    size: int
+    key: tuple[object, ...]
+    shuffle: bool
+    _epoch: int = -1
+    _order: torch.Tensor | None = None
+
+    def __getitem__(self, number: int) -> Batch | UserError:
+        samples = []
+        try:
+            with _one_thread():
+                for position in range(number * self.size, (number + 1) * self.size):
+                    seed_generators(*self.key, "sample", position)
+                    samples.append(self.samples[self._index_at(position)])
+                values = self.collate(samples)
+        except UserError as error:
+            return error  # raised in a worker, it would come back wrapped in a traceback
+        return Batch(values, tensors_sha256(values))
+
+    def _index_at(self, position: int) -> int:
+        epoch, offset = divmod(position, len(self.samples))
+        if not self.shuffle:
+            return offset
+        if self._order is None or epoch != self._epoch:
+            generator = torch.Generator().manual_seed(derive_seed(*self.key, "order", epoch))
+            self._epoch, self._order = epoch, torch.randperm(len(self.samples), generator=generator)
+        return int(self._order[offset])
+
+    def load(self, numbers: range, workers: int, pin: bool = False) -> Generator[Batch]:
+        """Yield the batches with these numbers. Closing the generator ends the workers."""
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=numbers,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            worker_init_fn=_ignore_stop_signals,
+            pin_memory=pin,
+            generator=torch.Generator(),
+        )
+        for batch in loader:
+            if isinstance(batch, UserError):
+                raise batch
+            yield batch
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    """Terminals and schedulers signal every process. The main one must get to save first."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """Workers have one thread, and a sum split over several rounds differently."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

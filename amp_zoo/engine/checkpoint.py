@@ -1,0 +1,91 @@
+"""The checkpoint file: tensors and plain values only, so it loads with `weights_only=True`."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from amp_zoo.engine.run_folder import RunFolder
+from amp_zoo.engine.storage import atomic_write, require_format
+from amp_zoo.errors import UserError, first_few, require_path
+
+CHECKPOINT_FORMAT = 1
+
+
+@dataclasses.dataclass
+class RunState:
+    """All that the loop must remember besides tensors."""
+
+    steps: int = 0  # attempted, so also the number of the next
+    skipped_steps: int = 0
+    skips_in_a_row: int = 0
+    stage: str | None = None  # the last one begun
+    batches_sha256: str = ""
+    initial_weights_sha256: str = ""
+    pretrained: dict[str, str] = dataclasses.field(default_factory=dict)
+    primary_metric: str | None = None
+    initial_metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    metrics_step: int | None = None
+    stage_metrics: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    best: dict[str, float] | None = None  # step and value
+    step_seconds: float | None = None
+    training_seconds: float = 0.0
+    data_wait_seconds: float = 0.0
+    activation_bytes: int | None = None
+    weight_copy_bytes: int | None = None
+    config_changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    failure: dict[str, Any] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    config: dict[str, Any]
+    facts: dict[str, Any]
+    model: dict[str, Tensor]
+    optimizers: dict[str, dict[str, Any]]  # name -> kind and state
+    scaler: dict[str, Any]
+    state: RunState
+
+    def save(self, path: Path) -> None:
+        content = {"format": CHECKPOINT_FORMAT, **vars(self), "state": vars(self.state)}
+        with atomic_write(path) as file:
+            torch.save(content, file)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Read a checkpoint file, or the last checkpoint of a run folder."""
+        if require_path(path, "checkpoint").is_dir():
+            folder, path = path, RunFolder(path).last_checkpoint
+            if not path.exists():
+                raise UserError(f"{folder} holds no checkpoints/last.pt.")
+        try:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged archive can raise nearly anything
+            raise UserError(
+                f"{path} is damaged, or no amp_zoo checkpoint ({type(error).__name__})."
+            ) from error
+        content = require_format(content, CHECKPOINT_FORMAT, path, "checkpoint")
+        try:
+            fields = {field.name: content[field.name] for field in dataclasses.fields(cls)}
+            return cls(**fields | {"state": RunState(**content["state"])})
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{path} is not a whole amp_zoo checkpoint ({error}).") from error
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], context: str) -> None:
+    """Load `weights`, or say in one line which tensors do not fit."""
+    own = model.state_dict()
+    misfits = [
+        name
+        for name in {**own, **weights}
+        if name not in own
+        or name not in weights
+        or getattr(own[name], "shape", None) != getattr(weights[name], "shape", None)
+    ]
+    if misfits:
+        raise UserError(f"{context}: the stored weights do not fit ({first_few(misfits, 2)}).")
+    model.load_state_dict(weights)

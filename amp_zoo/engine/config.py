@@ -1,0 +1,61 @@
+"""The typed keys that every run has. `conf/config.yaml` explains each."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from amp_zoo.settings import AbsolutePath, ModulePatterns, Settings, Share
+
+
+class PrecisionConfig(Settings):
+    name: Literal["fp32", "tf32", "amp", "amp_bf16", "amp_naive", "half"] = "amp"
+    backend: Literal["auto", "native", "emulated"] = "auto"
+    keep_fp32: ModulePatterns = ()
+    initial_scale: PositiveFloat = 65536.0
+    growth_interval: PositiveInt = 2000
+
+
+class TrainerConfig(Settings):
+    steps: PositiveInt = 1000
+    batch_size: PositiveInt = 8
+    accumulate: PositiveInt = 1
+    clip_norm: PositiveFloat | None = None
+    workers: NonNegativeInt = 0
+    checkpoint_every: NonNegativeInt = 100
+    eval_every: NonNegativeInt = 250
+    log_every: PositiveInt = 10
+    deterministic: bool = False
+
+
+class RunConfig(Settings):
+    """All that decides a run's result. It is stored in the run folder and in each checkpoint."""
+
+    mode: Literal["train", "evaluate", "predict"] = "train"
+    experiment: str | None = None
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    device: str = "auto"
+    checkpoint: AbsolutePath | None = None
+    input: AbsolutePath | None = None
+    precision: PrecisionConfig = PrecisionConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    # The task checks these two against a schema of its own.
+    task: dict[str, Any]
+    data: dict[str, Any] = Field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+
+class OptimizerConfig(Settings):
+    name: Literal["adam", "adamw", "sgd"]
+    lr: PositiveFloat
+    weight_decay: NonNegativeFloat
+    momentum: float = Field(ge=0, lt=1)
+
+
+class ScheduleConfig(Settings):
+    name: Literal["constant", "cosine", "poly", "exponential", "steps"]
+    warmup_steps: NonNegativeInt
+    decay_from: float = Field(ge=0, lt=1)
+    final_factor: Share
+    milestones: tuple[Share, ...]

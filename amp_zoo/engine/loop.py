@@ -1,0 +1,261 @@
+"""The training loop: stages, steps, evaluations and checkpoints, until the run ends."""
+
+import contextlib
+import itertools
+import logging
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from amp_zoo.engine import restore, stall
+from amp_zoo.engine.batches import Batch, Batches
+from amp_zoo.engine.board import Board
+from amp_zoo.engine.checkpoint import Checkpoint, RunState
+from amp_zoo.engine.config import RunConfig
+from amp_zoo.engine.hashing import chain_sha256
+from amp_zoo.engine.inference import Inference
+from amp_zoo.engine.memory import SavedBytes
+from amp_zoo.engine.run_folder import RunFolder
+from amp_zoo.engine.seeding import seed_generators
+from amp_zoo.engine.signals import Interrupted
+from amp_zoo.engine.stages import plan_stages
+from amp_zoo.engine.step import Step, StepResult
+from amp_zoo.engine.task import Progress
+from amp_zoo.engine.terminal import ProgressDisplay
+from amp_zoo.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+class Stalled(Exception):
+    """The run cannot progress. `RunState.failure` says why."""
+
+
+class Loop:
+    """Building it checks all that can be refused; only `run` writes to the folder."""
+
+    def __init__(
+        self,
+        infer: Inference,
+        config: RunConfig,
+        folder: RunFolder,
+        state: RunState,
+        resumed: Checkpoint | None,
+    ) -> None:
+        self.task, self.policy, self.infer = infer.task, infer.policy, infer
+        self.config, self.options, self.folder, self.state = config, config.trainer, folder, state
+        self.plan = plan_stages(self.task.stages(), self.options.steps)
+        self.scaler = torch.amp.GradScaler(
+            self.policy.device.type,
+            init_scale=config.precision.initial_scale,
+            growth_interval=config.precision.growth_interval,
+            enabled=self.policy.precision.scales_loss,
+        )
+        self.validation = self.task.validation_data()
+        first_stage = state.stage if state.stage in self.plan else next(iter(self.plan))
+        self._prepare_stage(first_stage)
+        self._resumed = resumed is not None
+        self._step_seconds: deque[float] = deque(maxlen=1000)
+        self._state_is_whole = True  # false while the task may be half-way through a change
+        if resumed is not None:
+            self._resume(resumed)
+
+    def run(self) -> str:
+        """Train to the last step, and return the status. Whatever ends the run, it is saved."""
+        state, status = self.state, "finished"
+        self.folder.summary_file.unlink(missing_ok=True)
+        self.folder.write_config(self.config)
+        self.board = Board(self.folder.path, state.steps if self._resumed else None)
+        self.display = ProgressDisplay(state.steps, self.options.steps)
+        with contextlib.closing(self.board), self.display:
+            try:
+                self._evaluate_if_due()
+                for stage, steps in self.plan.items():
+                    if state.steps < steps.stop:
+                        self._run_stage(stage, steps)
+            except Interrupted:
+                status = "interrupted"
+            except Stalled:
+                status = "failed"
+            except Exception as error:
+                status, state.failure = "failed", describe_error(error, state.steps)
+            if self._state_is_whole:
+                self._save(self.folder.last_checkpoint)
+        if status == "finished" and state.skipped_steps == state.steps:
+            log.warning("Every step was skipped. Train longer, or lower precision.initial_scale.")
+        return status
+
+    def _run_stage(self, stage: str, steps: range) -> None:
+        state, options = self.state, self.options
+        if state.stage != stage:
+            self._begin_stage(stage)
+        first_step, per_step = state.steps, options.accumulate
+        numbers = range((first_step - steps.start) * per_step, len(steps) * per_step)
+        loader = self.batches.load(numbers, options.workers, self.policy.device.type == "cuda")
+        with contextlib.closing(loader):
+            for number in range(first_step, steps.stop):
+                self.infer.check_for_stop()
+                progress = Progress(number, stage, number - steps.start, len(steps))
+                with self._measuring_memory() if number == first_step else contextlib.nullcontext():
+                    self._take_step(loader, progress)
+                if number == first_step and steps.stop == options.steps:
+                    self.policy.warn_of_idle_patterns()
+                self._evaluate_if_due()
+                if _is_multiple(state.steps, options.checkpoint_every):
+                    self._save(self.folder.last_checkpoint)
+
+    def _take_step(self, loader: Iterator[Batch], progress: Progress) -> None:
+        state = self.state
+        asked = time.perf_counter()
+        batches = list(itertools.islice(loader, self.options.accumulate))
+        values = [batch.values for batch in batches]
+        started = time.perf_counter()
+        if not self.task.training:
+            self.task.train()
+        with self._changing_state():
+            result = self.step(values, progress)
+            failure = None if result.finite else self._check_for_stall(values, progress, result)
+        if failure:
+            state.failure = failure
+            raise Stalled
+        ended = time.perf_counter()
+
+        state.steps += 1
+        state.skipped_steps += not result.finite
+        state.skips_in_a_row = 0 if result.finite else state.skips_in_a_row + 1
+        for batch in batches:
+            state.batches_sha256 = chain_sha256(state.batches_sha256, batch.sha256)
+        state.data_wait_seconds += started - asked
+        state.training_seconds += ended - asked
+        self._step_seconds.append(ended - started)
+        self._report(progress, result)
+
+    def _check_for_stall(
+        self, batches: list[Any], progress: Progress, result: StepResult
+    ) -> dict[str, Any] | None:
+        skips = self.state.skips_in_a_row + 1
+        # A short run must not end as "finished" on a fault that no loss scale could cure.
+        curable = self.scaler.is_enabled() and math.isfinite(sum(result.losses.values()))
+        never_moved = skips == self.options.steps and not curable
+        reason = stall.stall_reason(result, skips, never_moved)
+        if reason is None:
+            return None
+        if self.scaler.is_enabled():
+            self.scaler.update(new_scale=result.scale)  # save the state from before this step
+        return stall.explain(reason, self.step, batches, progress, result)
+
+    def _report(self, progress: Progress, result: StepResult) -> None:
+        done, skipped = self.state.steps, self.state.skipped_steps
+        if not result.finite:
+            terms = [name for name, value in result.losses.items() if not math.isfinite(value)]
+            what = f"loss {', '.join(terms)}" if terms else "gradients"
+            log.info(
+                "Skipped step %d: %s not finite at scale %g.", progress.step, what, result.scale
+            )
+        self.display.update(done, sum(result.losses.values()), result.scale, skipped)
+        if done in (1, self.options.steps) or done % self.options.log_every == 0:
+            rates = self.step.learning_rates(progress)
+            self.board.add_step(done, result, rates, skipped, self._step_seconds[-1])
+
+    def _evaluate_if_due(self) -> None:
+        state, metric = self.state, self.task.primary_metric
+        ended = next((name for name, steps in self.plan.items() if steps.stop == state.steps), None)
+        is_due = state.steps == 0 or ended or _is_multiple(state.steps, self.options.eval_every)
+        if not is_due or state.metrics_step == state.steps:
+            return
+        evaluation = self.infer.evaluate(self.validation, self.options.workers)
+        self.board.add_evaluation(state.steps, evaluation)
+        state.metrics, state.metrics_step = evaluation.metrics, state.steps
+        if state.steps == 0:
+            state.initial_metrics = evaluation.metrics
+        if ended:
+            state.stage_metrics[ended] = evaluation.metrics
+        if metric is None or not evaluation.metrics:
+            return
+        value, sign = evaluation.metrics[metric], 1 if self.task.higher_is_better else -1
+        log.info("After %d steps: %s %.4g", state.steps, metric, value)
+        if math.isfinite(value) and (not state.best or sign * value > sign * state.best["value"]):
+            state.best = {"step": state.steps, "value": value}
+            self._save(self.folder.best_checkpoint)
+
+    def _prepare_stage(self, stage: str) -> None:
+        samples, seed = self.task.train_data(stage), self.config.seed
+        if len(samples) == 0:
+            raise UserError("The training data holds no samples.")
+        size, clip_norm = self.options.batch_size, self.options.clip_norm
+        self.batches = Batches(samples, self.task.collate, size, key=(seed, stage), shuffle=True)
+        optimizers = self.task.optimizers(stage)
+        self.step = Step(self.task, self.policy, optimizers, self.scaler, seed, clip_norm)
+
+    def _begin_stage(self, stage: str) -> None:
+        if len(self.plan) > 1:
+            log.info("Stage %s: %d steps.", stage, len(self.plan[stage]))
+            self._save(self.folder.last_checkpoint)  # what follows cannot be saved half-way
+        self._state_is_whole = False
+        seed_generators(self.config.seed, "begin", stage, device=self.policy.device)
+        self.task.begin_stage(stage, self.infer)
+        self._prepare_stage(stage)
+        self.state.stage, self._state_is_whole = stage, True
+
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        state = self.state
+        if state.stage is not None:
+            steps = self.plan.get(state.stage)
+            if steps is None or not steps.start <= state.steps <= steps.stop:
+                raise UserError(
+                    f"The checkpoint is at step {state.steps}, in stage {state.stage}, which the "
+                    "changed trainer.steps or stage shares put elsewhere."
+                )
+            restore.restore_optimizers(self.step.optimizers, self.config, checkpoint)
+        if state.failure and "loss_terms" in state.failure:
+            log.info("The run had stalled, so the search for a loss scale starts afresh.")
+            state.skips_in_a_row = 0
+        elif checkpoint.scaler and self.scaler.is_enabled():
+            interval = {"growth_interval": self.config.precision.growth_interval}
+            self.scaler.load_state_dict(checkpoint.scaler | interval)
+        state.failure = None
+
+    def _save(self, path: Path) -> None:
+        if self._step_seconds:
+            self.state.step_seconds = statistics.median(self._step_seconds)
+        self.board.flush()
+        Checkpoint(
+            config=self.config.to_dict(),
+            facts=self.task.facts(),
+            model=self.task.state_dict(),
+            optimizers=restore.optimizer_states(self.step.optimizers),
+            scaler=self.scaler.state_dict(),
+            state=self.state,
+        ).save(path)
+
+    @contextlib.contextmanager
+    def _changing_state(self) -> Iterator[None]:
+        self._state_is_whole = False
+        yield
+        self._state_is_whole = True
+
+    @contextlib.contextmanager
+    def _measuring_memory(self) -> Iterator[None]:
+        saved, state = SavedBytes(self.task), self.state
+        with saved.measuring():
+            yield
+        state.activation_bytes = max(state.activation_bytes or 0, saved.activations)
+        state.weight_copy_bytes = max(state.weight_copy_bytes or 0, saved.weight_copies)
+
+
+def describe_error(error: Exception, step: int) -> dict[str, Any]:
+    if isinstance(error, UserError):
+        return {"step": step, "message": str(error)}
+    log.debug("Traceback of the failure:", exc_info=error)
+    message = f"Stopped at step {step} by {type(error).__name__}: {error} (traceback in run.log)"
+    return {"step": step, "message": message}
+
+
+def _is_multiple(steps: int, period: int) -> bool:
+    return period > 0 and steps % period == 0

@@ -1,0 +1,117 @@
+"""Train, evaluate or predict: each takes a task and an opened folder, and writes a summary."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from amp_zoo.engine import restore
+from amp_zoo.engine.board import Board
+from amp_zoo.engine.checkpoint import Checkpoint, RunState
+from amp_zoo.engine.config import RunConfig
+from amp_zoo.engine.determinism import deterministic_kernels
+from amp_zoo.engine.inference import Inference
+from amp_zoo.engine.loop import Loop
+from amp_zoo.engine.run_folder import RunFolder
+from amp_zoo.engine.signals import Interrupted, StopRequest
+from amp_zoo.engine.summary import summarize
+from amp_zoo.engine.task import Task
+from amp_zoo.errors import UserError, require_path
+from amp_zoo.precision.policy import Policy, find_device
+
+log = logging.getLogger(__name__)
+
+
+def build_policy(config: RunConfig) -> Policy:
+    precision = config.precision
+    return Policy(
+        precision.name, find_device(config.device), precision.backend, precision.keep_fp32
+    )
+
+
+def find_checkpoint(config: RunConfig, folder: RunFolder) -> Checkpoint | None:
+    """The folder's own checkpoint if training goes on there, else the one that the config names."""
+    if config.mode == "train" and folder.last_checkpoint.exists():
+        return Checkpoint.load(folder.last_checkpoint)
+    return Checkpoint.load(config.checkpoint) if config.checkpoint else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    task: Task
+    policy: Policy
+    config: RunConfig
+    folder: RunFolder
+    checkpoint: Checkpoint | None
+
+    def execute(self) -> dict[str, Any]:
+        stop = StopRequest()
+        infer = Inference(self.task, self.policy, stop.check)
+        resumed = self.config.mode == "train" and self.folder.last_checkpoint.exists()
+        if resumed and self.checkpoint:
+            state = restore.resume(self.task, self.config, self.checkpoint)
+        elif self.config.mode != "train" and self.checkpoint:
+            restore.restore_weights(self.task, self.config, self.checkpoint)
+            trained = self.checkpoint.state
+            state = RunState(
+                steps=trained.steps,
+                skipped_steps=trained.skipped_steps,
+                pretrained=trained.pretrained,
+                primary_metric=trained.primary_metric,
+            )
+        else:
+            state = restore.start(self.task, self.config, self.checkpoint)
+
+        with self._precision_applied(), stop.listening():
+            try:
+                status = "finished"
+                if self.config.mode == "train":
+                    checkpoint = self.checkpoint if resumed else None
+                    status = Loop(infer, self.config, self.folder, state, checkpoint).run()
+                elif self.config.mode == "evaluate":
+                    self._evaluate(infer, state)
+                else:
+                    self._predict(infer)
+            except Interrupted:
+                status = "interrupted"
+            if state.failure:
+                log.error(state.failure["message"])
+            summary = summarize(status, self.task, self.policy, self.config, state)
+            signal = stop.signal.name if stop.signal and status == "interrupted" else None
+            return self.folder.write_summary(summary | {"signal": signal})
+
+    @contextlib.contextmanager
+    def _precision_applied(self) -> Iterator[None]:
+        policy = self.policy
+        with (
+            policy.applied_to(self.task, self.task.keep_fp32),
+            deterministic_kernels(self.config.trainer.deterministic),
+        ):
+            if policy.device.type == "cuda":
+                torch.cuda.reset_peak_memory_stats(policy.device)
+            emulated = ", emulating CUDA's numerics" if policy.backend == "emulated" else ""
+            kept = f" Kept in fp32: {', '.join(policy.keep_fp32) or 'nothing'}."
+            log.info(
+                "%s: %s in %s on %s%s.%s",
+                *(self.config.mode, self.config.task["name"], policy.name, policy.device, emulated),
+                kept if policy.precision.autocast_dtype else "",
+            )
+            yield
+
+    def _evaluate(self, infer: Inference, state: RunState) -> None:
+        evaluation = infer.evaluate(self.task.validation_data(), self.config.trainer.workers)
+        if not evaluation.metrics:
+            raise UserError("There is no validation data to evaluate on.")
+        state.metrics, state.metrics_step = evaluation.metrics, state.steps
+        state.primary_metric = self.task.primary_metric
+        with contextlib.closing(Board(self.folder.path)) as board:
+            board.add_evaluation(state.steps, evaluation)
+
+    def _predict(self, infer: Inference) -> None:
+        source = require_path(self.config.input, "input")
+        with torch.no_grad():
+            count = self.task.predict(source, self.folder.predictions, infer)
+        log.info("Wrote %d predictions.", count)

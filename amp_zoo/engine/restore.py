@@ -1,0 +1,91 @@
+"""Decide where a run's weights come from, and what a resumed run may change."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from amp_zoo.engine.checkpoint import Checkpoint, RunState, load_weights
+from amp_zoo.engine.config import RunConfig
+from amp_zoo.engine.hashing import tensors_sha256
+from amp_zoo.engine.task import Task
+from amp_zoo.errors import UserError, first_few
+from amp_zoo.settings import changed_keys
+
+log = logging.getLogger(__name__)
+
+
+def start(task: Task, config: RunConfig, checkpoint: Checkpoint | None) -> RunState:
+    """Give a new run its first weights: a checkpoint's, or else the task's pretrained ones."""
+    if checkpoint is None:
+        pretrained = dict(task.load_pretrained())
+    else:
+        restore_weights(task, config, checkpoint)
+        pretrained = checkpoint.state.pretrained
+    return RunState(
+        pretrained=pretrained,
+        primary_metric=task.primary_metric,
+        initial_weights_sha256=tensors_sha256(task.state_dict()),
+    )
+
+
+def restore_weights(task: Task, config: RunConfig, checkpoint: Checkpoint) -> None:
+    changes = changed_keys(checkpoint.config, config.to_dict())
+    load_weights(task, checkpoint.model, _cannot_take(changes, "task.", "data."))
+
+
+def resume(task: Task, config: RunConfig, checkpoint: Checkpoint) -> RunState:
+    """Take up a run's state, and record each key that has changed since it was saved."""
+    state = checkpoint.state
+    changes = changed_keys(checkpoint.config, config.to_dict())
+    if "seed" in changes:
+        raise UserError(f"{_cannot_take(changes, 'seed')}: it was drawn from the old seed.")
+    if config.trainer.steps < state.steps:
+        raise UserError(f"trainer.steps={config.trainer.steps}: {state.steps} are already done.")
+    if task.primary_metric != state.primary_metric:
+        raise UserError(
+            f"{_cannot_take(changes, 'data.')}: its metric is {state.primary_metric}, not "
+            f"{task.primary_metric}. Use checkpoint= to start a new run from its weights."
+        )
+    restore_weights(task, config, checkpoint)
+    log.info("Resuming at step %d.", state.steps)
+    for key, (old, new) in changes.items():
+        log.info("Changed on resume: %s from %s to %s.", key, old, new)
+        state.config_changes.append({"step": state.steps, "key": key, "old": old, "new": new})
+    if changes and state.metrics_step == state.steps == config.trainer.steps:
+        state.metrics_step = None  # the closing metrics must be those of the new config
+    return state
+
+
+def restore_optimizers(
+    optimizers: Mapping[str, Optimizer], config: RunConfig, checkpoint: Checkpoint
+) -> None:
+    """Load moments and step counts. Hyperparameters come from the config, and may have changed."""
+    if _layout(optimizer_states(optimizers)) != _layout(checkpoint.optimizers):
+        changes = changed_keys(checkpoint.config, config.to_dict())
+        raise UserError(f"{_cannot_take(changes, 'task.')}: it was made by other optimisers.")
+    for name, optimizer in optimizers.items():
+        optimizer.load_state_dict(
+            optimizer.state_dict() | {"state": checkpoint.optimizers[name]["state"]}
+        )
+
+
+def optimizer_states(optimizers: Mapping[str, Optimizer]) -> dict[str, dict[str, Any]]:
+    return {
+        name: {
+            "kind": type(optimizer).__name__,
+            "group_sizes": [len(group["params"]) for group in optimizer.param_groups],
+            "state": optimizer.state_dict()["state"],
+        }
+        for name, optimizer in optimizers.items()
+    }
+
+
+def _layout(states: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    return {name: (state["kind"], state["group_sizes"]) for name, state in states.items()}
+
+
+def _cannot_take(changes: Mapping[str, tuple[Any, Any]], *prefixes: str) -> str:
+    suspects = [f"{key}={new}" for key, (_, new) in changes.items() if key.startswith(prefixes)]
+    return f"The checkpoint cannot take {first_few(suspects) or 'this task'}"

@@ -1,0 +1,160 @@
+"""A run's folder: its config, log, summary, and who may write there. Free of torch."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import logging
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from amp_zoo.engine.config import RunConfig
+from amp_zoo.engine.storage import atomic_write, require_format
+from amp_zoo.errors import UserError, first_few
+from amp_zoo.settings import changed_keys
+
+CONFIG_FORMAT = 1
+SUMMARY_FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.yaml"
+        self.summary_file = path / "summary.json"
+        self.log_file = path / "run.log"
+        self.last_checkpoint = path / "checkpoints" / "last.pt"
+        self.best_checkpoint = path / "checkpoints" / "best.pt"
+        self.predictions = path / "predictions"
+        self._lock_file = path / ".lock"
+
+    def read_config(self) -> dict[str, Any]:
+        try:
+            content = yaml.safe_load(self.config_file.read_bytes())
+        except FileNotFoundError:
+            raise UserError(f"{self.path} is not a run folder: it has no config.yaml.") from None
+        except (OSError, yaml.YAMLError) as error:
+            raise UserError(f"Cannot read {self.config_file}: {error}") from error
+        content = require_format(content, CONFIG_FORMAT, self.config_file, "run config")
+        return {key: value for key, value in content.items() if key != "format"}
+
+    def write_config(self, config: RunConfig) -> None:
+        content = {"format": CONFIG_FORMAT, **config.to_dict()}
+        with atomic_write(self.config_file) as file:
+            yaml.safe_dump(content, file, encoding="utf-8", sort_keys=False, allow_unicode=True)
+
+    def read_summary(self) -> dict[str, Any] | None:
+        """None if the run is still going, or was killed."""
+        try:
+            content = json.loads(self.summary_file.read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot read {self.summary_file}: {error}") from error
+        return require_format(content, SUMMARY_FORMAT, self.summary_file, "summary")
+
+    def write_summary(self, fields: dict[str, Any]) -> dict[str, Any]:
+        summary = {"format": SUMMARY_FORMAT, **_without_nan(fields)}
+        with atomic_write(self.summary_file) as file:
+            file.write(json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n")
+        return summary
+
+    def finished_summary(self, config: RunConfig) -> dict[str, Any] | None:
+        """The summary, if the folder holds a finished training run of this very config."""
+        if config.mode != "train" or changed_keys(self.read_config(), config.to_dict()):
+            return None
+        summary = self.read_summary()
+        return summary if summary and summary["status"] == "finished" else None
+
+    @contextlib.contextmanager
+    def opened(self, config: RunConfig, may_change_config: bool = False) -> Iterator[None]:
+        """Lock the folder for a run of `config`, and copy the log into it."""
+        with self._locked():
+            is_new = not self.config_file.exists()
+            if is_new:
+                self._refuse_foreign_files()
+                self.write_config(config)
+            elif not may_change_config:
+                self._refuse_another_config(config)
+            try:
+                with _logging_to(self.log_file):
+                    yield
+            except UserError:
+                if is_new and not (self.summary_file.exists() or self.last_checkpoint.exists()):
+                    self._release_claim()
+                raise
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = self._lock_file.open("w")
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        with file:
+            try:
+                # Unlike flock, this lock is not inherited by workers that outlive a killed run.
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise UserError(f"Another process is running in {self.path}.") from None
+            yield
+
+    def _refuse_foreign_files(self) -> None:
+        for path in (self.summary_file, self.log_file, self.last_checkpoint, self.best_checkpoint):
+            if path.exists():
+                raise UserError(f"A new run would overwrite {path}. Choose another output_dir.")
+
+    def _refuse_another_config(self, config: RunConfig) -> None:
+        if changes := changed_keys(self.read_config(), config.to_dict()):
+            listed = [f"{key} is {old} there, not {new}" for key, (old, new) in changes.items()]
+            raise UserError(
+                f"{self.path} holds a run with another config: {first_few(listed, 3)}. "
+                "Choose another output_dir, or use resume= to go on with changed keys."
+            )
+
+    def _release_claim(self) -> None:
+        """A run that was refused before it began must not block the corrected command."""
+        for path in (self.config_file, self.log_file, self._lock_file):
+            path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self.path.rmdir()
+
+
+def new_folder(parent: Path, name: str) -> Path:
+    """Create `parent/name`, or the first of `name-2`, `name-3`, ... that is free."""
+    for number in itertools.count(1):
+        path = parent / (name if number == 1 else f"{name}-{number}")
+        try:
+            path.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise UserError(f"Cannot create {path}: {error.strerror}. Set output_dir.") from error
+    return path
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@contextlib.contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    with contextlib.ExitStack() as undo:
+        undo.callback(handler.close)
+        for logger in (logging.getLogger("amp_zoo"), logging.getLogger("py.warnings")):
+            undo.callback(logger.setLevel, logger.level)
+            undo.callback(logger.removeHandler, handler)
+            logger.setLevel(logging.DEBUG)
+            logger.addHandler(handler)
+        yield

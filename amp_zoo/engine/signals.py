@@ -1,0 +1,33 @@
+"""Turn Ctrl-C and SIGTERM into a request that the loop answers between two steps."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+
+class Interrupted(Exception):
+    """The user or a scheduler asked the run to stop."""
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal: signal.Signals | None = None
+
+    def check(self) -> None:
+        if self.signal is not None:
+            raise Interrupted
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread():  # no other may set handlers
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    undo.callback(signal.signal, number, signal.signal(number, self._handle))
+            yield
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.signal == number == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait
+        self.signal = signal.Signals(number)

@@ -1,0 +1,60 @@
+"""Notice that a run cannot progress, and say what is not finite."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from amp_zoo.engine.step import Step, StepResult
+from amp_zoo.engine.task import Progress, Task
+from amp_zoo.errors import first_few
+
+# GradScaler has no floor: left alone it halves the scale to 0, and then the weights turn NaN.
+SCALE_FLOOR = 2.0**-14
+MAX_SKIPS_IN_A_ROW = 32
+
+
+def stall_reason(result: StepResult, skips_in_a_row: int, is_hopeless: bool) -> str | None:
+    """Why the run should stop after this skipped step, or None if it may recover."""
+    if result.scale <= SCALE_FLOOR:
+        return f"the loss scale is at its floor ({result.scale:.2g})"
+    if skips_in_a_row >= MAX_SKIPS_IN_A_ROW or is_hopeless:
+        return f"{skips_in_a_row} steps in a row were not finite"
+    return None
+
+
+def explain(
+    reason: str, step: Step, batches: Sequence[Any], progress: Progress, result: StepResult
+) -> dict[str, Any]:
+    """Describe the step that was just skipped, for the log and `summary.json`."""
+    task = step.task
+    weights = _not_finite(task.named_parameters())
+    parameters = _bad_gradients(task)
+    terms = [name for name, value in result.losses.items() if not math.isfinite(value)]
+    if weights:
+        cause = f"Weights are not finite: {first_few(weights)}."
+    elif terms:
+        cause = f"Loss terms are not finite: {first_few(terms)}."
+    else:
+        for name in result.losses:  # replay the step, back-propagating one term at a time
+            step.backpropagate(batches, progress, only_term=name)
+            step.buffers.restore()
+            terms += [name] if _bad_gradients(task) else []
+        source = f"the gradient of {first_few(terms)}" if terms else "their gradient"
+        reach = f", in the parameters {first_few(parameters, 3)}" if parameters else ""
+        cause = f"The loss terms are finite, but {source} is not{reach}."
+    return {
+        "step": progress.step,
+        "message": f"Stopped at step {progress.step}: {reason}. {cause}",
+        "loss_terms": terms,
+        "parameters": weights or parameters,
+    }
+
+
+def _bad_gradients(task: Task) -> list[str]:
+    return _not_finite((name, parameter.grad) for name, parameter in task.named_parameters())
+
+
+def _not_finite(tensors: Iterable[tuple[str, Tensor | None]]) -> list[str]:
+    return [name for name, x in tensors if x is not None and not x.isfinite().all()]

@@ -1,0 +1,130 @@
+"""The training step, the same for every task and precision. Start reading at `Step.__call__`."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.optim import Optimizer
+
+from amp_zoo.engine.buffers import BufferSnapshot
+from amp_zoo.engine.seeding import seed_generators
+from amp_zoo.engine.task import Part, Progress, Task
+from amp_zoo.precision.policy import Policy
+
+
+@dataclasses.dataclass(frozen=True)
+class StepResult:
+    losses: dict[str, float]
+    gradient_norms: dict[str, float]  # by optimiser: unscaled, before clipping
+    scale: float
+
+    @property
+    def finite(self) -> bool:
+        return all(map(math.isfinite, [*self.losses.values(), *self.gradient_norms.values()]))
+
+
+@dataclasses.dataclass
+class Step:
+    task: Task
+    policy: Policy
+    optimizers: Mapping[str, Optimizer]
+    scaler: torch.amp.GradScaler
+    seed: int
+    clip_norm: float | None
+
+    def __call__(self, batches: Sequence[Any], progress: Progress) -> StepResult:
+        """Attempt one update. If anything is not finite, nothing changes but the loss scale."""
+        self.buffers.save()
+        losses = self.backpropagate(batches, progress)
+        norms = {}
+        for name, optimizer in self.optimizers.items():
+            self.scaler.unscale_(optimizer)
+            gradients = [p.grad for p in self._parameters[name] if p.grad is not None]
+            norms[name] = get_total_norm(gradients)  # not finite if any gradient is not
+        result = self._read(losses, norms)
+
+        if result.finite:
+            self._set_learning_rates(progress)
+            # Not scaler.step(): it decides for each optimiser alone, and never sees the losses.
+            for name, optimizer in self.optimizers.items():
+                if self.clip_norm is not None:
+                    clip_grads_with_norm_(self._parameters[name], self.clip_norm, norms[name])
+                optimizer.step()
+            with torch.no_grad():
+                self.task.after_step(progress)
+        else:
+            self.buffers.restore()
+        self.scaler.update()
+        return result
+
+    def backpropagate(
+        self, batches: Sequence[Any], progress: Progress, only_term: str | None = None
+    ) -> dict[str, Tensor]:
+        """Leave scaled gradients in `.grad`; return each loss term's mean over micro-batches."""
+        for parameter in self._all_parameters:
+            parameter.grad = None
+        means: dict[str, Tensor] = {}
+        for index, batch in enumerate(batches):
+            seed_generators(self.seed, "model", progress.step, index, device=self.policy.device)
+            for part in self._forward(self.policy.place(batch), progress):
+                terms = [loss for name, loss in part.losses.items() if only_term in (None, name)]
+                total = sum(terms, start=torch.zeros(())) / len(batches)
+                if total.requires_grad:
+                    self.scaler.scale(total).backward(inputs=_trainable(part))
+                for name, loss in part.losses.items():
+                    means[name] = means.get(name, 0) + loss.detach().float() / len(batches)
+        return means
+
+    def _forward(self, batch: Any, progress: Progress) -> Iterator[Part]:
+        """Compute each part under autocast, and yield it outside, where backward belongs."""
+        with self.policy.autocast():
+            parts = self.task.losses(batch, progress)
+        if isinstance(parts, Mapping):
+            yield Part(parts)
+            return
+        while True:
+            with self.policy.autocast():
+                part = next(parts, None)
+            if part is None:
+                return
+            yield part
+
+    def _read(self, losses: dict[str, Tensor], norms: dict[str, Tensor]) -> StepResult:
+        """Fetch all that the host needs from the device: the step's one synchronisation."""
+        scale = self.scaler.scale(self._one)  # get_scale() would synchronise again
+        scalars = [*losses.values(), *norms.values(), scale]
+        values = torch.stack([x.to(self._one).reshape(()) for x in scalars]).tolist()
+        return StepResult(
+            losses=dict(zip(losses, values[: len(losses)], strict=True)),
+            gradient_norms=dict(zip(norms, values[len(losses) : -1], strict=True)),
+            scale=values[-1],
+        )
+
+    def learning_rates(self, progress: Progress) -> dict[str, list[float]]:
+        """For each optimiser, the rate of each parameter group: a function of the step alone."""
+        factor = self.task.learning_rate_factor(progress)
+        return {name: [rate * factor for rate in rates] for name, rates in self._base_rates.items()}
+
+    def _set_learning_rates(self, progress: Progress) -> None:
+        for name, rates in self.learning_rates(progress).items():
+            for group, rate in zip(self.optimizers[name].param_groups, rates, strict=True):
+                group["lr"] = rate
+
+    def __post_init__(self) -> None:
+        groups = {name: optimizer.param_groups for name, optimizer in self.optimizers.items()}
+        self.buffers = BufferSnapshot(self.task)
+        self._base_rates = {name: [group["lr"] for group in groups[name]] for name in groups}
+        self._parameters = {
+            name: [parameter for group in groups[name] for parameter in group["params"]]
+            for name in groups
+        }
+        self._all_parameters = list(self.task.parameters())
+        self._one = torch.ones((), device=self.policy.device)
+
+
+def _trainable(part: Part) -> list[nn.Parameter] | None:
+    return None if part.parameters is None else [p for p in part.parameters if p.requires_grad]

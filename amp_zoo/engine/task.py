@@ -1,0 +1,139 @@
+"""What a task tells the engine. It says what to compute, and never in which precision."""
+
+import dataclasses
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import default_collate
+
+from amp_zoo.errors import UserError
+
+Losses = Mapping[str, Tensor]
+Infer = Callable[[Any], Any]  # a batch on the CPU -> the task's forward(), in fp32 on the CPU
+
+
+class Samples(Protocol):
+    """A map-style data set. The engine seeds torch, NumPy and `random` before each sample."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Losses that are back-propagated, and their graph freed, before the next part is computed.
+
+    Gradients go to `parameters` alone, or with None to all that the losses depend on.
+    """
+
+    losses: Losses
+    parameters: Iterable[nn.Parameter] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """Where a step stands. Steps count from 0, and skipped ones count too."""
+
+    step: int
+    stage: str
+    stage_step: int
+    stage_steps: int
+
+    @property
+    def fraction(self) -> float:
+        """The share of this stage that is done."""
+        return self.stage_step / self.stage_steps
+
+
+class Task(nn.Module):
+    """Owns its networks, losses and state, so that one `state_dict` and one name space cover all.
+
+    To train, implement `train_data`, `optimizers` and `losses`. To be scored, add
+    `validation_data`, `forward` and `measure`. State that `losses` changes belongs in buffers,
+    which the engine puts back if the step is skipped.
+    """
+
+    Part = Part
+
+    primary_metric: str | None = None
+    higher_is_better: bool = False
+    keep_fp32: Sequence[str] = ()  # module names or globs
+
+    # Training
+
+    def stages(self) -> Mapping[str, float]:
+        """The stages in order, each with its share of `trainer.steps`."""
+        return {"train": 1.0}
+
+    def begin_stage(self, stage: str, infer: Infer) -> None:
+        """Change state once, before a stage's first step. It is not repeated on resume."""
+
+    def train_data(self, stage: str) -> Samples:
+        raise NotImplementedError
+
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
+        return default_collate(samples)
+
+    def optimizers(self, stage: str) -> Mapping[str, Optimizer]:
+        """New optimisers by name. All of them step, or none."""
+        raise NotImplementedError
+
+    def learning_rate_factor(self, progress: Progress) -> float:
+        return 1.0
+
+    def losses(self, batch: Any, progress: Progress) -> Losses | Iterator[Part]:
+        """Named, weighted scalar losses for one micro-batch, or a generator of parts."""
+        raise NotImplementedError
+
+    def after_step(self, progress: Progress) -> None:
+        """Update what follows only an applied step, such as an EMA. Autocast and grad are off."""
+
+    # Evaluation and prediction
+
+    def validation_data(self) -> Samples:
+        """Samples to score, one at a time, so they may differ in size."""
+        return ()
+
+    def measure(self, batch: Any, outputs: Any) -> Any:
+        """Score one sample. `outputs` is `forward(batch)`, in fp32 on the CPU; autocast is off."""
+        raise NotImplementedError
+
+    def summarize(self, measurements: Sequence[Any]) -> dict[str, float]:
+        """Reduce what `measure` returned to metrics. By default, the mean of each named number."""
+        columns = defaultdict(list)
+        for measurement in measurements:
+            for name, value in measurement.items():
+                columns[name].append(float(value))
+        return {name: statistics.mean(values) for name, values in columns.items()}
+
+    def pictures(self, batch: Any, outputs: Any) -> Mapping[str, Tensor]:
+        """Named (3, H, W) pictures of one sample, uint8 or in [0, 1]."""
+        return {}
+
+    def predict(self, source: Path, folder: Path, infer: Infer) -> int:
+        """Write predictions for the file or folder `source` into `folder`, and count them."""
+        raise UserError(f"{type(self).__name__} does not implement predict().")
+
+    # Starting and restoring
+
+    def load_pretrained(self) -> Mapping[str, str]:
+        """Load starting weights, and say for each network what was really loaded.
+
+        It is not called when the weights come from a checkpoint.
+        """
+        return {}
+
+    def facts(self) -> dict[str, Any]:
+        """JSON values learned from the data, such as class names. Checkpoints keep them."""
+        return {}
+
+    @classmethod
+    def restore(cls, config: Any, facts: Mapping[str, Any]) -> Self:
+        """Build the task to receive a checkpoint's weights, without opening its data."""
+        return cls(config)

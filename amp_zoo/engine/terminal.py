@@ -1,0 +1,76 @@
+"""What a run prints: its log, and a progress bar on a terminal or plain lines in a pipe."""
+
+import contextlib
+import datetime
+import logging
+import sys
+import time
+from collections.abc import Iterator
+
+from rich import progress
+from rich.console import Console
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class _PrintHandler(logging.Handler):
+    """Looks the stream up on each record, as a live progress bar swaps it to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `| head` must not end a run
+            if record.levelno >= logging.WARNING:
+                text = f"{record.levelname.capitalize()}: {record.getMessage().rstrip()}"
+                print(text, file=sys.stderr, flush=True)
+            else:
+                print(record.getMessage(), flush=True)
+
+
+@contextlib.contextmanager
+def printing_log() -> Iterator[None]:
+    """Print the log, and Python's warnings with it. Tracebacks go to the log file alone."""
+    handler = _PrintHandler(logging.INFO)
+    with contextlib.ExitStack() as undo:
+        logging.captureWarnings(True)
+        undo.callback(logging.captureWarnings, False)
+        for logger in (logging.getLogger("amp_zoo"), logging.getLogger("py.warnings")):
+            logger.addHandler(handler)
+            undo.callback(logger.removeHandler, handler)
+        yield
+
+
+class ProgressDisplay:
+    def __init__(self, done: int, total: int) -> None:
+        self._first, self._total = done, total
+        self._started = self._last_line = time.monotonic()
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=None),
+            progress.TextColumn("{task.description}", markup=False),
+            console=Console(),
+            expand=True,
+            transient=True,
+            refresh_per_second=4,
+            disable=not sys.stdout.isatty(),
+        )
+        self._row = self._bar.add_task("", total=total, completed=done)
+
+    def __enter__(self) -> None:
+        if not self._bar.disable:
+            self._bar.start()
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def update(self, done: int, loss: float, scale: float, skipped: int) -> None:
+        now = time.monotonic()
+        left = round((now - self._started) / (done - self._first) * (self._total - done))
+        text = (
+            f"step {done}/{self._total}  loss {loss:.4g}  scale {scale:g}  skipped {skipped}  "
+            f"{datetime.timedelta(seconds=left)} left"
+        )
+        self._bar.update(self._row, completed=done, description=text)
+        if now - self._last_line >= _SECONDS_BETWEEN_LINES or done in (1, self._total):
+            self._last_line = now
+            log.log(logging.INFO if self._bar.disable else logging.DEBUG, text)

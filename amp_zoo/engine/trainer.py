@@ -1,0 +1,58 @@
+"""`amp_zoo.Trainer`: the engine without Hydra."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from amp_zoo.engine.config import RunConfig
+from amp_zoo.engine.modes import Run, build_policy, find_checkpoint
+from amp_zoo.engine.run_folder import RunFolder
+from amp_zoo.engine.task import Task
+from amp_zoo.engine.terminal import printing_log
+from amp_zoo.settings import parse
+
+
+class Trainer:
+    """Trains a task into a run folder, as the command line does.
+
+    `precision` is a name, or a mapping of the `precision.` keys with `name` among them. The other
+    keywords are the `trainer.` keys: `steps`, `batch_size`, `accumulate` and so on. `seed` keys the
+    batches and all draws during training; the starting weights are those that `task` has.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        output_dir: str | os.PathLike[str],
+        *,
+        precision: str | Mapping[str, Any] = "amp",
+        seed: int = 0,
+        device: str = "auto",
+        **options: Any,
+    ) -> None:
+        self._task = task
+        self._folder = RunFolder(Path(output_dir).expanduser().resolve())
+        values = {
+            "task": {"name": type(task).__name__},
+            "precision": {"name": precision} if isinstance(precision, str) else precision,
+            "seed": seed,
+            "device": str(device),
+            "trainer": options,
+        }
+        self._config = parse(RunConfig, values)
+
+    def fit(self, resume: bool = False) -> dict[str, Any]:
+        """Train, or go on with the folder's run, and return the content of `summary.json`.
+
+        A folder that holds a run with other options is refused, unless `resume` is true. Check
+        the summary's `status`: a run that fails or is interrupted returns too.
+        """
+        config, folder = self._config, self._folder
+        policy = build_policy(config)
+        with printing_log(), folder.opened(config, may_change_config=resume):
+            checkpoint = find_checkpoint(config, folder)
+            if checkpoint and (summary := folder.finished_summary(config)):
+                self._task.load_state_dict(checkpoint.model)
+                return summary
+            return Run(self._task, policy, config, folder, checkpoint).execute()

@@ -1,0 +1,1 @@
+"""What runs in which precision. Knows nothing of tasks or training."""

@@ -1,0 +1,149 @@
+"""The six precisions, and what each means on a device."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amp_zoo.errors import UserError, nearest
+from amp_zoo.precision.emulation import emulation
+from amp_zoo.precision.fp32_set import Fp32Set, idle_warning, match_modules
+from amp_zoo.precision.tensors import map_tensors
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    autocast_dtype: torch.dtype | None = None
+    scales_loss: bool = False
+    uses_task_fp32_set: bool = True
+    half_weights: bool = False
+    tf32: bool = False
+
+    @property
+    def half_dtype(self) -> torch.dtype | None:
+        return torch.float16 if self.half_weights else self.autocast_dtype
+
+
+PRECISIONS = {
+    "fp32": Precision(),
+    "tf32": Precision(tf32=True),
+    "amp": Precision(torch.float16, scales_loss=True),
+    "amp_bf16": Precision(torch.bfloat16),
+    "amp_naive": Precision(torch.float16, scales_loss=True, uses_task_fp32_set=False),
+    "half": Precision(half_weights=True),
+}
+
+
+def find_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        hint = nearest(name, ["auto", "cpu", "cuda", "mps", "xpu"])
+        raise UserError(f"device={name} is not a device.{hint}") from None
+    if device.type == "cpu":
+        return device
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    count = (
+        torch.accelerator.device_count() if getattr(accelerator, "type", "") == device.type else 0
+    )
+    if (device.index or 0) >= count:
+        raise UserError(
+            f"device={name}: torch finds {count} {device.type} devices. Use device=cpu."
+        )
+    return device
+
+
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def require_dtype(device: torch.device, dtype: torch.dtype) -> None:
+    """Refuse an autocast dtype that the device lacks, where torch would warn and run fp32."""
+    if not torch.amp.is_autocast_available(device.type):
+        raise UserError(f"torch has no autocast on {device.type}. Use precision=fp32.")
+    if dtype == torch.bfloat16 and device.type == "cuda" and not _is_ampere_or_later(device):
+        raise UserError("bf16 needs a GPU of compute capability 8.0 or more. Use precision=amp.")
+
+
+class Policy:
+    """One precision on one device: the only place that casts."""
+
+    def __init__(
+        self, name: str, device: torch.device, backend: str = "auto", keep_fp32: Sequence[str] = ()
+    ) -> None:
+        self.name, self.device, self.precision = name, device, PRECISIONS[name]
+        if self.precision.tf32 and not _is_ampere_or_later(device):
+            raise UserError(
+                f"precision=tf32 needs a CUDA GPU of compute capability 8.0 or more, and {device} "
+                "is none. Use precision=fp32."
+            )
+        if self.precision.autocast_dtype:
+            require_dtype(device, self.precision.autocast_dtype)
+        if backend == "emulated" and device.type != "cpu":
+            raise UserError("precision.backend=emulated runs on a CPU only. Add device=cpu.")
+        emulated = device.type == "cpu" and backend != "native" and self.precision.half_dtype
+        self.backend = "emulated" if emulated else "native"
+        self.keep_fp32: list[str] = []  # the set in force, known once the policy is applied
+        self._extra_fp32 = keep_fp32
+        self._fp32_set: Fp32Set | None = None
+
+    @contextlib.contextmanager
+    def applied_to(self, model: nn.Module, task_fp32_set: Sequence[str]) -> Iterator[None]:
+        """Move `model` to the device, and set the process up for it until the block ends."""
+        match_modules(model, [*task_fp32_set, *self._extra_fp32])  # an error in every precision
+        own = task_fp32_set if self.precision.uses_task_fp32_set else ()
+        self.keep_fp32 = list(dict.fromkeys([*own, *self._extra_fp32]))
+        model.to(self.device)
+        if self.precision.half_weights:
+            model.half()
+            self.keep_fp32 = []
+            if self._extra_fp32:
+                log.warning("precision=half casts every module: precision.keep_fp32 is ignored.")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_tf32(self.precision.tf32))
+            stack.enter_context(emulation.switched(self.backend == "emulated"))
+            if self.device.index is not None and self.device.type != "cpu":
+                stack.enter_context(torch.accelerator.device_index(self.device.index))
+            self._fp32_set = Fp32Set(model, self.keep_fp32, self.device.type)
+            stack.callback(self._fp32_set.remove)
+            yield
+
+    def autocast(self) -> torch.autocast:
+        dtype = self.precision.autocast_dtype
+        return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+
+    def place(self, batch: Any) -> Any:
+        """Move a batch to the device. Only `half` casts it there, and loses data for it."""
+
+        def place_tensor(tensor: Tensor) -> Tensor:
+            tensor = tensor.to(self.device, non_blocking=self.device.type == "cuda")
+            cast = self.precision.half_weights and tensor.is_floating_point()
+            return tensor.half() if cast else tensor
+
+        return map_tensors(place_tensor, batch)
+
+    def warn_of_idle_patterns(self) -> None:
+        for pattern in self._fp32_set.never_ran() if self._fp32_set else ():
+            log.warning(idle_warning(pattern))
+
+
+@contextlib.contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    """torch allows TF32 convolutions by default, so strict fp32 has to be asked for."""
+    flags: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+    before = [flag.allow_tf32 for flag in flags]
+    for flag in flags:
+        flag.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        for flag, value in zip(flags, before, strict=True):
+            flag.allow_tf32 = value

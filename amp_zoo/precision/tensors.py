@@ -1,0 +1,50 @@
+"""Walk the tensors inside nested batches, arguments and outputs."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply `function` to each tensor in lists, tuples, dicts and dataclasses.
+
+    A container in which nothing changes is returned itself, so a callee can still fill it.
+    """
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, item) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, MutableMapping):
+        return _map_members(function, value, dict(value), type(value).__setitem__)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return _map_members(function, value, fields, object.__setattr__)
+    return value
+
+
+def _map_members(
+    function: Callable[[Tensor], Tensor],
+    container: Any,
+    members: dict[Any, Any],
+    assign: Callable[[Any, Any, Any], None],
+) -> Any:
+    result = container
+    for key, old in members.items():
+        if (new := map_tensors(function, old)) is not old:
+            result = copy.copy(container) if result is container else result
+            assign(result, key, new)
+    return result
+
+
+def upcast(value: Any) -> Any:
+    """Return `value` with its half tensors in fp32."""
+    return map_tensors(lambda x: x.float() if x.dtype in HALF_DTYPES else x, value)

@@ -1,0 +1,101 @@
+"""Every use of a private torch API, and the only patch of torch. Check here on each upgrade."""
+
+import contextlib
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CPU_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)  # type: ignore[attr-defined]
+_AUTOCAST_STATE_FUNCTIONS = (
+    "is_autocast_enabled",
+    "set_autocast_enabled",
+    "get_autocast_dtype",
+    "set_autocast_dtype",
+)
+
+
+def find_op(name: str) -> Any:
+    """Return the overload called, for example, "aten::sum.dim_IntList"."""
+    namespace, packet, overload, *_ = re.split(r"::|\.", f"{name}.default")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+
+
+def op_schema(op: Any) -> Any:
+    return op._schema
+
+
+def ops_with_kernel(dispatch_key: str) -> set[str]:
+    return set(torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key))
+
+
+def below_cpu_autocast() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST)
+
+
+@contextlib.contextmanager
+def kernel_replaced(name: str, dispatch_key: str, kernel: Any, **options: bool) -> Iterator[None]:
+    with torch.library._scoped_library(name.split("::")[0], "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            library.impl(name, kernel, dispatch_key, allow_override=True, **options)
+        yield
+
+
+@contextlib.contextmanager
+def cuda_autocast_means_cpu() -> Iterator[None]:
+    """Make `autocast("cuda", ...)` and `custom_fwd(device_type="cuda")` act on CPU autocast."""
+    module = torch.amp.autocast_mode
+    stock_init, stock_cast = module.autocast.__init__, module._cast
+
+    def alias(device_type: str) -> str:
+        return "cpu" if device_type == "cuda" else device_type
+
+    def init(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        stock_init(self, alias(device_type), *args, **kwargs)
+
+    def cast(value: Any, device_type: str, dtype: torch.dtype) -> Any:
+        return stock_cast(value, alias(device_type), dtype)
+
+    def aliased(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(device_type: Any = "cuda", *args: Any, **kwargs: Any) -> Any:
+            if isinstance(device_type, bool):  # the old form, set_autocast_enabled(False)
+                return function("cpu", device_type)
+            return function(alias(device_type), *args, **kwargs)
+
+        return call
+
+    patches: list[tuple[Any, str, Any]] = [
+        (module.autocast, "__init__", init),
+        (module, "_cast", cast),
+        *((torch, name, aliased(getattr(torch, name))) for name in _AUTOCAST_STATE_FUNCTIONS),
+    ]
+    with contextlib.ExitStack() as undo:
+        for owner, name, replacement in patches:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
+        yield
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def may_be_recomputed() -> bool:
+    """Whether the running forward pass may be inside `torch.utils.checkpoint`, of either kind."""
+    if torch.is_inference_mode_enabled():
+        return False
+    saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return saved_tensor_hooks is not None or not torch._C._is_fwd_grad_enabled()
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy many tensors of one dtype, in one kernel launch on a GPU."""
+    torch._foreach_copy_(list(targets), list(sources))

@@ -1,0 +1,1 @@
+"""One folder for each task. No task imports another."""

@@ -1,0 +1,88 @@
+"""The census loss: it compares each pixel's relation to its neighbours, not its brightness."""
+
+from collections.abc import Iterator
+from types import EllipsisType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Region = tuple[EllipsisType, slice, slice]
+
+_SIGN_SOFTNESS = 0.81
+_COUNT_SOFTNESS = 0.1
+
+
+class Census(nn.Module):
+    """A robust penalty (N, 1, H, W) on the soft Hamming distance of two census transforms.
+
+    `image` is the target, and gets no gradient.
+    """
+
+    def __init__(self, radius: int) -> None:
+        super().__init__()
+        self.radius = self.border = radius
+
+    def forward(self, image: Tensor, warped: Tensor) -> Tensor:
+        distance = _HammingDistance.apply(_grey(image), _grey(warped), self.radius)
+        return (distance + 0.01) ** 0.4
+
+
+class _HammingDistance(torch.autograd.Function):
+    """Saves two maps for backward, where autograd would save several for each of 48 neighbours.
+
+    A pixel's comparison with a neighbour equals the neighbour's with it, so half of the offsets
+    are computed, and each counts at both ends.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, image: Tensor, warped: Tensor, radius: int) -> Tensor:
+        ctx.save_for_backward(image, warped)
+        ctx.radius = radius
+        both = torch.stack([image, warped])
+        distance = torch.zeros_like(both[0])
+        for here, there in _half_of_the_neighbours(radius, image):
+            signs, _ = _soft_sign(both[there] - both[here])
+            error = (signs[1] - signs[0]).square_()
+            error /= error + _COUNT_SOFTNESS
+            distance[here].add_(error)
+            distance[there].add_(error)
+        return distance
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor, None]:
+        both = torch.stack(ctx.saved_tensors)
+        incoming, outgoing = gradients[0], torch.zeros_like(both[0])
+        for here, there in _half_of_the_neighbours(ctx.radius, outgoing):
+            signs, inverse_norms = _soft_sign(both[there] - both[here])
+            gap = signs[1] - signs[0]
+            slope = gap / (gap * gap).add_(_COUNT_SOFTNESS).square_()
+            slope *= inverse_norms[1].pow_(3)
+            slope *= incoming[here] + incoming[there]
+            outgoing[there].add_(slope)
+            outgoing[here].sub_(slope)
+        return None, outgoing * (2 * _COUNT_SOFTNESS * _SIGN_SOFTNESS), None
+
+
+def _grey(image: Tensor) -> Tensor:
+    red, green, blue = image.split(1, dim=1)
+    return 255 * (0.299 * red + 0.587 * green + 0.114 * blue)
+
+
+def _soft_sign(difference: Tensor) -> tuple[Tensor, Tensor]:
+    """Return d / √(0.81 + d²), written over d, and 1 / √(0.81 + d²)."""
+    inverse_norm = (difference * difference).add_(_SIGN_SOFTNESS).rsqrt_()
+    return difference.mul_(inverse_norm), inverse_norm
+
+
+def _half_of_the_neighbours(radius: int, image: Tensor) -> Iterator[tuple[Region, Region]]:
+    """For each offset, the pixels that have such a neighbour, and those neighbours."""
+    height, width = image.shape[-2:]
+    reach_y, reach_x = min(radius, height - 1), min(radius, width - 1)
+    for dy in range(reach_y + 1):
+        for dx in range(-reach_x if dy else 1, reach_x + 1):
+            left, right = max(0, -dx), max(0, dx)
+            yield (
+                (..., slice(0, height - dy), slice(left, width - right)),
+                (..., slice(dy, height), slice(right, width - left)),
+            )

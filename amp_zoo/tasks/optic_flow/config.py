@@ -1,0 +1,121 @@
+"""The task's typed keys. `conf/task/optic_flow.yaml` explains each."""
+
+from typing import Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
+from amp_zoo.settings import AbsolutePath, ModulePatterns, Settings, Share, Weights
+
+
+class PwcLiteConfig(Settings):
+    pyramid: tuple[PositiveInt, ...] = Field(min_length=2)
+    decoder: tuple[PositiveInt, ...] = Field(min_length=2)
+    context: tuple[PositiveInt, ...]
+    radius: PositiveInt
+    keep_fp32: ModulePatterns
+
+
+class MotionNetConfig(Settings):
+    frames: int = Field(ge=2)
+    width: int = Field(ge=1)
+    keep_fp32: ModulePatterns
+
+
+class RaftSmallConfig(Settings):
+    iterations: PositiveInt
+    weights: Weights
+    keep_fp32: ModulePatterns
+
+
+class ModelConfig(Settings):
+    name: Literal["pwc_lite", "motionnet", "raft_small"]
+    pwc_lite: PwcLiteConfig
+    motionnet: MotionNetConfig
+    raft_small: RaftSmallConfig
+
+
+class CharbonnierConfig(Settings):
+    weight: NonNegativeFloat
+    epsilon: PositiveFloat
+    alpha: PositiveFloat
+
+
+class SsimConfig(Settings):
+    weight: NonNegativeFloat
+    radius: PositiveInt
+    sigma: PositiveFloat | None
+
+
+class CensusConfig(Settings):
+    weight: NonNegativeFloat
+    radius: PositiveInt
+
+
+class SmoothnessConfig(CharbonnierConfig):
+    scales: tuple[NonNegativeFloat, ...]
+    order: Literal[1, 2]
+    edge_sharpness: NonNegativeFloat
+
+
+class OcclusionConfig(Settings):
+    method: Literal["none", "forward_backward", "range_map"]
+    start: Share
+
+
+class LossConfig(Settings):
+    scales: tuple[NonNegativeFloat, ...]
+    charbonnier: CharbonnierConfig
+    ssim: SsimConfig
+    census: CensusConfig
+    smoothness: SmoothnessConfig
+    occlusion: OcclusionConfig
+
+    @model_validator(mode="after")
+    def _compares_frames(self) -> Self:
+        if not any(self.scales) or not (
+            self.charbonnier.weight or self.ssim.weight or self.census.weight
+        ):
+            raise ValueError(
+                "task.loss compares no frames: it needs a weight above 0 in task.loss.scales, "
+                "and one for charbonnier, ssim or census."
+            )
+        return self
+
+
+class DataConfig(Settings):
+    name: Literal["samples", "video", "middlebury", "sintel", "kitti", "chairs"]
+    root: AbsolutePath | None
+    val_root: AbsolutePath | None
+    val_share: float = Field(ge=0, lt=1)
+    val_samples: PositiveInt | None
+    max_side: PositiveInt | None
+    crop: tuple[PositiveInt, PositiveInt]
+    zoom: tuple[PositiveFloat, PositiveFloat]
+    colour_jitter: float = Field(ge=0, lt=1)
+    max_motion: PositiveFloat
+    cache_megabytes: NonNegativeInt
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.name == "samples" and (self.root or self.val_root):
+            raise ValueError("data=samples reads no data.root. For your own files add data=video.")
+        if min(self.crop) < 32:
+            raise ValueError(f"data.crop={list(self.crop)}: each side should be at least 32.")
+        return self
+
+
+class FlowConfig(Settings):
+    model: ModelConfig
+    loss: LossConfig
+    optimizer: OptimizerConfig
+    schedule: ScheduleConfig
+    keep_fp32: ModulePatterns
+    data: DataConfig

@@ -1,0 +1,197 @@
+"""Training and validation samples.
+
+To train: `frames` (T, 3, h, w) in [0, 1] for the loss, and `inputs`, their colour-jittered copy.
+To score: whole `frames`, the number of the `pair` among them that counts, its `group`, and its
+true `flow` (2, H, W) if there is one. No training sample holds true flow.
+"""
+
+import bisect
+import dataclasses
+import itertools
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amp_zoo.data import draws
+from amp_zoo.data.clips import FrameCache
+from amp_zoo.data.images import resize, to_float
+from amp_zoo.data.photos import Split, sample_photos, stereo_pair
+from amp_zoo.engine.task import Samples
+from amp_zoo.errors import UserError
+from amp_zoo.tasks.optic_flow.config import DataConfig
+from amp_zoo.tasks.optic_flow.formats import read_flow
+from amp_zoo.tasks.optic_flow.layouts import Span, find_split
+from amp_zoo.tasks.optic_flow.synthetic import draw_scene
+
+log = logging.getLogger(__name__)
+
+STEREO = "stereo"
+_STEREO_SIZE = (64, 96)  # about ⅛, where its motion is like that of the synthetic scenes
+_PHOTO_SIDE = 320
+_SYNTHETIC_EPOCH = 1024  # nominal: a scene depends on its position in the run, so none repeats
+_SYNTHETIC_VALIDATION = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class FlowData:
+    train: Samples
+    validation: Samples
+    has_truth: bool
+
+
+def load_data(config: DataConfig, frame_count: int) -> FlowData:
+    if config.name == "samples":
+        log.info("Data: synthetic motion of real photos. Validation uses other photos.")
+        scenes = TrainScenes(config, frame_count), ValidationScenes(config, frame_count)
+        return FlowData(*scenes, has_truth=True)
+    split = find_split(config, frame_count)
+    train = TrainWindows(split.train, config, frame_count)
+    validation = ValidationWindows(split.validation, frame_count, config.val_samples)
+    log.info(
+        "Data: %d stacks of %d frames in %d clips. Scored on %d %s pairs, %s true flow.",
+        *(len(train), frame_count, len(split.train), len(validation)),
+        "held-out" if split.is_held_out else "training",
+        "with" if validation.has_truth else "without",
+    )
+    return FlowData(train, validation, validation.has_truth)
+
+
+class Scenes:
+    def __init__(self, split: Split, config: DataConfig, frame_count: int) -> None:
+        self.photos = [to_float(photo).contiguous() for photo in sample_photos(split, _PHOTO_SIDE)]
+        self.config, self.frame_count = config, frame_count
+
+    def draw(self) -> tuple[Tensor, Tensor]:
+        return draw_scene(self.photos, self.config.crop, self.frame_count, self.config.max_motion)
+
+
+class TrainScenes(Scenes):
+    def __init__(self, config: DataConfig, frame_count: int) -> None:
+        super().__init__("train", config, frame_count)
+
+    def __len__(self) -> int:
+        return _SYNTHETIC_EPOCH
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        frames, _ = self.draw()
+        return _training_sample(frames, self.config.colour_jitter)
+
+
+class ValidationScenes(Scenes):
+    """Scenes of held-out photos, then the real stereo pair if the model takes pairs."""
+
+    def __init__(self, config: DataConfig, frame_count: int) -> None:
+        super().__init__("validation", config, frame_count)
+        self.scene_count = config.val_samples or _SYNTHETIC_VALIDATION
+
+    def __len__(self) -> int:
+        return self.scene_count + (self.frame_count == 2)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        if index == self.scene_count:
+            return _stereo_sample()
+        frames, flows = self.draw()
+        pair = index % len(flows)
+        return {"frames": frames, "pair": pair, "group": "", "flow": flows[pair]}
+
+
+def _stereo_sample() -> dict[str, Any]:
+    views, disparity = stereo_pair()
+    known = disparity.isfinite()
+    maps = torch.stack([disparity.where(known, 0), known.to(disparity)])
+    total, share_known = F.adaptive_avg_pool2d(maps, _STEREO_SIZE)
+    u = -total / share_known * _STEREO_SIZE[1] / disparity.shape[1]
+    flow = torch.stack([u, torch.zeros_like(u)]).where(share_known > 0.5, torch.nan)
+    return {
+        "frames": resize(to_float(views), _STEREO_SIZE),
+        "pair": 0,
+        "group": STEREO,
+        "flow": flow,
+    }
+
+
+class _Numbering:
+    """Numbers the items of many lists in one sequence, without listing them."""
+
+    def __init__(self, lists: Sequence[Sequence[int]]) -> None:
+        self._lists = lists
+        self._starts = [0, *itertools.accumulate(map(len, lists))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> tuple[int, int]:
+        """Return which list, and the item."""
+        which = bisect.bisect_right(self._starts, index) - 1
+        return which, self._lists[which][index - self._starts[which]]
+
+
+class TrainWindows:
+    """Every run of `frame_count` frames inside one span: zoomed, cropped, mirrored, reversed."""
+
+    def __init__(self, spans: list[Span], config: DataConfig, frame_count: int) -> None:
+        self.clips = [span.clip for span in spans]
+        self.starts = _Numbering([x.frames[: len(x.frames) - frame_count + 1] for x in spans])
+        self.cache = FrameCache(config.max_side, config.cache_megabytes * 2**20)
+        self.config, self.frame_count = config, frame_count
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        which, start = self.starts[index]
+        frames = self.cache.read(self.clips[which], start, self.frame_count)
+        frames = _random_crop(frames, self.config.crop, draws.log_uniform(*self.config.zoom))
+        flipped = [dim for dim in (0, 3) if draws.chance(0.5)]
+        return _training_sample(frames.flip(flipped), self.config.colour_jitter)
+
+
+class ValidationWindows:
+    """Evenly spaced pairs: those with true flow, or any if none has it."""
+
+    def __init__(self, spans: list[Span], frame_count: int, limit: int | None) -> None:
+        self.spans, self.frame_count, self.limit = spans, frame_count, limit
+        self.has_truth = any(span.truths for span in spans)
+        self.pairs = _Numbering(
+            [list(x.truths) if self.has_truth else x.frames[:-1] for x in spans]
+        )
+
+    def __len__(self) -> int:
+        return min(len(self.pairs), self.limit or len(self.pairs))
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        which, number = self.pairs[index * len(self.pairs) // len(self)]
+        span = self.spans[which]
+        start = min(number, span.frames.stop - self.frame_count)
+        frames = to_float(span.clip.read(start, self.frame_count))
+        sample = {"frames": frames, "pair": number - start, "group": span.group}
+        if not self.has_truth:
+            return sample
+        flow = read_flow(span.truths[number])
+        if flow.shape[1:] != frames.shape[2:]:
+            raise UserError(f"{span.truths[number]} differs in size from its frames.")
+        if flow.isnan().all():
+            raise UserError(f"{span.truths[number]} has no pixel with known flow.")
+        return sample | {"flow": flow}
+
+
+def _random_crop(frames: Tensor, crop: tuple[int, int], zoom: float) -> Tensor:
+    """Frames smaller than the crop are zoomed further, until they fill it."""
+    height, width = frames.shape[-2:]
+    zoom = max(zoom, crop[0] / height, crop[1] / width)
+    rows, columns = min(height, math.ceil(crop[0] / zoom)), min(width, math.ceil(crop[1] / zoom))
+    top, left = draws.integer(0, height - rows), draws.integer(0, width - columns)
+    return resize(to_float(frames[..., top : top + rows, left : left + columns]), crop)
+
+
+def _training_sample(frames: Tensor, jitter: float) -> dict[str, Tensor]:
+    if not jitter:
+        return {"frames": frames, "inputs": frames}
+    gains, offsets = (2 * torch.rand(2, 3, 1, 1) - 1) * jitter
+    inputs = (frames[:, torch.randperm(3)] - 0.5) * (1 + gains) + 0.5 + offsets / 2
+    return {"frames": frames, "inputs": inputs.clamp(0, 1)}

@@ -1,0 +1,82 @@
+"""Flow files: Middlebury `.flo`, KITTI `.png` and `.pfm`.
+
+Readers return float32 (2, H, W) in pixels, with NaN where the flow is unknown.
+"""
+
+import re
+import struct
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.io import decode_png
+
+from amp_zoo.data.images import open_image, write_output
+from amp_zoo.errors import UserError
+
+FLOW_SUFFIXES = (".flo", ".png", ".pfm")
+
+_FLO_HEADER = struct.Struct("<4sii")
+_FLO_TAG = b"PIEH"
+_UNKNOWN_ABOVE, _UNKNOWN_WRITTEN = 1e9, 1e10
+_PFM_HEADER = re.compile(rb"(P[Ff])\s+(\d{1,9})\s+(\d{1,9})\s+([-+]?[\d.]+(?:[eE][-+]?\d+)?)\r?\s")
+
+
+def read_flow(path: Path) -> Tensor:
+    parser = {".flo": _parse_flo, ".png": _parse_kitti, ".pfm": _parse_pfm}[path.suffix.lower()]
+    try:
+        flow = parser(path.read_bytes(), path)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    return flow.where((flow.abs() <= _UNKNOWN_ABOVE).all(0), torch.nan)
+
+
+def write_flo(path: Path, flow: Tensor) -> None:
+    _, height, width = flow.shape
+    values = flow.where(flow.isfinite().all(0), _UNKNOWN_WRITTEN).permute(1, 2, 0).numpy()
+    write_output(path, _FLO_HEADER.pack(_FLO_TAG, width, height) + values.astype("<f4").tobytes())
+
+
+def _parse_flo(content: bytes, path: Path) -> Tensor:
+    if len(content) < _FLO_HEADER.size or not content.startswith(_FLO_TAG):
+        raise UserError(f"{path} is not a .flo file: it does not start with PIEH and a size.")
+    _, width, height = _FLO_HEADER.unpack_from(content)
+    return _floats(content[_FLO_HEADER.size :], "<f4", (height, width, 2), path)
+
+
+def _parse_pfm(content: bytes, path: Path) -> Tensor:
+    header = _PFM_HEADER.match(content[:100])
+    if header is None:
+        raise UserError(
+            f"{path} is not a .pfm file: it does not start with PF, a size and a scale."
+        )
+    kind, width, height, scale = header.groups()
+    if kind == b"Pf":
+        raise UserError(f"{path} has one channel, like a disparity map. A flow has three.")
+    dtype = "<f4" if scale.startswith(b"-") else ">f4"
+    return _floats(content[header.end() :], dtype, (int(height), int(width), 3), path)[:2].flip(1)
+
+
+def _floats(content: bytes, dtype: str, shape: tuple[int, int, int], path: Path) -> Tensor:
+    """The header's claim is checked against the file before anything is allocated for it."""
+    height, width, channels = shape
+    if min(shape) < 1 or len(content) != 4 * height * width * channels:
+        raise UserError(
+            f"{path} claims {width}×{height} pixels but has {len(content)} bytes of them."
+        )
+    values = np.frombuffer(content, dtype).astype(np.float32).reshape(shape)
+    return torch.from_numpy(values).permute(2, 0, 1)
+
+
+def _parse_kitti(content: bytes, path: Path) -> Tensor:
+    with open_image(path) as image:  # Pillow checks the file, but would read only 8 of the 16 bits
+        image.verify()
+    try:
+        pixels = decode_png(torch.frombuffer(bytearray(content), dtype=torch.uint8))
+    except RuntimeError as error:
+        raise UserError(f"{path} is not a whole PNG file.") from error
+    if pixels.dtype != torch.uint16 or len(pixels) != 3:
+        raise UserError(f"{path} is not a KITTI flow: it must be a 16-bit RGB PNG.")
+    pixels = pixels.to(torch.float32)
+    return ((pixels[:2] - 2**15) / 64).where(pixels[2] > 0, torch.nan)

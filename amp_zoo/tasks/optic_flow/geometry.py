@@ -1,0 +1,72 @@
+"""Warping, resizing and occlusion.
+
+A flow is (N, 2, H, W): u to the right and v downward, in pixels of its own resolution.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def destinations(flow: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each pixel lands: x and y, each (N, H, W)."""
+    height, width = flow.shape[-2:]
+    columns = torch.arange(width, device=flow.device, dtype=flow.dtype)
+    rows = torch.arange(height, device=flow.device, dtype=flow.dtype)
+    return columns + flow[:, 0], rows[:, None] + flow[:, 1]
+
+
+def warp(source: Tensor, flow: Tensor) -> Tensor:
+    """Return source(x + flow(x)), bilinear, with the border repeated outside the frame."""
+    height, width = flow.shape[-2:]
+    x, y = destinations(flow)
+    grid = torch.stack([(2 * x + 1) / width - 1, (2 * y + 1) / height - 1], dim=-1)
+    # NaN coordinates crash grid_sample's backward on a CPU. The NaN is kept, in the result.
+    warped = F.grid_sample(source, grid.nan_to_num(), padding_mode="border", align_corners=False)
+    return warped + 0 * (x + y).detach()[:, None]
+
+
+class Warp(nn.Module):
+    """`warp` as a module, so that the fp32 set can name it."""
+
+    def forward(self, source: Tensor, flow: Tensor) -> Tensor:
+        return warp(source, flow)
+
+
+def resize_flow(flow: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Resample a flow, and rescale its vectors to the new pixels."""
+    height, width = flow.shape[-2:]
+    if (height, width) == tuple(size):
+        return flow
+    u, v = F.interpolate(flow, size, mode="bilinear").unbind(1)
+    return torch.stack([u * (size[1] / width), v * (size[0] / height)], dim=1)
+
+
+def lands_in_frame(flow: Tensor) -> Tensor:
+    """Return a mask (N, 1, H, W) of ones and zeros."""
+    height, width = flow.shape[-2:]
+    x, y = destinations(flow)
+    inside = (x >= 0) & (x <= width - 1) & (y >= 0) & (y <= height - 1)
+    return inside[:, None].to(flow.dtype)
+
+
+def forward_backward_visibility(flow: Tensor, reverse: Tensor) -> Tensor:
+    """1 where the reverse flow leads back to the start, else 0, as (N, 1, H, W)."""
+    back = warp(reverse, flow)
+    miss = (flow + back).square().sum(1, keepdim=True)
+    lengths = (flow.square() + back.square()).sum(1, keepdim=True)
+    return (miss <= 0.01 * lengths + 0.5).to(flow.dtype)
+
+
+def range_map_visibility(reverse: Tensor) -> Tensor:
+    """How much of the other frame flows back onto each pixel, up to 1, as (N, 1, H, W)."""
+    count, _, height, width = reverse.shape
+    x, y = (axis.flatten(1) for axis in destinations(reverse))
+    total = x.new_zeros(count, height * width)
+    for column in (x.floor(), x.floor() + 1):
+        for row in (y.floor(), y.floor() + 1):
+            inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
+            share = (1 - (x - column).abs()) * (1 - (y - row).abs())
+            index = row.where(inside, 0).long() * width + column.where(inside, 0).long()
+            total.scatter_add_(1, index.clamp(max=height * width - 1), share.where(inside, 0))
+    return total.view(count, 1, height, width).clamp(max=1)

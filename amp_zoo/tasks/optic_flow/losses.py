@@ -1,0 +1,149 @@
+"""Self-supervised flow losses. Images are (N, 3, H, W) in [0, 1].
+
+Each photometric term returns a map (N, 1, H, W), which `FlowLoss` averages over the visible
+pixels that are at least the term's `border` away from the edge.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from amp_zoo.tasks.optic_flow import geometry
+from amp_zoo.tasks.optic_flow.census import Census
+from amp_zoo.tasks.optic_flow.config import LossConfig, SmoothnessConfig
+
+
+def charbonnier(x: Tensor, epsilon: float, alpha: float) -> Tensor:
+    """(x² + ε²)^α. In fp16 a small ε² is 0, and then the gradient at x = 0 is NaN."""
+    return (x * x + epsilon**2) ** alpha
+
+
+class Charbonnier(nn.Module):
+    border = 0
+
+    def __init__(self, epsilon: float, alpha: float) -> None:
+        super().__init__()
+        self.epsilon, self.alpha = epsilon, alpha
+
+    def forward(self, image: Tensor, warped: Tensor) -> Tensor:
+        return charbonnier(image - warped, self.epsilon, self.alpha).mean(1, keepdim=True)
+
+
+class Ssim(nn.Module):
+    """1 − SSIM, over a Gaussian window or, without `sigma`, a flat one."""
+
+    border = 0
+    window: Tensor
+
+    def __init__(self, radius: int, sigma: float | None) -> None:
+        super().__init__()
+        self.radius = radius
+        offsets = torch.arange(-radius, radius + 1.0)
+        window = torch.exp(-(offsets**2) / (2 * sigma**2)) if sigma else torch.ones_like(offsets)
+        self.register_buffer("window", window / window.sum(), persistent=False)
+
+    def forward(self, image: Tensor, warped: Tensor) -> Tensor:
+        moments = torch.cat([image, warped, image * image + warped * warped, image * warped], dim=1)
+        mean_a, mean_b, squares, product = self._blur(moments).chunk(4, dim=1)
+        mean_product, mean_squares = mean_a * mean_b, mean_a * mean_a + mean_b * mean_b
+        luminance = (2 * mean_product + 1e-4) / (mean_squares + 1e-4)
+        structure = (2 * (product - mean_product) + 9e-4) / (squares - mean_squares + 9e-4)
+        return 1 - (luminance * structure).mean(1, keepdim=True)
+
+    def _blur(self, x: Tensor) -> Tensor:
+        channels = x.shape[1]
+        row = self.window.expand(channels, 1, 1, -1)
+        x = F.conv2d(F.pad(x, [self.radius] * 4, mode="replicate"), row, groups=channels)
+        return F.conv2d(x, row.transpose(2, 3), groups=channels)
+
+
+class Smoothness(nn.Module):
+    """Penalises the flow's first or second derivative, less so across the image's edges."""
+
+    def __init__(self, config: SmoothnessConfig) -> None:
+        super().__init__()
+        self.config = config
+
+    def forward(self, flow: Tensor, image: Tensor) -> Tensor:
+        config, means = self.config, []
+        for dim in (-1, -2):
+            length = flow.shape[dim] - config.order
+            if length < 1:  # a coarse output can be too narrow to have a derivative
+                continue
+            step = image.narrow(dim, config.order, length) - image.narrow(dim, 0, length)
+            weight = torch.exp(-config.edge_sharpness * step.abs().mean(1, keepdim=True))
+            penalty = charbonnier(flow.diff(config.order, dim), config.epsilon, config.alpha)
+            means.append((weight * penalty).mean())
+        return sum(means, start=flow.new_zeros(())) / 2
+
+
+class FlowLoss(nn.Module):
+    """All weighted terms, summed over the model's outputs. It never sees true flow."""
+
+    def __init__(self, config: LossConfig) -> None:
+        super().__init__()
+        self.config = config
+        terms = {
+            "charbonnier": Charbonnier(config.charbonnier.epsilon, config.charbonnier.alpha),
+            "ssim": Ssim(config.ssim.radius, config.ssim.sigma),
+            "census": Census(config.census.radius),
+        }
+        self.weights = {name: getattr(config, name).weight for name in terms}
+        self.warp = geometry.Warp()
+        self.photometric = nn.ModuleDict({k: term for k, term in terms.items() if self.weights[k]})
+        self.smoothness = Smoothness(config.smoothness)
+
+    @property
+    def needs_reverse_flow(self) -> bool:
+        return self.config.occlusion.method != "none"
+
+    def forward(
+        self, flows: Sequence[Tensor], first: Tensor, second: Tensor, done: float
+    ) -> dict[str, Tensor]:
+        """`flows` lead from `first` to `second`, finest first. `done` is the share of training.
+
+        With `needs_reverse_flow`, the second half of the batch is the first half reversed.
+        """
+        config = self.config
+        visible = self._visibility(flows[0].detach(), done)
+        terms: dict[str, list[Tensor]] = defaultdict(list)
+        for flow, scale_weight in zip(flows, config.scales, strict=False):
+            if scale_weight:
+                image = _fit(first, flow)
+                warped = self.warp(_fit(second, flow), flow)
+                mask = _fit(visible, flow)
+                for name, term in self.photometric.items():
+                    mean = _masked_mean(term(image, warped), mask, cast(int, term.border))
+                    terms[name].append(self.weights[name] * scale_weight * mean)
+        for flow, scale_weight in zip(flows, config.smoothness.scales, strict=False):
+            if weight := config.smoothness.weight * scale_weight:
+                terms["smoothness"].append(weight * self.smoothness(flow, _fit(first, flow)))
+        return {name: torch.stack(values).sum() for name, values in terms.items()}
+
+    def _visibility(self, flow: Tensor, done: float) -> Tensor:
+        if not self.needs_reverse_flow:
+            return torch.ones_like(flow[:, :1])
+        visible = geometry.lands_in_frame(flow)
+        if done < self.config.occlusion.start:  # an untrained flow would call everything hidden
+            return visible
+        return visible * self.unoccluded(flow, flow.roll(len(flow) // 2, dims=0))
+
+    def unoccluded(self, flow: Tensor, reverse: Tensor) -> Tensor:
+        if self.config.occlusion.method == "range_map":
+            return geometry.range_map_visibility(reverse)
+        return geometry.forward_backward_visibility(flow, reverse)
+
+
+def _fit(image: Tensor, flow: Tensor) -> Tensor:
+    size = flow.shape[-2:]
+    return image if image.shape[-2:] == size else F.adaptive_avg_pool2d(image, (size[0], size[1]))
+
+
+def _masked_mean(values: Tensor, mask: Tensor, border: int) -> Tensor:
+    if border:
+        values, mask = (x[..., border:-border, border:-border] for x in (values, mask))
+    return (values * mask).sum() / (mask.sum() + 1e-6)

@@ -1,0 +1,40 @@
+"""What the flow networks have in common."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class FlowModel(nn.Module):
+    """`forward(frames, both_ways)` takes stacks (B, T, 3, H, W) in [0, 1], of any size.
+
+    It returns `output_count` flows, finest first, with one row for each pair of `split_pairs`.
+    """
+
+    frame_count = 2
+    output_count: int
+
+    def load_pretrained(self) -> Mapping[str, str]:
+        return {}
+
+
+def split_pairs(stacks: Tensor, both_ways: bool) -> tuple[Tensor, Tensor]:
+    """Turn (B, T, ...) into the first and second members of B × (T − 1) consecutive pairs.
+
+    With `both_ways`, the same pairs follow again, reversed.
+    """
+    first, second = stacks[:, :-1].flatten(0, 1), stacks[:, 1:].flatten(0, 1)
+    return (
+        (torch.cat([first, second]), torch.cat([second, first])) if both_ways else (first, second)
+    )
+
+
+def fit_to_stride(frames: Tensor, stride: int, smallest: int = 0) -> Tensor:
+    """Enlarge (B, T, 3, H, W) to multiples of `stride`. Unlike padding, it keeps scales aligned."""
+    size = [max(smallest, math.ceil(side / stride) * stride) for side in frames.shape[-2:]]
+    if size == list(frames.shape[-2:]):
+        return frames
+    return F.interpolate(frames.flatten(1, 2), size, mode="bilinear").unflatten(1, (-1, 3))

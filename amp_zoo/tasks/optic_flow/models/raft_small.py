@@ -1,0 +1,43 @@
+"""torchvision's RAFT-small (Teed and Deng, 2020)."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+from torchvision.models.optical_flow import Raft_Small_Weights, raft_small
+from torchvision.models.optical_flow.raft import CorrBlock
+
+from amp_zoo.data.weights import find_weights
+from amp_zoo.tasks.optic_flow.config import RaftSmallConfig
+from amp_zoo.tasks.optic_flow.geometry import resize_flow
+from amp_zoo.tasks.optic_flow.models.base import FlowModel, fit_to_stride, split_pairs
+
+
+class CorrelationPyramid(CorrBlock):
+    """Builds the pyramid inside `forward`, where the fp32 set can reach it."""
+
+    def build_pyramid(self, first: Tensor, second: Tensor) -> None:
+        self(first, second)
+
+    def forward(self, first: Tensor, second: Tensor) -> None:
+        super().build_pyramid(first, second)
+
+
+class RaftSmall(FlowModel):
+    """Outputs: each iteration's flow at full size, the last first."""
+
+    def __init__(self, config: RaftSmallConfig) -> None:
+        super().__init__()
+        self.config, self.output_count = config, config.iterations
+        self.raft = raft_small(corr_block=CorrelationPyramid(num_levels=4, radius=3))
+
+    def forward(self, frames: Tensor, both_ways: bool) -> list[Tensor]:
+        first, second = split_pairs(2 * fit_to_stride(frames, 8, smallest=128) - 1, both_ways)
+        flows = self.raft(first.contiguous(), second.contiguous(), self.config.iterations)
+        self.raft.corr_block.corr_pyramid = []  # or it would stay in memory through the next step
+        return [resize_flow(flow, frames.shape[-2:]) for flow in reversed(flows)]
+
+    def load_pretrained(self) -> Mapping[str, str]:
+        key = "task.model.raft_small.weights"
+        weights = find_weights(self.config.weights, key, Raft_Small_Weights.DEFAULT.url)
+        weights.load_into(self.raft, key)
+        return {"raft_small": weights.source}

@@ -1,0 +1,55 @@
+"""Write the flow between consecutive frames of a user's videos and folders."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from amp_zoo.data.clips import Clip, find_clips
+from amp_zoo.data.images import to_float, write_png
+from amp_zoo.engine.task import Infer
+from amp_zoo.errors import UserError
+from amp_zoo.tasks.optic_flow.formats import write_flo
+from amp_zoo.tasks.optic_flow.pictures import flow_colours, longest
+
+log = logging.getLogger(__name__)
+
+
+def predict_clips(source: Path, folder: Path, infer: Infer, frame_count: int) -> int:
+    """Name each flow after the first frame of its pair. Returns the number of pairs."""
+    clips = find_clips(source)
+    if not any(len(clip) > 1 for clip in clips):
+        raise UserError(f"input: {source} holds no video or folder with two frames or more.")
+    names = {clip: clip.output_names(source)[:-1] for clip in clips}
+    owners: dict[Path, Clip] = {}
+    for clip in clips:
+        for name in names[clip]:
+            if (owner := owners.setdefault(name, clip)) is not clip:
+                raise UserError(f"{owner.path} and {clip.path} would both write {name}.flo.")
+    for clip in clips:
+        if len(clip) < 2:
+            log.warning("Left out %s: flow needs two frames.", clip.path)
+            continue
+        log.info("%s: %d pairs.", clip.path, len(clip) - 1)
+        for name, flow in zip(names[clip], _flows(clip, infer, frame_count), strict=True):
+            if not flow.isfinite().all():
+                log.warning("The flow for %s is not finite everywhere: marked as unknown.", name)
+            write_flo(folder / f"{name}.flo", flow)
+            write_png(folder / f"{name}.png", flow_colours(flow, longest(flow)))
+    return len(owners)
+
+
+def _flows(clip: Clip, infer: Infer, frame_count: int) -> Iterator[Tensor]:
+    """Decode the clip once. The last stack reaches back, so that it is full of real frames."""
+    frames = clip.frames()
+    stack = [next(frames)]
+    while new := list(itertools.islice(frames, frame_count - 1)):
+        stack = (stack + new)[-frame_count:]
+        padding = [stack[-1]] * (frame_count - len(stack))
+        if padding:
+            log.warning("%s has under %d frames: its last is repeated.", clip.path, frame_count)
+        flows = infer({"frames": to_float(torch.stack(stack + padding))[None]})["flow"]
+        yield from flows[: len(stack) - 1][-len(new) :]

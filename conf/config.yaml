@@ -1,0 +1,41 @@
+defaults:
+  - _self_
+  - precision: amp
+  - data: null  # the task chooses its default
+  - task: optic_flow
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+mode: train       # train, evaluate or predict
+seed: 0
+device: auto      # CUDA if there is one, else the CPU; or a name, like cuda:1
+output_dir: null  # the run folder, or a sweep's root; by default a new one under outputs/
+resume: null      # a run folder to go on with, in place
+checkpoint: null  # a run folder or file to evaluate, predict with, or start a new run from
+input: null       # a file or folder to predict on
+
+precision:
+  backend: auto           # auto (emulated on a CPU, else native), native or emulated
+  keep_fp32: []           # module names or globs to keep in fp32, besides the task's own
+  initial_scale: 65536.0  # the loss scale that fp16 starts from
+  growth_interval: 2000   # applied steps in a row before the scale doubles
+
+trainer:
+  steps: 1000            # attempts to update, skipped ones included, over all stages
+  batch_size: 8          # samples in a micro-batch
+  accumulate: 1          # micro-batches in a step
+  clip_norm: null        # the largest gradient norm, for each optimiser
+  workers: 0             # processes that load data; they change no result
+  checkpoint_every: 100  # steps; 0 saves only at the end
+  eval_every: 250        # steps; 0 evaluates only at the start and after each stage
+  log_every: 10          # steps between points in TensorBoard
+  deterministic: false   # on a GPU, use deterministic kernels and name the ops that have none
+
+hydra:  # amp_zoo makes the run folder and the log itself
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${output_dir}
+    subdir: .

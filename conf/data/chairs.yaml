@@ -1,0 +1,5 @@
+# optic_flow: FlyingChairs.
+defaults:
+  - common@_here_: flow
+
+name: chairs

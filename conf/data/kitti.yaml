@@ -1,0 +1,5 @@
+# optic_flow: KITTI 2015.
+defaults:
+  - common@_here_: flow
+
+name: kitti

@@ -1,0 +1,2 @@
+# Strict fp32, with TF32 off.
+name: fp32

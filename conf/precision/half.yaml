@@ -1,0 +1,2 @@
+# model.half(), to show why not.
+name: half
