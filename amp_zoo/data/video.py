@@ -89,7 +89,11 @@ class Video:
         # Some containers land after the wanted time. Then try from further back.
         second = max(1, round(1 / stream.time_base))
         for seconds_back in (0, 1, 16, 256):
-            stream.container.seek(timestamp - seconds_back * second, stream=stream)
+            target = timestamp - seconds_back * second
+            try:
+                stream.container.seek(target, stream=stream)
+            except av.FFmpegError:  # AVI refuses a time before its first keyframe
+                stream.container.seek(stream.start_time or 0, stream=stream)
             decoded = (frame for frame in self._decode(stream) if frame.pts is not None)
             first = next(decoded, None)
             if first is not None and first.pts <= timestamp:

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import signal
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import torch
+from threadpoolctl import ThreadpoolController
 from torch.utils.data import DataLoader, Dataset
 
 from amp_zoo.engine.hashing import tensors_sha256
@@ -81,12 +83,14 @@ def _ignore_stop_signals(worker: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    """Workers have one thread, and a sum split over several rounds differently."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+@functools.cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def _one_thread() -> contextlib.AbstractContextManager[Any]:
+    """Workers have one thread, and a sum split over several rounds differently.
+
+    Not `torch.set_num_threads`: it rebuilds pools and caches, which slows the next step by half.
+    """
+    return _openmp().limit(limits=1)

@@ -71,7 +71,8 @@ class Checkpoint:
         content = require_format(content, CHECKPOINT_FORMAT, path, "checkpoint")
         try:
             fields = {field.name: content[field.name] for field in dataclasses.fields(cls)}
-            return cls(**fields | {"state": RunState(**content["state"])})
+            fields["state"] = RunState(**fields["state"])
+            return cls(**fields)
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is not a whole amp_zoo checkpoint ({error}).") from error
 

@@ -10,8 +10,8 @@ def plan_stages(shares: Mapping[str, float], steps: int) -> dict[str, range]:
     """Give each stage, in order, its share of `steps`, and at least one step."""
     if steps < len(shares):
         raise UserError(f"trainer.steps={steps} is too few for the {len(shares)} stages.")
-    plan, start = {}, 0
-    total = sum(shares.values())
+    plan: dict[str, range] = {}
+    start, total = 0, sum(shares.values())
     for name, share_so_far in zip(shares, itertools.accumulate(shares.values()), strict=True):
         later_stages = len(shares) - len(plan) - 1
         stop = min(max(round(steps * share_so_far / total), start + 1), steps - later_stages)

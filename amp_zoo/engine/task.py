@@ -35,6 +35,9 @@ class Part:
     parameters: Iterable[nn.Parameter] | None = None
 
 
+Parts = Iterator[Part]
+
+
 @dataclasses.dataclass(frozen=True)
 class Progress:
     """Where a step stands. Steps count from 0, and skipped ones count too."""
@@ -87,7 +90,7 @@ class Task(nn.Module):
     def learning_rate_factor(self, progress: Progress) -> float:
         return 1.0
 
-    def losses(self, batch: Any, progress: Progress) -> Losses | Iterator[Part]:
+    def losses(self, batch: Any, progress: Progress) -> Losses | Parts:
         """Named, weighted scalar losses for one micro-batch, or a generator of parts."""
         raise NotImplementedError
 

@@ -42,8 +42,8 @@ def printing_log() -> Iterator[None]:
 
 class ProgressDisplay:
     def __init__(self, done: int, total: int) -> None:
-        self._first, self._total = done, total
-        self._started = self._last_line = time.monotonic()
+        self._first, self._total = done + 1, total
+        self._started = self._last_line = 0.0
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=None),
             progress.TextColumn("{task.description}", markup=False),
@@ -65,12 +65,16 @@ class ProgressDisplay:
 
     def update(self, done: int, loss: float, scale: float, skipped: int) -> None:
         now = time.monotonic()
-        left = round((now - self._started) / (done - self._first) * (self._total - done))
+        if done == self._first:  # the first step warms up, and says nothing of the pace
+            self._started, left = now, "-:--:--"
+        else:
+            pace = (now - self._started) / (done - self._first)
+            left = str(datetime.timedelta(seconds=round(pace * (self._total - done))))
         text = (
             f"step {done}/{self._total}  loss {loss:.4g}  scale {scale:g}  skipped {skipped}  "
-            f"{datetime.timedelta(seconds=left)} left"
+            f"{left} left"
         )
         self._bar.update(self._row, completed=done, description=text)
-        if now - self._last_line >= _SECONDS_BETWEEN_LINES or done in (1, self._total):
+        if now - self._last_line >= _SECONDS_BETWEEN_LINES or done in (self._first, self._total):
             self._last_line = now
             log.log(logging.INFO if self._bar.disable else logging.DEBUG, text)

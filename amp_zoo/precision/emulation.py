@@ -16,7 +16,7 @@ from torch import Tensor
 
 from amp_zoo.precision import torch_private
 from amp_zoo.precision.cuda_rules import CUDA_RULES, CUDNN_OPS, RULED_OTHERWISE_ON_CPU, Rule
-from amp_zoo.precision.tensors import HALF_DTYPES
+from amp_zoo.precision.tensors import HALF_DTYPES, map_tensors
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,9 @@ def _ruled_kernel(name: str, rule: Rule) -> Callable[..., Any]:
             ):
                 dtype = torch.get_autocast_dtype("cpu")
             result = op(*_cast(args, dtype), **kwargs)
-            return _cast(result, args[0].dtype) if rule is Rule.FP32_AND_BACK else result
+            if rule is Rule.FP32_AND_BACK:
+                return map_tensors(lambda output: output.to(args[0].dtype), result)
+            return result
 
     return kernel
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CPU_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)  # type: ignore[attr-defined]
+_CPU_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 _AUTOCAST_STATE_FUNCTIONS = (
     "is_autocast_enabled",
     "set_autocast_enabled",

@@ -21,13 +21,14 @@ task:
       epsilon: 1.0e-7  # its square is 0 in fp16: try precision=amp_naive
       alpha: 0.3
     occlusion: {method: none}
-  optimizer: {lr: 3.0e-3}
+  optimizer: {lr: 5.0e-3}
 
 data:
-  crop: [48, 48]
-  max_motion: 3.0
+  crop: [32, 32]
+  max_motion: 2.0
+  colour_jitter: 0.0
 
 trainer:
-  steps: 1200
+  steps: 2000
   batch_size: 4
   clip_norm: null

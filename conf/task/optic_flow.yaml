@@ -19,7 +19,7 @@ task:
       pyramid: [16, 32, 32, 48]  # channels at 1/2, 1/4, ...
       decoder: [48, 32, 32]
       context: [32, 32]          # [] for no context network
-      radius: 3                  # of the cost volume
+      radius: 2                  # of the cost volume
       keep_fp32:
         - model.warp  # its sampling grid needs fractions of a pixel
     motionnet:
@@ -33,26 +33,26 @@ task:
         - model.raft.corr_block  # sums 128 products before it scales them down
 
   loss:
-    scales: [1.0, 1.0, 1.0]  # weights of the next three terms at each output, finest first
-    charbonnier: {weight: 0.0, epsilon: 1.0e-3, alpha: 0.5}
-    ssim: {weight: 0.0, radius: 1, sigma: null}  # a flat window, or Gaussian with a sigma
-    census: {weight: 1.0, radius: 1}             # radius 3 is a 7×7 window
+    scales: [1.0, 0.25, 0.25]  # weights of the next three terms at each output, finest first
+    charbonnier: {weight: 1.0, epsilon: 1.0e-3, alpha: 0.5}
+    ssim: {weight: 0.5, radius: 1, sigma: null}  # a flat window, or Gaussian with a sigma
+    census: {weight: 0.3, radius: 1}             # radius 3 is a 7×7 window
     smoothness:
-      weight: 2.0
+      weight: 0.4
       scales: [0.0, 1.0]     # its weight at each output
       order: 1               # 1 favours constant flow, 2 affine flow
-      edge_sharpness: 30.0   # how fast the penalty fades at an image edge; 0 ignores edges
+      edge_sharpness: 10.0   # how fast the penalty fades at an image edge; 0 ignores edges
       epsilon: 1.0e-3
       alpha: 0.5
     occlusion:
       method: range_map  # none, forward_backward or range_map
       start: 0.3         # the share of training after which occluded pixels are left out
 
-  optimizer: {name: adam, lr: 2.0e-3, weight_decay: 0.0, momentum: 0.9}
+  optimizer: {name: adam, lr: 3.0e-3, weight_decay: 0.0, momentum: 0.9}
   schedule: {name: cosine, warmup_steps: 30, decay_from: 0.0, final_factor: 0.01, milestones: []}
 
 trainer:
-  steps: 1500
+  steps: 2000
   batch_size: 4
   clip_norm: 5.0
   checkpoint_every: 250

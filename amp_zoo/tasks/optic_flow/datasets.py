@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 STEREO = "stereo"
 _STEREO_SIZE = (64, 96)  # about ⅛, where its motion is like that of the synthetic scenes
-_PHOTO_SIDE = 320
+_PHOTO_SIDE = 192  # small enough that a 64 px scene shows texture to track
 _SYNTHETIC_EPOCH = 1024  # nominal: a scene depends on its position in the run, so none repeats
 _SYNTHETIC_VALIDATION = 128
 

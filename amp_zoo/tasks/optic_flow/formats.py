@@ -7,10 +7,10 @@ import re
 import struct
 from pathlib import Path
 
+import av
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.io import decode_png
 
 from amp_zoo.data.images import open_image, write_output
 from amp_zoo.errors import UserError
@@ -73,10 +73,10 @@ def _parse_kitti(content: bytes, path: Path) -> Tensor:
     with open_image(path) as image:  # Pillow checks the file, but would read only 8 of the 16 bits
         image.verify()
     try:
-        pixels = decode_png(torch.frombuffer(bytearray(content), dtype=torch.uint8))
-    except RuntimeError as error:
+        (frame,) = av.CodecContext.create("png", "r").decode(av.Packet(content))
+    except (av.FFmpegError, ValueError) as error:
         raise UserError(f"{path} is not a whole PNG file.") from error
-    if pixels.dtype != torch.uint16 or len(pixels) != 3:
+    if frame.format.name != "rgb48be":
         raise UserError(f"{path} is not a KITTI flow: it must be a 16-bit RGB PNG.")
-    pixels = pixels.to(torch.float32)
+    pixels = torch.from_numpy(frame.to_ndarray().astype(np.float32)).permute(2, 0, 1)
     return ((pixels[:2] - 2**15) / 64).where(pixels[2] > 0, torch.nan)

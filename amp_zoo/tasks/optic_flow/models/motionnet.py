@@ -50,12 +50,12 @@ class MotionNet(FlowModel):
         self.head = nn.Conv2d(2 * width, flow_channels, 3, padding=1)
         self.up_to_quarter = Refinement(2 * width, 4 * width, 2 * width, flow_channels)
         self.up_to_half = Refinement(2 * width, 2 * width, width, flow_channels)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, frames: Tensor, both_ways: bool) -> list[Tensor]:
-        frames = fit_to_stride(frames, 8)
+        frames = _standardise(fit_to_stride(frames, 8))
         stacks = torch.cat([frames, frames.flip(1)]) if both_ways else frames
-        half = self.to_half(2 * stacks.flatten(1, 2) - 1)
+        half = self.to_half(stacks.flatten(1, 2))
         quarter = self.to_quarter(half)
         eighth = self.to_eighth(quarter)
         coarse = self.head(eighth)
@@ -66,3 +66,9 @@ class MotionNet(FlowModel):
         if both_ways:  # a reversed stack lists its pairs last to first
             flows = [torch.cat([x[: len(frames)], x[len(frames) :].flip(1)]) for x in flows]
         return [flow.flatten(0, 1) for flow in flows]
+
+
+def _standardise(frames: Tensor) -> Tensor:
+    """Remove each stack's colour and contrast, which say nothing of motion."""
+    centred = frames - frames.mean((1, 3, 4), keepdim=True)
+    return centred / (centred.std((1, 2, 3, 4), keepdim=True) + 0.01)

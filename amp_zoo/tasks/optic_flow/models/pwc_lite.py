@@ -74,7 +74,7 @@ class PwcLite(FlowModel):
         self.context = (
             _context_network(config.decoder[-1] + 2, config.context) if config.context else None
         )
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, frames: Tensor, both_ways: bool) -> list[Tensor]:
         x = 2 * fit_to_stride(frames, 2 ** len(self.pyramid)).flatten(0, 1) - 1
@@ -103,7 +103,8 @@ class PwcLite(FlowModel):
 
 
 def _standardise(features: Tensor) -> Tensor:
-    """Give each pixel's features mean 0 and variance 1, which makes costs correlations."""
+    """Drop what all pixels share and give each unit variance, which makes costs correlations."""
+    features = features - features.mean((2, 3), keepdim=True)
     return F.layer_norm(features.permute(0, 2, 3, 1), features.shape[1:2]).permute(0, 3, 1, 2)
 
 

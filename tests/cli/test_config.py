@@ -1,0 +1,104 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import hydra
+import pytest
+import yaml
+
+from amp_zoo.cli.compose import GROUPS, group_options
+from amp_zoo.cli.main import main
+from amp_zoo.engine.config import PrecisionConfig, TrainerConfig
+from tests.helpers import refusal
+
+with hydra.initialize_config_module("amp_zoo.conf", version_base="1.3"):
+    OPTIONS = {group: group_options(group) for group in GROUPS}
+
+
+def shown_config(capsys, *overrides):
+    assert main(["--cfg", "job", *overrides]) == 0
+    return yaml.safe_load(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("trainer.stepz=3", "Did you mean 'trainer.steps'?"),
+        ("steps=3", "Did you mean 'trainer.steps'?"),
+        ("+typo=1", "typo is not a key"),
+        ("++task.loss.censsus.weight=1", "Did you mean 'task.loss.census.weight'?"),
+        ("percision=amp", "Did you mean 'precision'?"),
+        ("precision=ampp", "Did you mean 'amp'?"),
+        ("task=optical_flow", "Did you mean 'optic_flow'?"),
+        ("experiment=midlebury", "Did you mean 'middlebury'?"),
+        ("mode=eval", "Did you mean 'evaluate'?"),
+        ("task.model.name=raft", "Did you mean 'raft_small'?"),
+        ("task.loss.smoothness.order=3", "Choices: 1, 2."),
+        ("task.model=raft_small", "such as task.model.name"),
+        ("task._target_=os.system", "cannot be set"),
+        ("trainer.steps=0", "trainer.steps=0: it should be greater than 0"),
+        ("trainer.steps=many", "trainer.steps=many: it should be a valid integer"),
+        ("task.optimizer.lr=nan", "task.optimizer.lr=nan"),
+        ("data.crop=[8,8]", "data.crop"),
+        ("seed=0,1", "Add -m"),
+        ("seed=${nothing}", "nothing"),
+        ("seed=(", "Cannot read"),
+        ("train", "key=value"),
+        ("--steps 3", "key=value"),
+        ("data=video", "data.root is needed"),
+        ("data.root=clips", "add data=video"),
+        ("data=video data.root=clps/a", "clips/a'?"),
+        ("data=video data.root=clips", "has none"),
+        ("mode=evaluate", "checkpoint is needed"),
+        ("resume=clips", "not a run folder"),
+        ("mode=evaluate checkpoint=clips", "holds no checkpoints"),
+        ("input=clips", "for mode=predict"),
+        ("precision=tf32 device=cpu", "needs a CUDA GPU"),
+        ("precision=fp32 precision.keep_fp32=model.wrap", "Did you mean 'model.warp'?"),
+        ("task.loss.scales=[1,1,1,1,1,1,1]", "has 7 weights"),
+        ("-m seed=0,1 trainer.steps=1,0", "trainer.steps=0"),
+    ],
+)
+def test_bad_input_gets_one_helpful_line_and_leaves_nothing(arguments, message, capsys):
+    Path("clips/a").mkdir(parents=True)
+    assert message in refusal(capsys, *arguments.split())
+    assert list(Path("outputs").glob("*")) == []
+
+
+def test_help_lists_every_choice(capsys):
+    assert main(["--help"]) == 0
+    text = capsys.readouterr().out
+    assert all(f"  {option} " in text for options in OPTIONS.values() for option in options)
+    assert "python -m amp_zoo task=optic_flow precision=amp" in text
+
+
+def test_help_and_a_wrong_key_do_not_import_torch():
+    script = (
+        "import sys; from amp_zoo.cli.main import main; "
+        "assert (main(['--help']), main(['task.loss.census.radius=0'])) == (0, 2); "
+        "assert 'torch' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("name", OPTIONS["experiment"])
+def test_each_recipe_is_a_valid_config_and_typed_keys_win(name, capsys):
+    config = shown_config(capsys, f"experiment={name}", "trainer.steps=1e3")
+    assert (config["experiment"], config["trainer"]["steps"]) == (name, 1000)
+
+
+def test_the_yaml_and_the_python_api_have_the_same_defaults():
+    with hydra.initialize_config_module("amp_zoo.conf", version_base="1.3"):
+        config = hydra.compose("config", ["~task"])
+    assert TrainerConfig(**config.trainer) == TrainerConfig()
+    assert PrecisionConfig(**config.precision) == PrecisionConfig()
+
+
+@pytest.mark.parametrize("name", ["a, b [é]", "it's (1)=2", "2024", "back\\slash"])
+def test_paths_need_no_quoting(name, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / name).mkdir()
+    for arguments in ([f"data.root=~/{name}"], [f"data.root={name}", "-m"]):
+        assert shown_config(capsys, "data=video", *arguments)["data"]["root"] == str(
+            tmp_path / name
+        )

@@ -1,0 +1,165 @@
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from amp_zoo.cli.main import main
+from tests.helpers import read_checkpoint, read_summary, refusal, run
+
+TINY = [
+    *("device=cpu", "data.crop=[32,32]", "data.val_samples=2", "precision.initial_scale=1024"),
+    *("trainer.batch_size=1", "trainer.steps=3"),
+]
+LONGER = [*TINY, "trainer.steps=40", "trainer.checkpoint_every=1", "trainer.eval_every=7"]
+
+
+def launch(*arguments):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    command = [sys.executable, "-m", "amp_zoo", *arguments]
+    return subprocess.Popen(command, start_new_session=True, **pipes)
+
+
+def wait_for(process, condition):
+    while not condition():
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.001)
+
+
+def saved_steps():
+    exists = Path("run/checkpoints/last.pt").exists()
+    return read_checkpoint("run")["state"]["steps"] if exists else 0
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return run(*LONGER, folder=tmp_path_factory.mktemp("unbroken"))
+
+
+def test_kill_9_at_any_moment_ends_on_the_same_weights(unbroken):
+    moments = [
+        ([*LONGER, "output_dir=run"], Path("run/config.yaml").exists),
+        (["resume=run", "trainer.workers=2"], lambda: saved_steps() >= 5),
+        (["resume=run", "trainer.workers=1"], lambda: saved_steps() >= 15 and writing()),
+    ]
+    writing = Path("run/checkpoints/.last.pt.partial").exists
+    for arguments, moment in moments:
+        with launch(*arguments) as process:
+            wait_for(process, moment)
+            os.killpg(process.pid, signal.SIGKILL)
+    assert 15 <= saved_steps() < 40
+    resumed = run("resume=run", "trainer.workers=0", folder="run")
+    for key in ("weights_sha256", "batches_sha256", "metrics", "initial_metrics", "best"):
+        assert resumed[key] == unbroken[key]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_all_processes_saves_and_stops(number, unbroken):
+    with launch(*LONGER, "trainer.workers=1", "output_dir=run") as process:
+        wait_for(process, lambda: saved_steps() >= 2)
+        os.killpg(process.pid, number)
+        output = process.stdout.read()
+    assert process.returncode == 128 + number
+    assert "resume=run" in output
+    assert "Traceback" not in output and "\x1b" not in output
+    assert (read_summary("run")["status"], read_summary("run")["steps"]) == (
+        "interrupted",
+        saved_steps(),
+    )
+    assert run("resume=run", folder="run")["weights_sha256"] == unbroken["weights_sha256"]
+
+
+def test_default_folders_are_new_and_precision_changes_no_batch():
+    for precision in ("amp", "amp", "fp32"):
+        assert main([*TINY, f"precision={precision}"]) == 0
+    names = ["optic_flow-amp-seed0", "optic_flow-amp-seed0-2", "optic_flow-fp32-seed0"]
+    amp, again, fp32 = (read_summary(Path("outputs", name)) for name in names)
+    assert amp["weights_sha256"] == again["weights_sha256"] != fp32["weights_sha256"]
+    assert amp["batches_sha256"] == fp32["batches_sha256"]
+    assert (amp["backend"], fp32["backend"]) == ("emulated", "native")
+    assert amp["activation_bytes"] < fp32["activation_bytes"]
+    assert sorted(path.name for path in Path().iterdir()) == ["outputs"]
+
+
+def test_a_finished_run_is_left_and_another_config_refused(capsys):
+    run(*TINY, folder="run")
+    written = Path("run/checkpoints/last.pt").stat().st_mtime_ns
+    run(*TINY, folder="run")
+    assert "seed is 0 there, not 1" in refusal(capsys, *TINY, "seed=1", "output_dir=run")
+    assert "mode is train" in refusal(capsys, "mode=evaluate", "checkpoint=run", "output_dir=run")
+    assert Path("run/checkpoints/last.pt").stat().st_mtime_ns == written
+
+
+def test_resume_puts_typed_keys_over_the_stored_ones_and_records_them():
+    run(*TINY, "precision=amp_bf16", "task.loss.ssim.radius=2", folder="run")
+    summary = run("resume=run", "trainer.steps=5", "task.optimizer.lr=0.5", folder="run")
+    assert (summary["steps"], summary["precision"]) == (5, "amp_bf16")
+    changes = {change["key"]: change["new"] for change in summary["config_changes"]}
+    assert changes == {"trainer.steps": 5, "task.optimizer.lr": 0.5}
+    assert read_checkpoint("run")["config"]["task"]["loss"]["ssim"]["radius"] == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["seed=1", "trainer.steps=2", "task.model.name=motionnet", "task.optimizer.name=sgd"],
+)
+def test_resume_refuses_by_name_what_the_state_cannot_take(change, capsys):
+    run(*TINY, "task.loss.scales=[1]", folder="run")
+    before = Path("run/config.yaml").read_text(), read_summary("run")
+    assert change in refusal(capsys, "resume=run", change)
+    assert (Path("run/config.yaml").read_text(), read_summary("run")) == before
+
+
+def test_evaluate_from_a_checkpoint_alone_repeats_the_runs_metrics(unbroken):
+    Path("alone.pt").write_bytes((unbroken["folder"] / "checkpoints/last.pt").read_bytes())
+    same = run("mode=evaluate", "checkpoint=alone.pt")
+    assert (same["metrics"], same["weights_sha256"]) == (
+        unbroken["metrics"],
+        unbroken["weights_sha256"],
+    )
+    fp32 = run("mode=evaluate", "checkpoint=alone.pt", "precision=fp32")
+    assert fp32["metrics"] != same["metrics"]
+    assert fp32["metrics"]["epe"] == pytest.approx(same["metrics"]["epe"], rel=0.01)
+
+
+def test_a_checkpoint_starts_a_new_run_also_under_another_recipe(unbroken):
+    start = f"checkpoint={unbroken['folder']}"
+    summary = run(start, "experiment=sintel", "data=samples", *TINY, "trainer.workers=0")
+    assert summary["initial_weights_sha256"] == unbroken["weights_sha256"]
+    assert read_checkpoint(summary["folder"])["config"]["task"]["loss"]["census"]["radius"] == 3
+
+
+def test_a_stored_config_cannot_name_code_to_run(unbroken):
+    content = read_checkpoint(unbroken["folder"])
+    content["config"]["task"] |= {"_target_": "os.abort", "_schema_": "os.abort"}
+    torch.save(content, "edited.pt")
+    assert run("mode=evaluate", "checkpoint=edited.pt")["metrics"] == unbroken["metrics"]
+
+
+def test_the_closing_lines_name_commands_that_work(capsys):
+    run(*TINY, folder="my run")
+    output = capsys.readouterr().out
+    assert "step 3/3  loss" in output
+    assert "Results: 'my run'" in output
+    (command,) = (line for line in output.splitlines() if "mode=evaluate" in line)
+    assert main(shlex.split(command)[3:]) == 0
+
+
+def test_a_sweep_gives_each_job_a_folder_and_outlives_a_failure():
+    sweep = ["-m", *TINY, "precision=tf32,fp32", "task.optimizer.lr=0.1,0.002", "output_dir=a, b"]
+    assert main(sweep) == 2
+    folders = sorted(path for path in Path("a, b").iterdir() if path.is_dir())
+    assert [path.name for path in folders] == [
+        f"optic_flow-fp32-seed0-task.optimizer.lr={rate}" for rate in (0.002, 0.1)
+    ]
+    alone = run(*TINY, "precision=fp32", "task.optimizer.lr=0.002")
+    assert read_summary(folders[0])["weights_sha256"] == alone["weights_sha256"]
+    assert (
+        yaml.safe_load((folders[1] / "config.yaml").read_text())["task"]["optimizer"]["lr"] == 0.1
+    )

@@ -1,0 +1,79 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from amp_zoo.data.files import find_files, output_names
+from amp_zoo.data.images import IMAGE_SUFFIXES, read_image, shrink, write_png
+from amp_zoo.data.photos import sample_photos
+from amp_zoo.errors import UserError
+from tests.helpers import assert_identical
+
+GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "image"),
+    [
+        ("grey.png", Image.fromarray(GREY)),
+        ("palette.png", Image.fromarray(GREY).convert("P")),
+        ("alpha.png", Image.fromarray(GREY).convert("RGBA")),
+        ("deep.png", Image.fromarray(GREY.astype(np.uint16) * 257)),
+        ("deep.pgm", Image.fromarray(GREY.astype(np.uint16) * 257)),
+        ("float.tif", Image.fromarray(GREY.astype(np.float32) / 255)),
+        ("cmyk.TIFF", Image.fromarray(GREY).convert("CMYK")),
+        ("plain.bmp", Image.fromarray(GREY).convert("RGB")),
+    ],
+)
+def test_each_kind_of_picture_reads_as_the_same_rgb(name, image):
+    image.save(name)
+    assert_identical(read_image(Path(name)), torch.from_numpy(GREY).expand(3, -1, -1))
+
+
+def test_exif_rotation_is_applied(real_data):
+    upright, *turned = map(read_image, sorted((real_data / "odd_images/exif").iterdir()))
+    assert upright.shape == (3, 450, 600)
+    assert len(turned) == 2
+    for picture in turned:  # the files differ a little in colour
+        errors = [(picture.float().flip(dims) - upright).abs().mean() for dims in ([], [1], [2])]
+        assert errors[0] < min(errors[1:]) / 2
+
+
+@pytest.mark.parametrize("keep", [0, 10, 60])
+def test_a_damaged_picture_is_named(keep):
+    path = Path("cut.png")
+    write_png(path, torch.rand(3, 32, 32))
+    path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(UserError, match=r"cut\.png"):
+        read_image(path)
+
+
+def test_files_come_in_natural_order_without_clutter(tmp_path):
+    wanted = ["a/frame2.PNG", "a/frame10.png", "b, é [1]/1.jpg"]
+    for name in [*wanted, "a/._frame2.png", "a/Thumbs.db", ".cache/x.png", "__MACOSX/y.png"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "a/loop").symlink_to(tmp_path)
+    assert find_files(tmp_path, IMAGE_SUFFIXES) == [tmp_path / name for name in wanted]
+
+
+def test_outputs_that_would_overwrite_each_other_are_refused(tmp_path):
+    assert output_names([tmp_path / "a/x.y.jpg"], tmp_path) == {
+        tmp_path / "a/x.y.jpg": Path("a/x.y")
+    }
+    with pytest.raises(UserError, match="same output name"):
+        output_names([tmp_path / "x.jpg", tmp_path / "x.png"], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("size", "shrunk"), [((30, 90), (20, 60)), ((9, 9), (9, 9)), ((1, 999), (1, 60))]
+)
+def test_shrink_keeps_the_aspect_and_never_enlarges(size, shrunk):
+    assert shrink(torch.zeros(3, *size), 60).shape[1:] == shrunk
+
+
+def test_validation_photos_are_held_out():
+    train, validation = (sample_photos(split, 64) for split in ("train", "validation"))
+    assert not any(torch.equal(a, b) for a in train for b in validation)

@@ -1,0 +1,67 @@
+import functools
+import http.server
+import socket
+import threading
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from amp_zoo.data import weights
+from amp_zoo.data.weights import find_weights
+from amp_zoo.errors import UserError
+from tests.helpers import assert_identical
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as running:
+        threading.Thread(target=running.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{running.server_port}"
+        running.shutdown()
+
+
+def test_the_first_source_that_answers_is_downloaded_once(server, tmp_path):
+    published, model = nn.Linear(2, 2), nn.Linear(2, 2)
+    torch.save(published.state_dict(), "net.pth")
+    found = find_weights("auto", "key", f"{server}/missing.pth", f"{server}/net.pth")
+    found.load_into(model, "key")
+    assert found.source == f"{server}/net.pth"
+    assert_identical(model.state_dict(), published.state_dict())
+    (tmp_path / "net.pth").unlink()
+    assert find_weights("pretrained", "key", f"{server}/net.pth").tensors is not None
+
+
+def test_auto_falls_back_loudly_and_pretrained_fails(server, caplog):
+    assert find_weights("auto", "key", f"{server}/missing.pth").source.startswith("random")
+    assert "USING RANDOM WEIGHTS" in caplog.text
+    with pytest.raises(UserError, match="key=pretrained: cannot fetch"):
+        find_weights("pretrained", "key", f"{server}/missing.pth")
+
+
+def test_auto_gives_up_on_a_silent_server(server, monkeypatch):
+    monkeypatch.setattr(weights, "PATIENCE_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/net.pth"
+        assert find_weights("auto", "key", url).tensors is None
+
+
+def test_a_file_must_fit_the_network():
+    safetensors.torch.save_file(nn.Linear(2, 3).state_dict(), "net.safetensors")
+    with pytest.raises(UserError, match=r"key: net.safetensors does not fit.*weight"):
+        find_weights("net.safetensors", "key").load_into(nn.Linear(2, 2), "key")
+
+
+def test_a_pickled_model_is_not_executed():
+    torch.save(nn.Linear(2, 2), "whole.pt")
+    with pytest.raises(UserError, match="not a file of plain tensors"):
+        find_weights("whole.pt", "key")
+
+
+def test_a_misspelt_word_gets_the_nearest():
+    with pytest.raises(UserError, match="Did you mean 'pretrained'"):
+        find_weights("/somewhere/pretraind", "key")

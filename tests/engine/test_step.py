@@ -1,0 +1,157 @@
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from amp_zoo.engine.batches import Batches
+from amp_zoo.engine.memory import SavedBytes
+from amp_zoo.engine.seeding import seed_generators
+from amp_zoo.engine.step import Step
+from amp_zoo.engine.task import Progress
+from amp_zoo.precision.emulation import emulation
+from amp_zoo.precision.policy import Policy
+from tests.engine.toys import Adversarial, Classifier, NoisyImages, fit, nan_gradient
+from tests.helpers import assert_identical, read_checkpoint
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+DTYPES = {"fp32": None, "amp": torch.float16, "amp_bf16": torch.bfloat16}
+
+
+def batch(number):
+    return Batches(NoisyImages(), Classifier.collate, 4, (0, "train"), True)[number].values
+
+
+def textbook_loop(model, dtype, steps, accumulate, clip_norm):
+    """The loop of PyTorch's AMP recipe. It shares only the batches and seeds with the engine."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=True)
+    scaler = torch.amp.GradScaler(
+        "cpu", init_scale=1024.0, growth_interval=3, enabled=dtype == torch.float16
+    )
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = 0.01 * (1 - step / steps)
+        optimizer.zero_grad()
+        for index in range(accumulate):
+            x, y = batch(step * accumulate + index).values()
+            seed_generators(0, "model", step, index)
+            with torch.autocast("cpu", dtype, enabled=dtype is not None):
+                features = model.body(x)
+                with torch.autocast("cpu", enabled=False):
+                    logits = model.head(features.float())
+                loss = F.cross_entropy(logits, y) + 0.1 * logits.square().mean()
+            scaler.scale(loss / accumulate).backward()
+        scaler.unscale_(optimizer)
+        if clip_norm:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+        scaler.step(optimizer)
+        scaler.update()
+    return scaler
+
+
+@pytest.mark.parametrize(("accumulate", "clip_norm"), [(1, None), (3, 0.5)])
+@pytest.mark.parametrize("precision", DTYPES)
+def test_the_engine_equals_a_hand_written_loop_bit_for_bit(precision, accumulate, clip_norm):
+    task, model = Classifier(), Classifier()
+    scaling = {"name": precision, "initial_scale": 1024, "growth_interval": 3}
+    summary = fit(task, precision=scaling, accumulate=accumulate, clip_norm=clip_norm, eval_every=2)
+    with emulation.switched(precision != "fp32"):
+        scaler = textbook_loop(model, DTYPES[precision], 9, accumulate, clip_norm)
+
+    assert summary["skipped_steps"] == 0
+    assert_identical(task.state_dict(), model.state_dict())
+    assert read_checkpoint("run")["scaler"] == scaler.state_dict()
+    assert not torch.equal(task.head.weight, Classifier().head.weight)
+
+
+def make_step(task, policy):
+    enabled = policy.precision.scales_loss
+    scaler = torch.amp.GradScaler(policy.device.type, init_scale=64.0, enabled=enabled)
+    return Step(task, policy, task.optimizers("first"), scaler, seed=0, clip_norm=1.0)
+
+
+def everything(step):
+    states = [optimizer.state_dict()["state"] for optimizer in step.optimizers.values()]
+    return copy.deepcopy([step.task.state_dict(), states])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["fp32", "amp", "amp_bf16", "amp_naive", "half"])
+@pytest.mark.parametrize("fault", ["input", "one optimiser's gradient", "loss alone"])
+def test_an_overflow_changes_nothing_but_the_scale(fault, precision, device):
+    poison = {"one optimiser's gradient": nan_gradient, "loss alone": lambda x: x + math.inf}
+    task = Adversarial({1: poison[fault]} if fault in poison else None)
+    policy = Policy(precision, torch.device(device))
+    with policy.applied_to(task, task.keep_fp32):
+        step = make_step(task, policy)
+        assert step([batch(0)], Progress(0, "first", 0, 9)).finite
+        before = everything(step)
+        bad = batch(2)
+        if fault == "input":
+            bad["x"][0, 0, 2, 2] = math.inf
+
+        assert not step([batch(1), bad], Progress(1, "first", 1, 9)).finite
+        assert_identical(everything(step), before)
+        if policy.precision.scales_loss:  # no smaller scale would help a loss that is not finite
+            assert step.scaler.get_scale() == (64 if fault == "loss alone" else 32)
+
+        assert step([batch(3)], Progress(2, "first", 2, 9)).finite
+        assert not torch.equal(task.teacher.weight, before[0]["teacher.weight"])
+
+
+def test_each_part_reaches_only_the_parameters_that_it_names():
+    task, twin = Adversarial().eval(), Adversarial().eval()
+    policy = Policy("fp32", torch.device("cpu"))
+    make_step(task, policy).backpropagate([batch(0)], Progress(0, "first", 0, 9))
+
+    logits = twin(batch(0))
+    student = F.cross_entropy(logits, batch(0)["y"]) + twin.critic(logits).square().mean()
+    critic = (twin.critic(logits.detach()) - 1).square().mean()
+    expected = torch.autograd.grad(student, twin.student())
+    expected += torch.autograd.grad(critic, list(twin.critic.parameters()))
+    found = tuple(p.grad for p in [*task.student(), *task.critic.parameters()])
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_part_is_back_propagated_outside_autocast_before_the_next_is_computed():
+    events = []
+
+    class Watched(Adversarial):
+        def losses(self, batch, progress):
+            for name in "ab":
+                events.append(("forward", torch.is_autocast_enabled("cpu")))
+                loss = self(batch).sum()
+                loss.register_hook(
+                    lambda _: events.append(("backward", torch.is_autocast_enabled("cpu")))
+                )
+                yield self.Part({name: loss})
+
+    task, policy = Watched(), Policy("amp", torch.device("cpu"))
+    with policy.applied_to(task, []):
+        make_step(task, policy)([batch(0)], Progress(0, "first", 0, 9))
+    assert events == [("forward", True), ("backward", False)] * 2
+
+
+def test_a_pass_without_gradients_does_not_detach_the_next_one():
+    class SelfConditioned(Classifier):
+        def losses(self, batch, progress):
+            with torch.no_grad():
+                self(batch)
+            return super().losses(batch, progress)
+
+    task = SelfConditioned()
+    fit(task, steps=1, precision={"name": "amp", "initial_scale": 1})
+    assert task.body[0].weight.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(None, 4), (torch.float16, 2)])
+def test_saved_bytes_match_a_count_by_hand(dtype, size):
+    model = torch.nn.Sequential(*(torch.nn.Linear(*x) for x in [(3, 5), (5, 7), (7, 2)]))
+    model[2].requires_grad_(False)
+    saved = SavedBytes(model)
+    with saved.measuring():
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            loss = model(torch.ones(16, 3)).mean()
+        loss.backward()
+    assert saved.activations == 16 * (3 + 5) * size  # the inputs of the two layers that learn
+    assert saved.weight_copies == (2 * (5 * 7 + 7 * 2) if dtype else 0)

@@ -1,0 +1,69 @@
+import json
+import tempfile
+from pathlib import Path
+
+import av
+import hydra
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from amp_zoo.cli.compose import import_name, load_job
+from amp_zoo.cli.main import main
+
+
+def job(*overrides):
+    with hydra.initialize_config_module("amp_zoo.conf", version_base="1.3"):
+        return load_job(overrides)
+
+
+def build_task(*overrides):
+    loaded = job(*overrides)
+    return import_name(loaded.task_class)(loaded.task_config)
+
+
+def run(*overrides, folder=None, code=0):
+    """Run the command line on the CPU, and return its summary with the run's `folder` added."""
+    folder = Path(folder or tempfile.mkdtemp(dir=".")).resolve()
+    assert main(["device=cpu", *overrides, f"output_dir={folder}"]) == code
+    return read_summary(folder) | {"folder": folder}
+
+
+def refusal(capsys, *arguments):
+    """Run a command that must be refused, and return its one line of error."""
+    capsys.readouterr()
+    assert main(arguments) == 2
+    error = capsys.readouterr().err.splitlines()[-1]
+    assert error.startswith("Error: ")
+    return error
+
+
+def read_summary(folder):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads((Path(folder) / "summary.json").read_text(), parse_constant=refuse)
+
+
+def read_checkpoint(folder, name="last"):
+    return torch.load(Path(folder) / "checkpoints" / f"{name}.pt", weights_only=True)
+
+
+def read_board(folder):
+    return EventAccumulator(str(folder), size_guidance={"scalars": 0, "images": 0}).Reload()
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def write_video(path, frames, codec="libx264", times=None, **options):
+    """`frames` are uint8 (T, 3, H, W). `times` are in 25ths of a second."""
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream(codec, rate=25, options=options)
+        stream.height, stream.width = frames.shape[-2:]
+        for time, pixels in zip(times or range(len(frames)), frames, strict=True):
+            frame = av.VideoFrame.from_ndarray(pixels.permute(1, 2, 0).numpy(), format="rgb24")
+            frame.pts = time
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    return path

@@ -1,0 +1,39 @@
+"""The figures of docs/optic_flow.md, as targets. Run with `scripts/test -m learning`."""
+
+import statistics
+
+import pytest
+
+from tests.helpers import run
+
+pytestmark = pytest.mark.learning
+
+
+def test_the_default_run_learns_as_well_in_amp_as_in_fp32():
+    errors = {"fp32": [], "amp": []}
+    for precision, found in errors.items():
+        for seed in range(3):
+            summary = run(f"precision={precision}", f"seed={seed}")
+            metrics = summary["metrics"]
+            assert metrics["epe"] <= 0.45 * metrics["zero_flow_epe"]
+            assert metrics["stereo_epe"] <= 0.5 * metrics["stereo_zero_flow_epe"]
+            assert summary["skipped_steps"] < 0.02 * summary["steps"]
+            found.append(metrics["epe"])
+    assert statistics.mean(errors["amp"]) == pytest.approx(
+        statistics.mean(errors["fp32"]), rel=0.05
+    )
+
+
+def test_middlebury(real_data):
+    metrics = run("experiment=middlebury", f"data.root={real_data}/flow/middlebury")["metrics"]
+    assert metrics["epe"] <= 0.3 * metrics["zero_flow_epe"]
+
+
+def test_a_real_video(real_data):
+    summary = run("data=video", f"data.root={real_data}/flow/video")
+    assert summary["metrics"]["photometric_error"] < summary["initial_metrics"]["photometric_error"]
+
+
+def test_motionnet_learns_in_amp():
+    metrics = run("experiment=motionnet")["metrics"]
+    assert metrics["epe"] < 0.8 * metrics["zero_flow_epe"]
