@@ -52,8 +52,8 @@ task:
   schedule: {name: cosine, warmup_steps: 30, decay_from: 0.0, final_factor: 0.01, milestones: []}
 
 trainer:
-  steps: 2000
+  steps: 1400
   batch_size: 4
   clip_norm: 5.0
-  checkpoint_every: 250
-  eval_every: 500
+  checkpoint_every: 175
+  eval_every: 350
