@@ -15,8 +15,9 @@ def nearest(wrong: object, choices: Iterable[str]) -> str:
     return f" Did you mean '{matches[0]}'?" if matches else ""
 
 
-def not_a_choice(key: str, wrong: object, choices: Sequence[str]) -> str:
-    return f"{key}={wrong} is not a choice.{nearest(wrong, choices)} Choices: {', '.join(choices)}."
+def not_a_choice(key: str, wrong: object, choices: Sequence[str], meant: str | None = None) -> str:
+    hint = nearest(meant or wrong, choices)
+    return f"{key}={wrong} is not a choice.{hint} Choices: {', '.join(choices)}."
 
 
 def first_few(names: Sequence[object], count: int = 5) -> str:

@@ -1,5 +1,6 @@
 """The base of every typed config section. Free of torch, so a wrong key is answered at once."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,12 +17,13 @@ class Settings(BaseModel):
     )
 
 
-def _absolute(path: Path) -> Path:
-    return path.expanduser().resolve()
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """Expand `~`. Unlike `Path.expanduser`, an unknown `~name` is left as it is."""
+    return Path(os.path.expanduser(path)).resolve()  # noqa: PTH111
 
 
 def _weights_source(value: str) -> str:
-    return value if value in WEIGHTS_WORDS else str(_absolute(Path(value)))
+    return value if value in WEIGHTS_WORDS else str(absolute(value))
 
 
 def _as_list(value: object) -> object:
@@ -31,7 +33,7 @@ def _as_list(value: object) -> object:
 WEIGHTS_WORDS = ("auto", "pretrained", "random")
 
 # Stored absolute, so that a run resumes from any working directory.
-AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
+AbsolutePath = Annotated[Path, AfterValidator(absolute)]
 Weights = Annotated[str, AfterValidator(_weights_source)]
 ModulePatterns = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 Share = Annotated[float, Field(ge=0, le=1)]

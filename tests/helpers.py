@@ -3,16 +3,16 @@ import tempfile
 from pathlib import Path
 
 import av
-import hydra
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from amp_zoo.cli.compose import import_name, load_job
+from amp_zoo.cli.configs import hydra_initialised
 from amp_zoo.cli.main import main
 
 
 def job(*overrides):
-    with hydra.initialize_config_module("amp_zoo.conf", version_base="1.3"):
+    with hydra_initialised():
         return load_job(overrides)
 
 

@@ -10,7 +10,13 @@ import pytest
 import amp_zoo
 
 ROOT = Path(__file__).parent.parent
-MAY_IMPORT = {"precision": set(), "data": set(), "engine": {"precision"}, "cli": {"engine"}}
+MAY_IMPORT = {
+    "precision": set(),
+    "data": set(),
+    "networks": set(),
+    "engine": {"precision"},
+    "cli": {"engine"},
+}
 
 
 def test_a_plain_install_has_every_module_and_config_and_runs_from_anywhere(tmp_path):
@@ -30,9 +36,7 @@ def test_a_plain_install_has_every_module_and_config_and_runs_from_anywhere(tmp_
     subprocess.run([sys.executable, "-m", "pip", *install, site, source], check=True)
     assert {path for path in expected if not (site / path).exists()} == set()
 
-    script = (
-        "import amp_zoo.conf, amp_zoo.cli.main as m; m.main(['-c', 'job']); print(amp_zoo.conf)"
-    )
+    script = "import amp_zoo.cli.main as m; m.main(['-c', 'job']); print(m.CONFIG_DIR)"
     environment = os.environ | {"PYTHONPATH": str(site)}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert "pwc_lite" in output
@@ -46,7 +50,7 @@ def test_imports_point_one_way(package):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("amp_zoo."):
                 parts = node.module.split(".")
-                allowed = MAY_IMPORT.get(package, {"data", "engine"}) | {
+                allowed = MAY_IMPORT.get(package, {"data", "engine", "networks"}) | {
                     "errors",
                     "settings",
                     package,
@@ -58,3 +62,13 @@ def test_imports_point_one_way(package):
 def test_only_these_names_are_public():
     assert [getattr(amp_zoo, name).__name__ for name in amp_zoo.__all__] == amp_zoo.__all__
     assert amp_zoo.__all__ == ["Task", "Trainer", "autocast"]
+
+
+def test_a_checkout_runs_without_being_installed(tmp_path):
+    for folder in ("amp_zoo", "conf"):
+        shutil.copytree(
+            ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    (tmp_path / "conf/precision/fp32.yaml").write_text("# This very checkout.\nname: fp32\n")
+    output = subprocess.check_output([sys.executable, "-m", "amp_zoo", "--help"], text=True)
+    assert "This very checkout." in output

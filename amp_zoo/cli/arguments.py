@@ -12,6 +12,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from amp_zoo.errors import UserError
+from amp_zoo.settings import absolute
 
 _PATH_KEY = re.compile(r"output_dir|resume|checkpoint|input|.*[._](root|annotations|weights)")
 
@@ -39,7 +40,7 @@ class Arguments:
         flags = parser.parse_intermixed_args(argv)
         texts = [_quote_paths(text, flags.multirun) for text in flags.overrides]
         if flags.config_dir:
-            folder = _quote(f"file://{flags.config_dir.expanduser().resolve()}")
+            folder = _quote(f"file://{absolute(flags.config_dir)}")
             texts.append(f"hydra.searchpath=[{folder}]")
         overrides = parse_overrides(texts)
         for override in overrides:
@@ -85,7 +86,7 @@ def _quote_paths(text: str, multirun: bool) -> str:
     is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if not _PATH_KEY.fullmatch(key.lstrip("+")) or value in ("", "null") or is_quoted:
         return text
-    sweeps = multirun and key != "output_dir" and not Path(value).expanduser().exists()
+    sweeps = multirun and key != "output_dir" and not absolute(value).exists()
     return f"{key}={','.join(map(_quote, value.split(',') if sweeps else [value]))}"
 
 

@@ -11,18 +11,24 @@ from rich.console import Console
 from rich.table import Table
 
 from amp_zoo.engine.run_folder import RunFolder
+from amp_zoo.engine.terminal import say
+
+_SAFER = {"half": "amp", "amp_naive": "amp", "amp": "amp_bf16", "amp_bf16": "fp32"}
 
 
 def print_closing(summary: Mapping[str, Any], folder: RunFolder) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     emulated = " (emulated)" if summary["backend"] == "emulated" else ""
-    console.print(f"\n{summary['task']} in {summary['precision']}{emulated}: {summary['status']}")
-    if summary["mode"] != "predict":
-        console.print(_table(summary))
     results = folder.predictions if summary["mode"] == "predict" else folder.path
-    console.print(f"Results: {_short(results)}", soft_wrap=True)
+    lines = [f"\n{summary['task']} in {summary['precision']}{emulated}: {summary['status']}"]
+    if summary["metrics"]:
+        with console.capture() as table:
+            console.print(_table(summary))
+        lines.append(table.get())
+    lines.append(f"Results: {_short(results)}")
     if commands := _next_commands(summary, folder):
-        console.print("Next:", *commands, sep="\n  ", soft_wrap=True)
+        lines.append("\n  ".join(["Next:", *commands]))
+    say("\n".join(lines))
 
 
 def _table(summary: Mapping[str, Any]) -> Table:
@@ -51,15 +57,19 @@ def _next_commands(summary: Mapping[str, Any], folder: RunFolder) -> list[str]:
     if summary["status"] == "finished":
         commands.append(f"{run} mode=evaluate checkpoint={path} precision=fp32")
         commands.append(f"{run} mode=predict checkpoint={path} input=YOUR_FILES")
-    elif summary["status"] == "failed" and "loss_terms" in summary["failure"]:
-        safer = {"amp_naive": "amp", "half": "amp", "amp": "amp_bf16"}.get(summary["precision"])
-        if safer and summary["steps"] == summary["skipped_steps"]:
-            commands.append(f"{run} resume={path} precision={safer}")
-        elif safer:
-            commands.append(f"{run} checkpoint={_short(folder.best_checkpoint)} precision={safer}")
-    else:
+    elif not _is_about_precision(summary):
         commands.append(f"{run} resume={path}")
+    elif safer := _SAFER.get(summary["precision"]):
+        if summary["steps"] == summary["skipped_steps"]:
+            commands.append(f"{run} resume={path} precision={safer}")
+        elif summary["best"]:  # the last weights may be past saving
+            commands.append(f"{run} checkpoint={_short(folder.best_checkpoint)} precision={safer}")
     return commands
+
+
+def _is_about_precision(summary: Mapping[str, Any]) -> bool:
+    failure = summary["failure"]
+    return bool(failure) and ("loss_terms" in failure or summary["precision"] == "half")
 
 
 def _short(path: Path) -> str:

@@ -17,9 +17,10 @@ from amp_zoo.cli.arguments import parse_overrides
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.run_folder import RunFolder
 from amp_zoo.errors import UserError, nearest, not_a_choice, require_path
-from amp_zoo.settings import Settings, flatten, parse
+from amp_zoo.settings import Settings, absolute, flatten, parse
 
 GROUPS = ("task", "precision", "data", "experiment")
+_OTHER_NAMES = {"fp16": "amp", "float16": "amp", "16": "amp", "bfloat16": "amp_bf16", "32": "fp32"}
 _TASK_WIRING = ("name", "_target_", "_schema_")
 # They describe one use of a checkpoint, and not the weights in it.
 _NOT_INHERITED = ("mode", "checkpoint", "input", "device", "precision.backend")
@@ -61,7 +62,7 @@ def load_job(texts: Sequence[str]) -> Job:
         inherited, implied = _inherit(resume, checkpoint, groups)
     for group, option in (implied | groups).items():
         if option not in (options := group_options(group, search_path)):
-            raise UserError(not_a_choice(group, option, options))
+            raise UserError(not_a_choice(group, option, options, _OTHER_NAMES.get(option)))
     if "experiment" in groups and "task" in implied | groups:
         _require_same_task(groups["experiment"], (implied | groups)["task"], search_path)
 
@@ -79,7 +80,7 @@ def load_job(texts: Sequence[str]) -> Job:
 
 def _check(tree: dict[str, Any], resume: Path | None, implied_groups: list[str]) -> Job:
     output_dir, _ = tree.pop("output_dir"), tree.pop("resume")
-    output_dir = Path(output_dir).expanduser().resolve() if output_dir else None
+    output_dir = absolute(output_dir) if output_dir else None
     if resume and output_dir not in (None, resume):
         raise UserError("resume= goes on in place. For a new folder use checkpoint= instead.")
     task, data = tree["task"], tree.get("data", {})
@@ -140,7 +141,7 @@ def _typed_path(typed: Mapping[str, Override], key: str) -> Path | None:
     if key not in typed or not typed[key].value():
         return None
     value = _compose([str(typed[key].input_line).lstrip("+")])[key]  # resolves ${oc.env:...}
-    return require_path(Path(value).expanduser().resolve(), key)
+    return require_path(absolute(value), key)
 
 
 def _require_same_task(experiment: str, task: str, search_path: Sequence[str]) -> None:

@@ -1,8 +1,7 @@
 """`--help`. Each choice is described by the first comment in its YAML file."""
 
-import importlib.resources
-
 from amp_zoo.cli.compose import GROUPS, group_options
+from amp_zoo.cli.configs import CONFIG_DIR
 
 _USAGE = """\
 amp_zoo: real trainers on one mixed-precision engine. On a CPU, AMP is emulated.
@@ -20,6 +19,8 @@ Examples:
   python -m amp_zoo data=video data.root=clip.mp4 output_dir=outputs/clip
   python -m amp_zoo mode=predict checkpoint=outputs/clip input=clip.mp4
   python -m amp_zoo resume=outputs/clip trainer.steps=5000
+  python -m amp_zoo task=perceptual data=images data.root=photos data.noise=0.1
+  python -m amp_zoo task=mask_rcnn data=coco data.root=images data.annotations=labels.json
   python -m amp_zoo experiment=motionnet precision=amp_naive
   python -m amp_zoo -m precision=fp32,amp seed=0,1,2"""
 
@@ -33,6 +34,6 @@ def help_text() -> str:
 
 
 def _describe(group: str, option: str) -> str:
-    file = importlib.resources.files("amp_zoo.conf") / group / f"{option}.yaml"
+    file = CONFIG_DIR / group / f"{option}.yaml"
     lines = file.read_text(encoding="utf-8").splitlines()
     return next(line[2:] for line in lines if line.startswith("# ") and "@package" not in line)

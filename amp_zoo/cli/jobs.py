@@ -1,6 +1,5 @@
 """Run one job of the command line, and turn its outcome into an exit code."""
 
-import contextlib
 import logging
 import re
 import signal
@@ -17,6 +16,7 @@ from amp_zoo.settings import flatten
 log = logging.getLogger(__name__)
 
 OUTPUTS = Path("outputs")
+_LONGEST_WORD = 80  # a swept path must not push a name past the file system's limit
 
 
 def run_name(config: RunConfig, swept_keys: Sequence[str] = ()) -> str:
@@ -26,8 +26,16 @@ def run_name(config: RunConfig, swept_keys: Sequence[str] = ()) -> str:
     words += [config.mode] if config.mode != "train" else []
     for key in swept_keys:
         if key not in ("task", "precision", "seed", "mode"):
-            words.append(f"{key}={values.get(key, values.get(f'{key}.name'))}")
+            words.append(f"{key}={values.get(key, values.get(f'{key}.name'))}"[-_LONGEST_WORD:])
     return re.sub(r"[^\w.=+-]+", "_", "-".join(words))
+
+
+def sweep_names(configs: Sequence[RunConfig], swept_keys: Sequence[str]) -> dict[str, str]:
+    """A folder name of its own for each config, which is given as JSON."""
+    names = {config.model_dump_json(): run_name(config, swept_keys) for config in configs}
+    if len(set(names.values())) == len(names):
+        return names
+    return {config: f"{name}-job{number}" for number, (config, name) in enumerate(names.items())}
 
 
 def run_job(job: Job, path: Path | None) -> int:
@@ -37,8 +45,7 @@ def run_job(job: Job, path: Path | None) -> int:
             log.info("This run has already finished, and is left as it is.")
         else:
             summary = _execute(job, folder)
-    with contextlib.suppress(BrokenPipeError):
-        print_closing(summary, folder)
+    print_closing(summary, folder)
     if summary["status"] == "interrupted":
         return 128 + signal.Signals[summary["signal"]]
     return 0 if summary["status"] == "finished" else 1

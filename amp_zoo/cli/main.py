@@ -5,6 +5,7 @@ import itertools
 import logging
 import signal
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 
 import hydra
@@ -15,15 +16,16 @@ from omegaconf import DictConfig
 from amp_zoo.cli.allocator import keep_freed_memory
 from amp_zoo.cli.arguments import Arguments, path_override
 from amp_zoo.cli.compose import Job, load_job
+from amp_zoo.cli.configs import CONFIG_DIR, hydra_initialised
 from amp_zoo.cli.help import help_text
-from amp_zoo.cli.jobs import OUTPUTS, run_job, run_name
-from amp_zoo.engine.run_folder import new_folder
+from amp_zoo.cli.jobs import OUTPUTS, run_job, sweep_names
+from amp_zoo.engine.run_folder import make_folder, new_folder
 from amp_zoo.engine.terminal import printing_log
 from amp_zoo.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_CONFIGS = "amp_zoo.conf"
+_FAILED = 1
 _REFUSED = 2
 _SIGNALLED = 128
 
@@ -42,7 +44,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _dispatch(arguments: Arguments) -> int:
-    with hydra.initialize_config_module(_CONFIGS, version_base="1.3"):
+    with hydra_initialised():
         if arguments.help:
             print(help_text())
             return 0
@@ -59,19 +61,24 @@ def _sweep(arguments: Arguments, jobs: list[Job]) -> int:
     if any(job.is_resume for job in jobs):
         raise UserError("To go on with a sweep, repeat its command with the same output_dir.")
     root = jobs[0].output_dir or new_folder(OUTPUTS, "sweep").resolve()
+    make_folder(root)
+    names = sweep_names([job.config for job in jobs], arguments.swept_keys)
     codes = [0]
 
-    @hydra.main(version_base="1.3", config_path=f"pkg://{_CONFIGS}", config_name="config")
+    @hydra.main(version_base="1.3", config_path=str(CONFIG_DIR), config_name="config")
     def launch(_: DictConfig) -> None:
         if max(codes) > _SIGNALLED:
             return
+        overrides = HydraConfig.get().overrides
         try:
-            overrides = HydraConfig.get().overrides
             job = load_job([*overrides.task, *overrides.hydra])
-            codes.append(run_job(job, root / run_name(job.config, arguments.swept_keys)))
+            codes.append(run_job(job, root / names[job.config.model_dump_json()]))
         except UserError as error:
             log.error("%s", error)
             codes.append(_REFUSED)
+        except Exception:
+            log.error("%s", traceback.format_exc())
+            codes.append(_FAILED)
 
     typed = [str(x.input_line) for x in arguments.overrides if x.key_or_group != "output_dir"]
     implied = [x for x in jobs[0].implied_groups if all(x in job.implied_groups for job in jobs)]

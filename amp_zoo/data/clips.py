@@ -37,7 +37,7 @@ class Clip:
                     if isinstance(source, Video)
                     else source[number]
                 )
-                raise UserError(f"{name} differs in size from the frame before it.")
+                raise UserError(f"{name} differs in size from the picture before it.")
             size = frame.shape
             yield frame
 

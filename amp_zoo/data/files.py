@@ -1,11 +1,14 @@
 """Find a user's files, in the order in which a person would count them."""
 
+import logging
 import os
 import re
 from collections.abc import Collection
 from pathlib import Path
 
-from amp_zoo.errors import UserError
+from amp_zoo.errors import UserError, first_few
+
+log = logging.getLogger(__name__)
 
 
 def natural_key(path: Path) -> tuple[list[list[str | int]], str]:
@@ -38,8 +41,24 @@ def output_names(files: list[Path], root: Path) -> dict[Path, Path]:
         name = Path(file.name) if file == root else file.relative_to(root)
         owner = owners.setdefault(name.with_suffix(""), file)
         if owner != file:
-            raise UserError(f"{owner} and {file} would get the same output name. Rename one.")
+            raise UserError(f"{owner} and {file} differ only in their suffix. Rename one.")
     return {file: name for name, file in owners.items()}
+
+
+def match_files(
+    files: list[Path], root: Path, partners: list[Path], partner_root: Path, ending: str = ""
+) -> list[tuple[Path, Path]]:
+    """Pair each file with the partner of the same name, which may have `ending` after its stem."""
+    by_name = {
+        name.with_name(name.name.removesuffix(ending)): partner
+        for partner, name in output_names(partners, partner_root).items()
+    }
+    names = output_names(files, root)
+    if alone := [file for file, name in names.items() if name not in by_name]:
+        raise UserError(f"{partner_root} has no file for {first_few(alone, 3)}.")
+    if unused := len(by_name) - len(names):
+        log.warning("Left out %d files in %s that match none in %s.", unused, partner_root, root)
+    return [(file, by_name[name]) for file, name in names.items()]
 
 
 def _is_hidden(name: str) -> bool:

@@ -11,7 +11,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
 
-from amp_zoo.errors import UserError
+from amp_zoo.data.files import find_files
+from amp_zoo.errors import UserError, require_path
 
 IMAGE_SUFFIXES = frozenset(
     {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"}
@@ -32,10 +33,10 @@ def open_image(path: Path) -> Iterator[Image.Image]:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', '') or error}") from error
 
 
-def read_image(path: Path) -> Tensor:
-    """Return upright uint8 RGB. 16-bit values are scaled, and alpha is dropped."""
+def read_image(path: Path, upright: bool = True) -> Tensor:
+    """Return uint8 RGB, turned as its EXIF says. 16-bit values are scaled, and alpha is dropped."""
     with open_image(path) as stored:
-        image = ImageOps.exif_transpose(stored)
+        image = ImageOps.exif_transpose(stored) if upright else stored
         if image.mode.startswith(("I", "F")):  # Pillow's convert() would clip these at 255
             values, white = np.asarray(image), 1 if image.mode == "F" else 65535
             if not (values.min() >= 0 and values.max() <= white):
@@ -44,6 +45,25 @@ def read_image(path: Path) -> Tensor:
         elif image.mode == "P":
             image = image.convert("RGBA")  # a palette may hold transparency
         return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
+
+
+def read_label_map(path: Path) -> Tensor:
+    """Return the ids (H, W) of a grey or palette picture, as int32."""
+    with open_image(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode not in ("1", "L", "P") and not image.mode.startswith("I"):
+            raise UserError(
+                f"{path} is {image.mode}. A label map is grey or palette: ids, not colours."
+            )
+        return torch.from_numpy(np.asarray(image).astype(np.int32))
+
+
+def find_images(root: Path, key: str) -> list[Path]:
+    """The pictures at or below `root`, the value of the config key `key`. There must be some."""
+    files = find_files(require_path(root, key), IMAGE_SUFFIXES)
+    if not files:
+        raise UserError(f"{key}: {root} holds no picture ({', '.join(sorted(IMAGE_SUFFIXES))}).")
+    return files
 
 
 def write_png(path: Path, picture: Tensor) -> None:

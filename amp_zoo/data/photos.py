@@ -33,10 +33,15 @@ def _file(name: str) -> Path:
     return Path(str(importlib.resources.files("skimage"))) / "data" / name
 
 
+def photo_files(split: Split) -> list[Path]:
+    """No photo is in both splits."""
+    return [_file(name) for name in _PHOTOS[split]]
+
+
 @functools.cache
 def sample_photos(split: Split, max_side: int) -> tuple[Tensor, ...]:
-    """uint8 photos (3, H, W). No photo is in both splits."""
-    return tuple(shrink(read_image(_file(name)), max_side) for name in _PHOTOS[split])
+    """uint8 photos (3, H, W)."""
+    return tuple(shrink(read_image(file), max_side) for file in photo_files(split))
 
 
 def stereo_pair() -> tuple[Tensor, Tensor]:

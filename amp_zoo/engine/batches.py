@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import signal
-from collections.abc import Callable, Generator
+from collections import defaultdict
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +54,9 @@ class Batches(Dataset[Batch | UserError]):
         if self._order is None or epoch != self._epoch:
             generator = torch.Generator().manual_seed(derive_seed(*self.key, "order", epoch))
             self._epoch, self._order = epoch, torch.randperm(len(self.samples), generator=generator)
+            if (groups := getattr(self.samples, "groups", None)) is not None:
+                lead = -epoch * len(self.samples) % self.size
+                self._order = _in_groups(self._order.tolist(), groups, self.size, lead)
         return int(self._order[offset])
 
     def load(self, numbers: range, workers: int, pin: bool = False) -> Generator[Batch]:
@@ -71,6 +75,20 @@ class Batches(Dataset[Batch | UserError]):
             if isinstance(batch, UserError):
                 raise batch
             yield batch
+
+
+def _in_groups(order: list[int], groups: Sequence[int], size: int, lead: int) -> torch.Tensor:
+    """Rearrange an epoch so that each batch is of one group, but for those of the leftovers.
+
+    The first `lead` samples complete a batch that the epoch before began.
+    """
+    waiting: dict[int, list[int]] = defaultdict(list)
+    arranged = order[:lead]
+    for index in order[lead:]:
+        waiting[groups[index]].append(index)
+        if len(waiting[groups[index]]) == size:
+            arranged += waiting.pop(groups[index])
+    return torch.tensor(arranged + [index for group in sorted(waiting) for index in waiting[group]])
 
 
 def _unchanged(batch: Any) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from amp_zoo.engine.run_folder import RunFolder
 from amp_zoo.engine.storage import atomic_write, require_format
 from amp_zoo.errors import UserError, first_few, require_path
+from amp_zoo.precision.tensors import map_tensors
 
 CHECKPOINT_FORMAT = 1
 
@@ -53,7 +54,7 @@ class Checkpoint:
     def save(self, path: Path) -> None:
         content = {"format": CHECKPOINT_FORMAT, **vars(self), "state": vars(self.state)}
         with atomic_write(path) as file:
-            torch.save(content, file)
+            torch.save(map_tensors(Tensor.cpu, content), file)  # so that it opens without a GPU
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -34,7 +34,7 @@ class Inference:
         if self.task.training:
             self.task.eval()
         with torch.no_grad(), self.policy.autocast():
-            outputs = self.task(self.policy.place(batch))
+            outputs = self.task(self.policy.place(batch, self.task.network_inputs))
         return map_tensors(Tensor.cpu, upcast(outputs))
 
     @torch.no_grad()

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from amp_zoo.engine import restore, stall
+from amp_zoo.engine import failure, restore
 from amp_zoo.engine.batches import Batch, Batches
 from amp_zoo.engine.board import Board
 from amp_zoo.engine.checkpoint import Checkpoint, RunState
@@ -71,6 +71,8 @@ class Loop:
         state, status = self.state, "finished"
         self.folder.summary_file.unlink(missing_ok=True)
         self.folder.write_config(self.config)
+        if self._resumed and state.best is None and (best := self.folder.best_checkpoint).exists():
+            best.replace(best.with_stem(f"best-before-step-{state.steps}"))
         self.board = Board(self.folder.path, state.steps if self._resumed else None)
         self.display = ProgressDisplay(state.steps, self.options.steps)
         with contextlib.closing(self.board), self.display:
@@ -79,12 +81,17 @@ class Loop:
                 for stage, steps in self.plan.items():
                     if state.steps < steps.stop:
                         self._run_stage(stage, steps)
+                state.failure = failure.check_last_weights(self.task, state.steps)
+                status = "failed" if state.failure else status
             except Interrupted:
                 status = "interrupted"
             except Stalled:
                 status = "failed"
             except Exception as error:
-                status, state.failure = "failed", describe_error(error, state.steps)
+                status, state.failure = (
+                    "failed",
+                    failure.describe_error(error, state.steps, self.policy.name),
+                )
             if self._state_is_whole:
                 self._save(self.folder.last_checkpoint)
         if status == "finished" and state.skipped_steps == state.steps:
@@ -95,6 +102,7 @@ class Loop:
         state, options = self.state, self.options
         if state.stage != stage:
             self._begin_stage(stage)
+        self.task.train()
         first_step, per_step = state.steps, options.accumulate
         numbers = range((first_step - steps.start) * per_step, len(steps) * per_step)
         loader = self.batches.load(numbers, options.workers, self.policy.device.type == "cuda")
@@ -120,9 +128,9 @@ class Loop:
             self.task.train()
         with self._changing_state():
             result = self.step(values, progress)
-            failure = None if result.finite else self._check_for_stall(values, progress, result)
-        if failure:
-            state.failure = failure
+            stall = None if result.finite else self._check_for_stall(values, progress, result)
+        if stall:
+            state.failure = stall
             raise Stalled
         ended = time.perf_counter()
 
@@ -140,15 +148,12 @@ class Loop:
         self, batches: list[Any], progress: Progress, result: StepResult
     ) -> dict[str, Any] | None:
         skips = self.state.skips_in_a_row + 1
-        # A short run must not end as "finished" on a fault that no loss scale could cure.
-        curable = self.scaler.is_enabled() and math.isfinite(sum(result.losses.values()))
-        never_moved = skips == self.options.steps and not curable
-        reason = stall.stall_reason(result, skips, never_moved)
+        reason = failure.stall_reason(self.task, result, skips, self.options.steps)
         if reason is None:
             return None
         if self.scaler.is_enabled():
             self.scaler.update(new_scale=result.scale)  # save the state from before this step
-        return stall.explain(reason, self.step, batches, progress, result)
+        return failure.explain(reason, self.step, batches, progress, result)
 
     def _report(self, progress: Progress, result: StepResult) -> None:
         done, skipped = self.state.steps, self.state.skipped_steps
@@ -247,14 +252,6 @@ class Loop:
             yield
         state.activation_bytes = max(state.activation_bytes or 0, saved.activations)
         state.weight_copy_bytes = max(state.weight_copy_bytes or 0, saved.weight_copies)
-
-
-def describe_error(error: Exception, step: int) -> dict[str, Any]:
-    if isinstance(error, UserError):
-        return {"step": step, "message": str(error)}
-    log.debug("Traceback of the failure:", exc_info=error)
-    message = f"Stopped at step {step} by {type(error).__name__}: {error} (traceback in run.log)"
-    return {"step": step, "message": message}
 
 
 def _is_multiple(steps: int, period: int) -> bool:

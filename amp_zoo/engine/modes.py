@@ -13,6 +13,7 @@ from amp_zoo.engine.board import Board
 from amp_zoo.engine.checkpoint import Checkpoint, RunState
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.determinism import deterministic_kernels
+from amp_zoo.engine.failure import describe_error
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.loop import Loop
 from amp_zoo.engine.run_folder import RunFolder
@@ -77,6 +78,13 @@ class Run:
                     self._predict(infer)
             except Interrupted:
                 status = "interrupted"
+            except UserError:
+                raise
+            except Exception as error:
+                status, state.failure = (
+                    "failed",
+                    describe_error(error, state.steps, self.policy.name),
+                )
             if state.failure:
                 log.error(state.failure["message"])
             summary = summarize(status, self.task, self.policy, self.config, state)

@@ -53,6 +53,9 @@ def resume(task: Task, config: RunConfig, checkpoint: Checkpoint) -> RunState:
     for key, (old, new) in changes.items():
         log.info("Changed on resume: %s from %s to %s.", key, old, new)
         state.config_changes.append({"step": state.steps, "key": key, "old": old, "new": new})
+    if any(key.startswith("data.") for key in changes):
+        log.info("The data has changed, so scores from before are not compared with later ones.")
+        state.best, state.initial_metrics = None, {}
     if changes and state.metrics_step == state.steps == config.trainer.steps:
         state.metrics_step = None  # the closing metrics must be those of the new config
     return state

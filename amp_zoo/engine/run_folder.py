@@ -84,14 +84,15 @@ class RunFolder:
                 with _logging_to(self.log_file):
                     yield
             except UserError:
-                if is_new and not (self.summary_file.exists() or self.last_checkpoint.exists()):
+                results = (self.summary_file, self.last_checkpoint.parent, self.predictions)
+                if is_new and not any(path.exists() for path in results):
                     self._release_claim()
                 raise
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
+        make_folder(self.path)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
             file = self._lock_file.open("w")
         except OSError as error:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
@@ -124,8 +125,16 @@ class RunFolder:
             self.path.rmdir()
 
 
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot create the folder {path}: {error.strerror}.") from error
+
+
 def new_folder(parent: Path, name: str) -> Path:
     """Create `parent/name`, or the first of `name-2`, `name-3`, ... that is free."""
+    make_folder(parent)
     for number in itertools.count(1):
         path = parent / (name if number == 1 else f"{name}-{number}")
         try:

@@ -23,8 +23,12 @@ class StepResult:
     scale: float
 
     @property
+    def gradients_finite(self) -> bool:
+        return all(map(math.isfinite, self.gradient_norms.values()))
+
+    @property
     def finite(self) -> bool:
-        return all(map(math.isfinite, [*self.losses.values(), *self.gradient_norms.values()]))
+        return self.gradients_finite and all(map(math.isfinite, self.losses.values()))
 
 
 @dataclasses.dataclass
@@ -43,7 +47,7 @@ class Step:
         norms = {}
         for name, optimizer in self.optimizers.items():
             self.scaler.unscale_(optimizer)
-            gradients = [p.grad for p in self._parameters[name] if p.grad is not None]
+            gradients = [p.grad.float() for p in self._parameters[name] if p.grad is not None]
             norms[name] = get_total_norm(gradients)  # not finite if any gradient is not
         result = self._read(losses, norms)
 
@@ -58,7 +62,8 @@ class Step:
                 self.task.after_step(progress)
         else:
             self.buffers.restore()
-        self.scaler.update()
+        # The scaler sees only gradients. If a loss alone spoiled the step, the scale must not grow.
+        self.scaler.update(result.scale if result.gradients_finite and not result.finite else None)
         return result
 
     def backpropagate(
@@ -70,11 +75,12 @@ class Step:
         means: dict[str, Tensor] = {}
         for index, batch in enumerate(batches):
             seed_generators(self.seed, "model", progress.step, index, device=self.policy.device)
-            for part in self._forward(self.policy.place(batch), progress):
+            for part in self._forward(self.policy.place(batch, self.task.network_inputs), progress):
                 terms = [loss for name, loss in part.losses.items() if only_term in (None, name)]
                 total = sum(terms, start=torch.zeros(())) / len(batches)
-                if total.requires_grad:
-                    self.scaler.scale(total).backward(inputs=_trainable(part))
+                inputs = _trainable(part)
+                if total.requires_grad and inputs != []:
+                    self.scaler.scale(total).backward(inputs=inputs)
                 for name, loss in part.losses.items():
                     means[name] = means.get(name, 0) + loss.detach().float() / len(batches)
         return means

@@ -18,7 +18,10 @@ Infer = Callable[[Any], Any]  # a batch on the CPU -> the task's forward(), in f
 
 
 class Samples(Protocol):
-    """A map-style data set. The engine seeds torch, NumPy and `random` before each sample."""
+    """A map-style data set. The engine seeds torch, NumPy and `random` before each sample.
+
+    If it has `groups`, an integer for each sample, training batches are drawn within a group.
+    """
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> Any: ...
@@ -66,6 +69,7 @@ class Task(nn.Module):
     primary_metric: str | None = None
     higher_is_better: bool = False
     keep_fp32: Sequence[str] = ()  # module names or globs
+    network_inputs: Sequence[str] | None = None  # the batch's keys that `half` casts; None is all
 
     # Training
 

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -15,16 +16,20 @@ log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 10
 
 
-class _PrintHandler(logging.Handler):
-    """Looks the stream up on each record, as a live progress bar swaps it to print above itself."""
+def say(text: str, is_problem: bool = False) -> None:
+    """Looks the stream up each time, as a live progress bar swaps it to print above itself."""
+    stream = sys.stderr if is_problem else sys.stdout
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:  # `| head` must not end a run
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
+
+class _PrintHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        with contextlib.suppress(BrokenPipeError):  # `| head` must not end a run
-            if record.levelno >= logging.WARNING:
-                text = f"{record.levelname.capitalize()}: {record.getMessage().rstrip()}"
-                print(text, file=sys.stderr, flush=True)
-            else:
-                print(record.getMessage(), flush=True)
+        is_problem = record.levelno >= logging.WARNING
+        label = f"{record.levelname.capitalize()}: " if is_problem else ""
+        say(label + record.getMessage().rstrip(), is_problem)
 
 
 @contextlib.contextmanager

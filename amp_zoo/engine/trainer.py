@@ -1,16 +1,19 @@
 """`amp_zoo.Trainer`: the engine without Hydra."""
 
+import logging
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from amp_zoo.engine.checkpoint import load_weights
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.modes import Run, build_policy, find_checkpoint
 from amp_zoo.engine.run_folder import RunFolder
 from amp_zoo.engine.task import Task
 from amp_zoo.engine.terminal import printing_log
-from amp_zoo.settings import parse
+from amp_zoo.settings import absolute, parse
+
+log = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -32,7 +35,7 @@ class Trainer:
         **options: Any,
     ) -> None:
         self._task = task
-        self._folder = RunFolder(Path(output_dir).expanduser().resolve())
+        self._folder = RunFolder(absolute(output_dir))
         values = {
             "task": {"name": type(task).__name__},
             "precision": {"name": precision} if isinstance(precision, str) else precision,
@@ -53,6 +56,11 @@ class Trainer:
         with printing_log(), folder.opened(config, may_change_config=resume):
             checkpoint = find_checkpoint(config, folder)
             if checkpoint and (summary := folder.finished_summary(config)):
-                self._task.load_state_dict(checkpoint.model)
+                log.warning(
+                    "%s holds a finished run, so its weights are loaded and nothing is trained. "
+                    "If the task has changed, choose another output_dir.",
+                    folder.path,
+                )
+                load_weights(self._task, checkpoint.model, f"The run in {folder.path}")
                 return summary
             return Run(self._task, policy, config, folder, checkpoint).execute()

@@ -27,6 +27,7 @@ _SLOW_OR_MISSING_IN_HALF = f"""
     avg_pool3d avg_pool3d_backward grid_sampler_2d grid_sampler_2d_backward
     {_ATTENTION} {_ATTENTION}_backward
 """
+_TORCHVISION_MISSING_IN_HALF = "nms roi_align _roi_align_backward"
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
@@ -65,7 +66,7 @@ def _ruled_kernel(name: str, rule: Rule) -> Callable[..., Any]:
 
 def _widened_kernel(name: str) -> Callable[..., Any]:
     """Return a CPU kernel that computes half inputs in fp32 and rounds the result."""
-    stock = torch.library.get_kernel(f"aten::{name}", "CPU")
+    stock = torch.library.get_kernel(name, "CPU")
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         dtype = args[0].dtype
@@ -73,7 +74,7 @@ def _widened_kernel(name: str) -> Callable[..., Any]:
             return stock.call_boxed(keyset, *args, **kwargs)  # mixed dtypes must still raise
         kwargs = {key: _cast(value, torch.float32) for key, value in kwargs.items()}
         result = stock.call_boxed(keyset, *_cast(args, torch.float32), **kwargs)
-        if name == _ATTENTION:
+        if name.endswith(_ATTENTION):
             return result[0].to(dtype), result[1]  # the log-sum-exp is fp32 on every device
         return _cast(result, dtype)
 
@@ -96,9 +97,11 @@ def _replacements() -> Iterator[contextlib.AbstractContextManager[None]]:
             log.warning("CUDA autocast has a rule for %s that is not emulated.", name)
     for name in sorted(on_cpu - on_cuda):
         yield torch_private.kernel_replaced(name, "AutocastCPU", torch.library.fallthrough_kernel)
-    for name in _SLOW_OR_MISSING_IN_HALF.split():
-        kernel = _widened_kernel(name)
-        yield torch_private.kernel_replaced(f"aten::{name}", "CPU", kernel, with_keyset=True)
+    widened = [f"aten::{name}" for name in _SLOW_OR_MISSING_IN_HALF.split()]
+    if "torchvision::nms" in on_cpu:
+        widened += [f"torchvision::{name}" for name in _TORCHVISION_MISSING_IN_HALF.split()]
+    for name in widened:
+        yield torch_private.kernel_replaced(name, "CPU", _widened_kernel(name), with_keyset=True)
     yield torch_private.kernel_replaced("aten::dropout", "AutogradCPU", _dropout)
     if not torch.cuda.is_available():
         yield torch_private.cuda_autocast_means_cpu()

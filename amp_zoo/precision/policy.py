@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from amp_zoo.errors import UserError, nearest
 from amp_zoo.precision.emulation import emulation
@@ -120,19 +120,23 @@ class Policy:
         dtype = self.precision.autocast_dtype
         return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
 
-    def place(self, batch: Any) -> Any:
+    def place(self, batch: Any, network_inputs: Sequence[str] | None = None) -> Any:
         """Move a batch to the device. Only `half` casts it there, and loses data for it."""
-
-        def place_tensor(tensor: Tensor) -> Tensor:
-            tensor = tensor.to(self.device, non_blocking=self.device.type == "cuda")
-            cast = self.precision.half_weights and tensor.is_floating_point()
-            return tensor.half() if cast else tensor
-
-        return map_tensors(place_tensor, batch)
+        on_gpu = self.device.type == "cuda"
+        batch = map_tensors(lambda tensor: tensor.to(self.device, non_blocking=on_gpu), batch)
+        if not self.precision.half_weights:
+            return batch
+        if network_inputs is None:
+            return _halved(batch)
+        return {**batch, **{key: _halved(batch[key]) for key in network_inputs}}
 
     def warn_of_idle_patterns(self) -> None:
         for pattern in self._fp32_set.never_ran() if self._fp32_set else ():
             log.warning(idle_warning(pattern))
+
+
+def _halved(value: Any) -> Any:
+    return map_tensors(lambda x: x.half() if x.is_floating_point() else x, value)
 
 
 @contextlib.contextmanager

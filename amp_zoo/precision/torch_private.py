@@ -92,6 +92,11 @@ def may_be_recomputed() -> bool:
     return saved_tensor_hooks is not None or not torch._C._is_fwd_grad_enabled()
 
 
+def buffer_table(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """The module's own, live table. Unlike `named_buffers`, it lists those that are None."""
+    return module._buffers
+
+
 def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 

@@ -33,13 +33,13 @@ task:
         - model.raft.corr_block  # sums 128 products before it scales them down
 
   loss:
-    scales: [1.0, 0.25, 0.25]  # weights of the next three terms at each output, finest first
+    scales: null  # weights of the next three terms at each output, finest first; null suits the model
     charbonnier: {weight: 1.0, epsilon: 1.0e-3, alpha: 0.5}
     ssim: {weight: 0.5, radius: 1, sigma: null}  # a flat window, or Gaussian with a sigma
     census: {weight: 0.3, radius: 1}             # radius 3 is a 7×7 window
     smoothness:
       weight: 0.4
-      scales: [0.0, 1.0]     # its weight at each output
+      scales: null           # likewise, for this term
       order: 1               # 1 favours constant flow, 2 affine flow
       edge_sharpness: 10.0   # how fast the penalty fades at an image edge; 0 ignores edges
       epsilon: 1.0e-3

@@ -7,11 +7,12 @@ import pytest
 import yaml
 
 from amp_zoo.cli.compose import GROUPS, group_options
+from amp_zoo.cli.configs import hydra_initialised
 from amp_zoo.cli.main import main
 from amp_zoo.engine.config import PrecisionConfig, TrainerConfig
 from tests.helpers import refusal
 
-with hydra.initialize_config_module("amp_zoo.conf", version_base="1.3"):
+with hydra_initialised():
     OPTIONS = {group: group_options(group) for group in GROUPS}
 
 
@@ -28,6 +29,10 @@ def shown_config(capsys, *overrides):
         ("+typo=1", "typo is not a key"),
         ("++task.loss.censsus.weight=1", "Did you mean 'task.loss.census.weight'?"),
         ("percision=amp", "Did you mean 'precision'?"),
+        ("precision=fp16", "Did you mean 'amp'?"),
+        ("resume=~nobody_here/x", "does not exist"),
+        ("-m seed=0,1 output_dir=/dev/null", "Cannot create"),
+        ("task=perceptual data=video", "data=video is not a choice"),
         ("precision=ampp", "Did you mean 'amp'?"),
         ("task=optical_flow", "Did you mean 'optic_flow'?"),
         ("experiment=midlebury", "Did you mean 'middlebury'?"),
@@ -88,7 +93,7 @@ def test_each_recipe_is_a_valid_config_and_typed_keys_win(name, capsys):
 
 
 def test_the_yaml_and_the_python_api_have_the_same_defaults():
-    with hydra.initialize_config_module("amp_zoo.conf", version_base="1.3"):
+    with hydra_initialised():
         config = hydra.compose("config", ["~task"])
     assert TrainerConfig(**config.trainer) == TrainerConfig()
     assert PrecisionConfig(**config.precision) == PrecisionConfig()

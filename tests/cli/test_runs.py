@@ -1,4 +1,5 @@
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -162,4 +163,28 @@ def test_a_sweep_gives_each_job_a_folder_and_outlives_a_failure():
     assert read_summary(folders[0])["weights_sha256"] == alone["weights_sha256"]
     assert (
         yaml.safe_load((folders[1] / "config.yaml").read_text())["task"]["optimizer"]["lr"] == 0.1
+    )
+
+
+def test_scores_on_other_data_are_not_compared_and_the_old_best_is_kept():
+    run(*TINY, folder="run")
+    best = Path("run/checkpoints/best.pt").read_bytes()
+    summary = run("resume=run", "data.max_motion=12", "trainer.steps=4", folder="run")
+    assert (summary["best"]["step"], summary["initial_metrics"]) == (4, {})
+    assert Path("run/checkpoints/best-before-step-3.pt").read_bytes() == best
+
+
+def test_a_sweep_over_sections_outlives_a_closed_pipe():
+    with launch("-m", *TINY, "task.optimizer={lr:0.001},{lr:0.002}", "output_dir=sweep") as process:
+        process.stdout.close()
+    assert process.returncode == 0
+    assert [read_summary(x)["status"] for x in Path("sweep").glob("optic*")] == ["finished"] * 2
+
+
+def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    run(*TINY)
+    assert re.search(
+        r"━.*step 3/3  loss [\d.]+  scale 1024  skipped 0  0:00:00 left", capsys.readouterr().out
     )

@@ -63,7 +63,7 @@ def test_outputs_that_would_overwrite_each_other_are_refused(tmp_path):
     assert output_names([tmp_path / "a/x.y.jpg"], tmp_path) == {
         tmp_path / "a/x.y.jpg": Path("a/x.y")
     }
-    with pytest.raises(UserError, match="same output name"):
+    with pytest.raises(UserError, match="differ only in their suffix"):
         output_names([tmp_path / "x.jpg", tmp_path / "x.png"], tmp_path)
 
 

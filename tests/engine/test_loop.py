@@ -104,9 +104,21 @@ def test_scattered_overflows_stop_the_run_at_the_scales_floor():
     assert "at its floor" in summary["failure"]["message"]
 
 
-def test_a_short_run_that_never_moves_has_failed():
-    summary = fit(Adversarial(dict.fromkeys(range(9), nan_gradient)), precision="fp32")
-    assert summary["status"] == "failed"
+@pytest.mark.parametrize(
+    ("precision", "steps", "status"),
+    [("fp32", 9, "failed"), ("amp", 20, "failed"), ("amp", 3, "finished")],
+)
+def test_a_short_run_that_never_moves_has_failed_unless_the_scale_is_still_high(
+    precision, steps, status
+):
+    task = Adversarial(dict.fromkeys(range(steps), nan_gradient))
+    assert fit(task, precision=precision, steps=steps)["status"] == status
+
+
+def test_a_last_update_that_ruins_the_weights_fails_the_run():
+    task = Classifier()
+    task.after_step = lambda progress: progress.step == 8 and task.head.bias.fill_(math.inf)
+    assert fit(task, precision="fp32")["failure"]["parameters"] == ["head.bias"]
 
 
 def test_a_failed_run_goes_on_once_it_is_cured():
@@ -187,7 +199,8 @@ def test_deterministic_holds_for_the_run_alone():
     assert not torch.are_deterministic_algorithms_enabled()
 
 
-def test_fit_on_a_finished_run_hands_back_its_weights():
+def test_fit_on_a_finished_run_says_so_and_hands_back_its_weights(capsys):
     trained, fresh = Classifier(), Classifier()
     assert fit(trained) == fit(fresh)
     assert_identical(fresh.state_dict(), trained.state_dict())
+    assert "nothing is trained" in capsys.readouterr().err

@@ -72,3 +72,19 @@ def test_samples_are_computed_on_one_thread_as_in_a_worker():
     before = torch.get_num_threads()
     assert Batches(ThreadCount(), list, 1, key=(0,), shuffle=False)[0].values == [1]
     assert torch.get_num_threads() == before
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=40), st.integers(1, 5))
+def test_grouped_epochs_hold_each_sample_once_and_mix_only_leftovers(groups, size):
+    class Grouped(list):
+        pass
+
+    count, samples = len(groups), Grouped(range(len(groups)))
+    samples.groups = groups
+    loader = Batches(samples, list, size, key=(0,), shuffle=True)
+    batches = [loader[number].values for number in range(-(-3 * count // size))]
+    stream = [index for batch in batches for index in batch]
+    for epoch in range(3):
+        assert sorted(stream[epoch * count : (epoch + 1) * count]) == list(range(count))
+    mixed = sum(len({groups[index] for index in batch}) > 1 for batch in batches)
+    assert mixed <= 3 * 3  # an epoch ends with one run of leftovers for each group

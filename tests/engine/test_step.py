@@ -155,3 +155,41 @@ def test_saved_bytes_match_a_count_by_hand(dtype, size):
         loss.backward()
     assert saved.activations == 16 * (3 + 5) * size  # the inputs of the two layers that learn
     assert saved.weight_copies == (2 * (5 * 7 + 7 * 2) if dtype else 0)
+
+
+def test_a_skipped_step_also_undoes_buffers_that_it_created():
+    class Lazy(Classifier):
+        def losses(self, batch, progress):
+            self.centre = self(batch).detach().mean(0)
+            self.register_buffer("brand_new", self.centre + 1)
+            return {"bad": self(batch).sum() * math.nan}
+
+    task = Lazy()
+    task.register_buffer("centre", None)
+    make_step(task, Policy("fp32", torch.device("cpu")))([batch(0)], Progress(0, "train", 0, 9))
+    assert task.centre is None and not hasattr(task, "brand_new")
+
+
+def test_the_scale_does_not_grow_on_a_step_that_a_loss_alone_spoiled():
+    task = Adversarial(dict.fromkeys(range(1, 9), lambda loss: loss + math.inf))
+    fit(task, precision={"name": "amp", "initial_scale": 4, "growth_interval": 2})
+    assert read_checkpoint("run")["scaler"]["scale"] == 4
+
+
+def test_large_finite_half_gradients_have_a_finite_norm():
+    task = Classifier()
+    task.losses = lambda batch, progress: {"steep": 1e4 * task.head.weight.sum()}
+    policy = Policy("half", torch.device("cpu"))
+    with policy.applied_to(task, []):
+        result = make_step(task, policy)([batch(0)], Progress(0, "train", 0, 9))
+    assert result.gradient_norms["model"] == pytest.approx(1e4 * 128**0.5)
+
+
+def test_a_part_for_frozen_parameters_moves_nothing():
+    task = Adversarial()
+    task.critic.requires_grad_(False)
+    task.losses = lambda batch, progress: iter(
+        [task.Part({"x": task(batch).sum()}, task.critic.parameters())]
+    )
+    assert fit(task, precision="fp32")["status"] == "finished"
+    assert_identical(task.head.weight, Adversarial().head.weight)

@@ -60,7 +60,7 @@ class CensusConfig(Settings):
 
 
 class SmoothnessConfig(CharbonnierConfig):
-    scales: tuple[NonNegativeFloat, ...]
+    scales: tuple[NonNegativeFloat, ...] | None
     order: Literal[1, 2]
     edge_sharpness: NonNegativeFloat
 
@@ -71,7 +71,7 @@ class OcclusionConfig(Settings):
 
 
 class LossConfig(Settings):
-    scales: tuple[NonNegativeFloat, ...]
+    scales: tuple[NonNegativeFloat, ...] | None
     charbonnier: CharbonnierConfig
     ssim: SsimConfig
     census: CensusConfig
@@ -80,7 +80,7 @@ class LossConfig(Settings):
 
     @model_validator(mode="after")
     def _compares_frames(self) -> Self:
-        if not any(self.scales) or not (
+        if (self.scales is not None and not any(self.scales)) or not (
             self.charbonnier.weight or self.ssim.weight or self.census.weight
         ):
             raise ValueError(

@@ -9,7 +9,6 @@ import bisect
 import dataclasses
 import itertools
 import logging
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amp_zoo.data import draws
+from amp_zoo.data.augment import jitter_colours, random_crop
 from amp_zoo.data.clips import FrameCache
 from amp_zoo.data.images import resize, to_float
 from amp_zoo.data.photos import Split, sample_photos, stereo_pair
@@ -53,9 +53,9 @@ def load_data(config: DataConfig, frame_count: int) -> FlowData:
     train = TrainWindows(split.train, config, frame_count)
     validation = ValidationWindows(split.validation, frame_count, config.val_samples)
     log.info(
-        "Data: %d stacks of %d frames in %d clips. Scored on %d %s pairs, %s true flow.",
+        "Data: %d stacks of %d frames in %d clips. Scored on %d pairs %s, %s true flow.",
         *(len(train), frame_count, len(split.train), len(validation)),
-        "held-out" if split.is_held_out else "training",
+        "held out from them" if split.is_held_out else "among them",
         "with" if validation.has_truth else "without",
     )
     return FlowData(train, validation, validation.has_truth)
@@ -146,7 +146,7 @@ class TrainWindows:
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         which, start = self.starts[index]
         frames = self.cache.read(self.clips[which], start, self.frame_count)
-        frames = _random_crop(frames, self.config.crop, draws.log_uniform(*self.config.zoom))
+        frames = random_crop(frames, self.config.crop, self.config.zoom)
         flipped = [dim for dim in (0, 3) if draws.chance(0.5)]
         return _training_sample(frames.flip(flipped), self.config.colour_jitter)
 
@@ -180,18 +180,5 @@ class ValidationWindows:
         return sample | {"flow": flow}
 
 
-def _random_crop(frames: Tensor, crop: tuple[int, int], zoom: float) -> Tensor:
-    """Frames smaller than the crop are zoomed further, until they fill it."""
-    height, width = frames.shape[-2:]
-    zoom = max(zoom, crop[0] / height, crop[1] / width)
-    rows, columns = min(height, math.ceil(crop[0] / zoom)), min(width, math.ceil(crop[1] / zoom))
-    top, left = draws.integer(0, height - rows), draws.integer(0, width - columns)
-    return resize(to_float(frames[..., top : top + rows, left : left + columns]), crop)
-
-
 def _training_sample(frames: Tensor, jitter: float) -> dict[str, Tensor]:
-    if not jitter:
-        return {"frames": frames, "inputs": frames}
-    gains, offsets = (2 * torch.rand(2, 3, 1, 1) - 1) * jitter
-    inputs = (frames[:, torch.randperm(3)] - 0.5) * (1 + gains) + 0.5 + offsets / 2
-    return {"frames": frames, "inputs": inputs.clamp(0, 1)}
+    return {"frames": frames, "inputs": jitter_colours(frames, jitter)}

@@ -12,9 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow import geometry
 from amp_zoo.tasks.optic_flow.census import Census
 from amp_zoo.tasks.optic_flow.config import LossConfig, SmoothnessConfig
+from amp_zoo.tasks.optic_flow.models.base import FlowModel
 
 
 def charbonnier(x: Tensor, epsilon: float, alpha: float) -> Tensor:
@@ -84,9 +86,16 @@ class Smoothness(nn.Module):
 class FlowLoss(nn.Module):
     """All weighted terms, summed over the model's outputs. It never sees true flow."""
 
-    def __init__(self, config: LossConfig) -> None:
+    def __init__(self, config: LossConfig, model: FlowModel) -> None:
         super().__init__()
         self.config = config
+        self.scales = config.scales or model.photometric_scales
+        self.smoothness_scales = config.smoothness.scales or model.smoothness_scales
+        for key, scales in (("scales", self.scales), ("smoothness.scales", self.smoothness_scales)):
+            if len(scales) > model.output_count:
+                raise UserError(
+                    f"task.loss.{key} has {len(scales)} weights for {model.output_count} flows."
+                )
         terms = {
             "charbonnier": Charbonnier(config.charbonnier.epsilon, config.charbonnier.alpha),
             "ssim": Ssim(config.ssim.radius, config.ssim.sigma),
@@ -111,7 +120,7 @@ class FlowLoss(nn.Module):
         config = self.config
         visible = self._visibility(flows[0].detach(), done)
         terms: dict[str, list[Tensor]] = defaultdict(list)
-        for flow, scale_weight in zip(flows, config.scales, strict=False):
+        for flow, scale_weight in zip(flows, self.scales, strict=False):
             if scale_weight:
                 image = _fit(first, flow)
                 warped = self.warp(_fit(second, flow), flow)
@@ -119,7 +128,7 @@ class FlowLoss(nn.Module):
                 for name, term in self.photometric.items():
                     mean = _masked_mean(term(image, warped), mask, cast(int, term.border))
                     terms[name].append(self.weights[name] * scale_weight * mean)
-        for flow, scale_weight in zip(flows, config.smoothness.scales, strict=False):
+        for flow, scale_weight in zip(flows, self.smoothness_scales, strict=False):
             if weight := config.smoothness.weight * scale_weight:
                 terms["smoothness"].append(weight * self.smoothness(flow, _fit(first, flow)))
         return {name: torch.stack(values).sum() for name, values in terms.items()}

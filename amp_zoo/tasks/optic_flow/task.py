@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from amp_zoo.data.images import shrink
 from amp_zoo.engine.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
-from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.config import FlowConfig
 from amp_zoo.tasks.optic_flow.datasets import FlowData, load_data
 from amp_zoo.tasks.optic_flow.geometry import lands_in_frame, resize_flow, warp
@@ -29,17 +28,8 @@ class OpticFlow(Task):
         super().__init__()
         self.config = config
         self.model = build_model(config.model)
-        self.loss = FlowLoss(config.loss)
+        self.loss = FlowLoss(config.loss, self.model)
         self.keep_fp32 = [*config.keep_fp32, *getattr(config.model, config.model.name).keep_fp32]
-        for key, scales in (
-            ("", config.loss.scales),
-            ("smoothness.", config.loss.smoothness.scales),
-        ):
-            if len(scales) > self.model.output_count:
-                raise UserError(
-                    f"task.loss.{key}scales has {len(scales)} weights, but {config.model.name} "
-                    f"gives {self.model.output_count} flows."
-                )
 
     @functools.cached_property
     def data(self) -> FlowData:

@@ -31,7 +31,10 @@ def test_middlebury(real_data):
 
 def test_a_real_video(real_data):
     summary = run("data=video", f"data.root={real_data}/flow/video")
-    assert summary["metrics"]["photometric_error"] < summary["initial_metrics"]["photometric_error"]
+    before, after = summary["initial_metrics"], summary["metrics"]
+    assert after["photometric_error"] < min(
+        before["photometric_error"], after["zero_flow_photometric_error"]
+    )
 
 
 def test_motionnet_learns_in_amp():

@@ -9,8 +9,8 @@ from skimage.metrics import structural_similarity
 import amp_zoo
 from amp_zoo.tasks.optic_flow.census import Census
 from amp_zoo.tasks.optic_flow.config import SmoothnessConfig
-from amp_zoo.tasks.optic_flow.losses import Charbonnier, FlowLoss, Smoothness, Ssim
-from tests.helpers import job
+from amp_zoo.tasks.optic_flow.losses import Charbonnier, Smoothness, Ssim
+from tests.helpers import build_task
 
 
 def smoothness(order=1, edge_sharpness=0, epsilon=1e-3, alpha=0.5):
@@ -18,7 +18,7 @@ def smoothness(order=1, edge_sharpness=0, epsilon=1e-3, alpha=0.5):
 
 
 def flow_loss(*overrides):
-    return FlowLoss(job(*(f"task.loss.{x}" for x in overrides)).task_config.loss)
+    return build_task(*(f"task.loss.{x}" for x in overrides)).loss
 
 
 def test_charbonnier_has_its_closed_form():

@@ -6,10 +6,11 @@ from PIL import Image
 from torchvision.models.optical_flow import raft_small
 
 import amp_zoo
+from amp_zoo.cli.main import main
 from amp_zoo.data.images import write_png
 from amp_zoo.tasks.optic_flow.formats import read_flow
 from amp_zoo.tasks.optic_flow.prediction import predict_clips
-from tests.helpers import assert_identical, build_task, read_board, run, write_video
+from tests.helpers import assert_identical, build_task, read_board, read_summary, run, write_video
 
 MODELS = {
     "pwc_lite": [],
@@ -128,3 +129,26 @@ def test_stacked_prediction_gives_each_pair_its_own_flow(length, tmp_path):
     assert predict_clips(tmp_path / "in", tmp_path / "out", infer, frame_count=4) == length - 1
     found = [read_flow(tmp_path / f"out/{n}.flo")[:, 0, 0].tolist() for n in range(length - 1)]
     assert found == [[n, n + 1] for n in range(length - 1)]
+
+
+@pytest.mark.parametrize("precision", ["half", "amp_naive"])
+@pytest.mark.parametrize("model", MODELS)
+def test_the_unsafe_precisions_run_or_say_why_not(model, precision, capsys):
+    overrides = [*model_overrides(model), *BRIEF, "trainer.steps=1", f"precision={precision}"]
+    code = main(["device=cpu", *overrides, "output_dir=run"])
+    failure = read_summary("run")["failure"]
+    assert code == (1 if failure else 0)
+    if (model, precision) == ("raft_small", "half"):
+        assert "Use precision=amp" in failure["message"]
+        assert "resume=run precision=amp" in capsys.readouterr().out
+        evaluation = run("mode=evaluate", "checkpoint=run", code=1)
+        assert "Traceback" in (evaluation["folder"] / "run.log").read_text()
+    elif failure:
+        assert failure["loss_terms"] or failure["parameters"]
+
+
+def test_every_iteration_of_raft_gets_every_term():
+    task = build_task(*model_overrides("raft_small"))
+    flows = [torch.randn(2, 2, 16, 16, requires_grad=True) for _ in range(4)]
+    for term in task.loss(flows, *torch.rand(2, 2, 3, 16, 16), done=0.0).values():
+        assert all(x.abs().sum() > 0 for x in torch.autograd.grad(term, flows, retain_graph=True))

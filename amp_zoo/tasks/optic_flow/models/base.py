@@ -1,7 +1,7 @@
 """What the flow networks have in common."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,9 @@ class FlowModel(nn.Module):
 
     frame_count = 2
     output_count: int
+    # The weights of its outputs in the loss, unless the config gives others.
+    photometric_scales: Sequence[float]
+    smoothness_scales: Sequence[float]
 
     def load_pretrained(self) -> Mapping[str, str]:
         return {}

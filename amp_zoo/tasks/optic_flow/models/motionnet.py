@@ -37,6 +37,8 @@ class MotionNet(FlowModel):
     """Outputs at ½, ¼ and ⅛. The published network has a width of 64."""
 
     output_count = 3
+    photometric_scales = (1.0, 1.0, 1.0)
+    smoothness_scales = (0.25, 0.5, 1.0)
 
     def __init__(self, config: MotionNetConfig) -> None:
         super().__init__()

@@ -61,6 +61,8 @@ class PwcLite(FlowModel):
     def __init__(self, config: PwcLiteConfig) -> None:
         super().__init__()
         self.output_count = len(config.pyramid)
+        self.photometric_scales = (1.0, 0.25, 0.25)[: self.output_count]
+        self.smoothness_scales = (0.0, 1.0)
         self.pyramid = nn.ModuleList(
             nn.Sequential(_layer(inputs, outputs, stride=2), _layer(outputs, outputs))
             for inputs, outputs in itertools.pairwise([3, *config.pyramid])

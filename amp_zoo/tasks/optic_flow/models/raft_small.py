@@ -6,7 +6,7 @@ from torch import Tensor
 from torchvision.models.optical_flow import Raft_Small_Weights, raft_small
 from torchvision.models.optical_flow.raft import CorrBlock
 
-from amp_zoo.data.weights import find_weights
+from amp_zoo.networks.weights import find_weights
 from amp_zoo.tasks.optic_flow.config import RaftSmallConfig
 from amp_zoo.tasks.optic_flow.geometry import resize_flow
 from amp_zoo.tasks.optic_flow.models.base import FlowModel, fit_to_stride, split_pairs
@@ -28,6 +28,9 @@ class RaftSmall(FlowModel):
     def __init__(self, config: RaftSmallConfig) -> None:
         super().__init__()
         self.config, self.output_count = config, config.iterations
+        self.photometric_scales = self.smoothness_scales = [
+            0.8**age for age in range(config.iterations)
+        ]
         self.raft = raft_small(corr_block=CorrelationPyramid(num_levels=4, radius=3))
 
     def forward(self, frames: Tensor, both_ways: bool) -> list[Tensor]:

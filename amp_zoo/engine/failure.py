@@ -1,5 +1,6 @@
-"""Notice that a run cannot progress, and say what is not finite."""
+"""Notice that a run cannot progress, and say why."""
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,20 +9,34 @@ from torch import Tensor
 
 from amp_zoo.engine.step import Step, StepResult
 from amp_zoo.engine.task import Progress, Task
-from amp_zoo.errors import first_few
+from amp_zoo.errors import UserError, first_few
+
+log = logging.getLogger(__name__)
 
 # GradScaler has no floor: left alone it halves the scale to 0, and then the weights turn NaN.
 SCALE_FLOOR = 2.0**-14
 MAX_SKIPS_IN_A_ROW = 32
 
 
-def stall_reason(result: StepResult, skips_in_a_row: int, is_hopeless: bool) -> str | None:
+def stall_reason(
+    task: Task, result: StepResult, skips_in_a_row: int, total_steps: int
+) -> str | None:
     """Why the run should stop after this skipped step, or None if it may recover."""
     if result.scale <= SCALE_FLOOR:
         return f"the loss scale is at its floor ({result.scale:.2g})"
-    if skips_in_a_row >= MAX_SKIPS_IN_A_ROW or is_hopeless:
+    # A short run may end while the scale is still coming down. On any other fault it has failed.
+    is_searching = result.scale > 1 and math.isfinite(sum(result.losses.values()))
+    if skips_in_a_row >= MAX_SKIPS_IN_A_ROW or (skips_in_a_row == total_steps and not is_searching):
         return f"{skips_in_a_row} steps in a row were not finite"
-    return None
+    return "no step can be finite" if _not_finite(task.named_parameters()) else None
+
+
+def check_last_weights(task: Task, steps: int) -> dict[str, Any] | None:
+    """No later step would notice that the last update ruined the weights."""
+    if not (weights := _not_finite(task.named_parameters())):
+        return None
+    message = f"After the last step, weights are not finite: {first_few(weights)}."
+    return {"step": steps, "message": message, "loss_terms": [], "parameters": weights}
 
 
 def explain(
@@ -36,14 +51,16 @@ def explain(
         cause = f"Weights are not finite: {first_few(weights)}."
     elif terms:
         cause = f"Loss terms are not finite: {first_few(terms)}."
+    elif not parameters:
+        cause = "The losses and gradients are finite, but the gradient norm overflows fp32."
     else:
         for name in result.losses:  # replay the step, back-propagating one term at a time
             step.backpropagate(batches, progress, only_term=name)
             step.buffers.restore()
             terms += [name] if _bad_gradients(task) else []
         source = f"the gradient of {first_few(terms)}" if terms else "their gradient"
-        reach = f", in the parameters {first_few(parameters, 3)}" if parameters else ""
-        cause = f"The loss terms are finite, but {source} is not{reach}."
+        reach = f"in the parameters {first_few(parameters, 3)}"
+        cause = f"The loss terms are finite, but {source} is not, {reach}."
     return {
         "step": progress.step,
         "message": f"Stopped at step {progress.step}: {reason}. {cause}",
@@ -58,3 +75,15 @@ def _bad_gradients(task: Task) -> list[str]:
 
 def _not_finite(tensors: Iterable[tuple[str, Tensor | None]]) -> list[str]:
     return [name for name, x in tensors if x is not None and not x.isfinite().all()]
+
+
+def describe_error(error: Exception, step: int, precision: str) -> dict[str, Any]:
+    if isinstance(error, UserError):
+        return {"step": step, "message": str(error)}
+    log.debug("Traceback of the failure:", exc_info=error)
+    message = f"Stopped by {type(error).__name__}: {error} (traceback in run.log)."
+    if precision == "half" and "Half" in str(error):
+        message += (
+            " The model makes fp32 tensors that model.half() cannot reach. Use precision=amp."
+        )
+    return {"step": step, "message": message}

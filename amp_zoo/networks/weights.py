@@ -5,8 +5,10 @@ import logging
 import os
 import threading
 import urllib.request
+from collections.abc import Callable
 from pathlib import Path
 
+import huggingface_hub
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -16,6 +18,7 @@ from amp_zoo.settings import WEIGHTS_WORDS
 
 log = logging.getLogger(__name__)
 
+HUB = "hf://"  # a source is a repository on the Hugging Face hub, or else a URL
 PATIENCE_SECONDS = 5  # for a server's first answer; a download that has begun may take its time
 
 
@@ -77,33 +80,38 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _download(url: str) -> Path:
-    path = Path(torch.hub.get_dir()) / "checkpoints" / url.rsplit("/", 1)[1]
+def _download(source: str) -> Path:
+    if source.startswith(HUB):
+        repository, file = source.removeprefix(HUB), "model.safetensors"
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, file), str):
+            return Path(cached)
+        url = huggingface_hub.hf_hub_url(repository, file)
+        _require_answer(lambda: huggingface_hub.get_hf_file_metadata(url, timeout=PATIENCE_SECONDS))
+        return Path(huggingface_hub.hf_hub_download(repository, file))
+    path = Path(torch.hub.get_dir()) / "checkpoints" / source.rsplit("/", 1)[1]
     if not path.exists():
-        _require_answer(url)
+        request = urllib.request.Request(source, method="HEAD", headers={"User-Agent": "torch.hub"})
+        _require_answer(lambda: urllib.request.urlopen(request, timeout=PATIENCE_SECONDS).close())
         path.parent.mkdir(parents=True, exist_ok=True)
-        torch.hub.download_url_to_file(url, str(path))
+        torch.hub.download_url_to_file(source, str(path))
     return path
 
 
-def _require_answer(url: str) -> None:
-    """Raise unless the server answers soon. A thread waits, as name look-ups have no timeout."""
+def _require_answer(ask: Callable[[], object]) -> None:
+    """Raise unless `ask` returns soon. A thread waits for it, as name look-ups have no timeout."""
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
         raise ConnectionError("HF_HUB_OFFLINE is set")
     outcome: list[Exception | None] = []
 
-    def ask() -> None:
+    def wait() -> None:
         try:
-            request = urllib.request.Request(
-                url, method="HEAD", headers={"User-Agent": "torch.hub"}
-            )
-            urllib.request.urlopen(request, timeout=PATIENCE_SECONDS).close()
+            ask()
             outcome.append(None)
         except Exception as error:
             outcome.append(error)
 
-    thread = threading.Thread(target=ask, daemon=True)
+    thread = threading.Thread(target=wait, daemon=True)
     thread.start()
     thread.join(PATIENCE_SECONDS)
-    if error := (outcome[0] if outcome else TimeoutError(url)):
+    if error := (outcome[0] if outcome else TimeoutError()):
         raise error

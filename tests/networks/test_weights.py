@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from amp_zoo.data import weights
-from amp_zoo.data.weights import find_weights
 from amp_zoo.errors import UserError
+from amp_zoo.networks import weights
+from amp_zoo.networks.weights import find_weights
 from tests.helpers import assert_identical
 
 

@@ -1,0 +1,1 @@
+"""Backbones and pretrained weights that tasks share. Knows no task."""

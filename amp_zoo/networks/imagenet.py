@@ -1,0 +1,39 @@
+"""What ImageNet-trained networks need: their input statistics, and their published weights."""
+
+import torch
+from torch import Tensor, nn
+
+from amp_zoo.networks.weights import HUB
+
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
+
+
+class Normalise(nn.Module):
+    """From RGB in [0, 1]."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(MEAN).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(STD).view(3, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
+
+def timm_source(architecture: str, tag: str = "a1_in1k") -> str:
+    """timm's ResNets and VGGs have torchvision's keys. The tag `tv_in1k` is torchvision's own."""
+    return f"{HUB}timm/{architecture}.{tag}"
+
+
+def freeze_statistics(network: nn.Module) -> None:
+    """Make BatchNorm use its running statistics, until the next `train()`.
+
+    Unlike torchvision's FrozenBatchNorm2d, this keeps half activations in half.
+    """
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.eval()

@@ -1,0 +1,1 @@
+"""Image reconstruction and restoration with a perceptual loss."""

@@ -1,0 +1,85 @@
+"""The two tasks' typed keys. `conf/task/common/rcnn.yaml` explains each."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
+from amp_zoo.settings import AbsolutePath, ModulePatterns, Settings, Share, Weights
+
+
+class ProposalCounts(Settings):
+    before_nms: PositiveInt
+    after_nms: PositiveInt
+
+
+class ModelConfig(Settings):
+    backbone: Literal["resnet18", "resnet34", "resnet50", "resnet101"]
+    backbone_weights: Weights
+    backbone_tag: str
+    weights: Weights
+    trainable_stages: int = Field(ge=0, le=5)
+    fpn_channels: PositiveInt
+    anchor_sizes: tuple[PositiveInt, ...] = Field(min_length=5, max_length=5)
+    anchor_ratios: tuple[PositiveFloat, ...] = Field(min_length=1)
+    train_proposals: ProposalCounts
+    test_proposals: ProposalCounts
+    regions_per_image: int = Field(ge=4)
+    box_width: PositiveInt
+    head_widths: tuple[PositiveInt, ...] = Field(min_length=1)
+    detections: PositiveInt
+    min_score: Share
+
+
+class DataConfig(Settings):
+    name: str
+    root: AbsolutePath | None
+    annotations: AbsolutePath | None
+    val_root: AbsolutePath | None
+    val_annotations: AbsolutePath | None
+    val_share: float = Field(ge=0, lt=1)
+    split_seed: int
+    val_samples: PositiveInt | None
+    short_sides: tuple[PositiveInt, ...] = Field(min_length=1)
+    test_short_side: PositiveInt
+    max_side: PositiveInt
+    flip: bool
+    group_by_aspect: bool
+    skip_empty: bool
+    min_keypoints: NonNegativeInt
+    kpt_oks_sigmas: tuple[PositiveFloat, ...] | None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.name != "coco" and (self.annotations or self.val_annotations):
+            raise ValueError(f"data={self.name} reads no data.annotations. Add data=coco.")
+        if self.name in ("shapes", "figures") and (self.root or self.val_root):
+            raise ValueError(f"data={self.name} reads no data.root. For your files add data=coco.")
+        if self.name == "coco" and self.val_root and not self.val_annotations:
+            raise ValueError("data.val_root needs data.val_annotations.")
+        return self
+
+
+class RcnnConfig(Settings):
+    model: ModelConfig
+    optimizer: OptimizerConfig
+    schedule: ScheduleConfig
+    overlay_score: Share
+    keep_fp32: ModulePatterns
+    data: DataConfig
+
+
+class MaskDataConfig(DataConfig):
+    name: Literal["shapes", "coco", "penn_fudan"]
+
+
+class MaskRcnnConfig(RcnnConfig):
+    data: MaskDataConfig
+
+
+class KeypointDataConfig(DataConfig):
+    name: Literal["figures", "coco"]
+
+
+class KeypointRcnnConfig(RcnnConfig):
+    data: KeypointDataConfig

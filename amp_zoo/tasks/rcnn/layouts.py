@@ -1,0 +1,148 @@
+"""The layouts that come from files: COCO and Penn-Fudan."""
+
+import dataclasses
+import logging
+from pathlib import Path, PurePosixPath
+
+from amp_zoo.data.files import match_files
+from amp_zoo.data.images import find_images, open_image, read_image, read_label_map
+from amp_zoo.data.splits import evenly_spaced, seeded_split
+from amp_zoo.errors import UserError, first_few, require_path
+from amp_zoo.tasks.rcnn.coco_file import ImageEntry, read_coco
+from amp_zoo.tasks.rcnn.config import DataConfig
+from amp_zoo.tasks.rcnn.scenes import Classes, Head, Instance, Scene, Split
+
+log = logging.getLogger(__name__)
+
+_PEDESTRIANS = Classes([1], ["person"])
+
+CocoPicture = tuple[Path, ImageEntry]
+
+
+@dataclasses.dataclass(frozen=True)
+class CocoScenes:
+    pictures: list[CocoPicture]
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def __getitem__(self, index: int) -> Scene:
+        path, entry = self.pictures[index]
+        # Some tools label the stored pixels and ignore EXIF. The stated size tells which.
+        for upright in (True, False):
+            if (image := read_image(path, upright)).shape[1:] == entry.size:
+                return Scene(image, entry.instances)
+        raise UserError(
+            f"{path} is {image.shape[2]}×{image.shape[1]}, but its annotations are for "
+            f"{entry.size[1]}×{entry.size[0]}."
+        )
+
+    def aspect_ratios(self) -> list[float]:
+        return [entry.size[1] / entry.size[0] for _, entry in self.pictures]
+
+
+def find_coco(config: DataConfig, head: Head, classes: Classes | None) -> Split:
+    root = require_path(config.root, "data.root")
+    annotations = read_coco(require_path(config.annotations, "data.annotations"), head, classes)
+    train = _locate(annotations.images, root, "data.root")
+    if config.val_annotations:
+        path = require_path(config.val_annotations, "data.val_annotations")
+        images = read_coco(path, head, annotations.classes).images
+        validation = _locate(
+            images, require_path(config.val_root or root, "data.val_root"), "data.val_root"
+        )
+    else:
+        train, validation = seeded_split(train, config.val_share, config.split_seed)
+    usable = [picture for picture in train if _is_worth_training_on(picture[1], config)]
+    if len(usable) < len(train):
+        log.info(
+            "Left %d pictures out of training, by data.skip_empty and data.min_keypoints.",
+            len(train) - len(usable),
+        )
+    if crowds := sum(x.is_crowd for _, entry in usable for x in entry.instances):
+        log.info("%d crowd annotations are not trained on.", crowds)
+    validation = evenly_spaced(validation, config.val_samples)
+    return Split(annotations.classes, CocoScenes(usable), CocoScenes(validation))
+
+
+def annotated_ids(config: DataConfig, head: Head, files: list[Path]) -> dict[Path, int | str]:
+    """The image ids of those `files` that the config's annotation files list, if they exist."""
+    ids: dict[Path, int | str] = {}
+    for root, path in (
+        (config.val_root or config.root, config.val_annotations),
+        (config.root, config.annotations),
+    ):
+        missing = {file for file in files if root and file.is_relative_to(root)} - set(ids)
+        if root and path and path.exists() and missing:
+            listed = {_path_of(entry, root): entry.id for entry in read_coco(path, head).images}
+            ids |= {file: listed[file] for file in missing if file in listed}
+    return ids
+
+
+def _is_worth_training_on(entry: ImageEntry, config: DataConfig) -> bool:
+    objects = [x for x in entry.instances if not x.is_crowd and min(x.box[2:]) > 1]
+    if config.skip_empty and not objects:
+        return False
+    return sum(x.labelled_keypoints for x in objects) >= config.min_keypoints
+
+
+def _path_of(entry: ImageEntry, root: Path) -> Path | None:
+    """Exports keep folders of the labeller's machine. Drop leading ones until the file is found."""
+    parts = PurePosixPath(entry.file_name.lstrip("/")).parts
+    candidates = (root.joinpath(*parts[start:]) for start in range(len(parts)))
+    return next(filter(Path.is_file, candidates), None)
+
+
+def _locate(entries: list[ImageEntry], root: Path, key: str) -> list[CocoPicture]:
+    located = [(_path_of(entry, root), entry) for entry in entries]
+    if missing := [entry.file_name for path, entry in located if path is None]:
+        raise UserError(f"{key}: {root} lacks {first_few(missing, 3)}.")
+    names: dict[Path | None, str] = {}
+    for path, entry in located:
+        if (name := names.setdefault(path, entry.file_name)) != entry.file_name:
+            raise UserError(f"{key}: {name} and {entry.file_name} would both be read from {path}.")
+    return [(path, entry) for path, entry in located if path]
+
+
+@dataclasses.dataclass(frozen=True)
+class InstanceMapScenes:
+    """Pictures with a map in which 0 is the background, and each other value one object."""
+
+    files: list[tuple[Path, Path]]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> Scene:
+        image_path, map_path = self.files[index]
+        image, ids = read_image(image_path), read_label_map(map_path)
+        if image.shape[1:] != ids.shape:
+            raise UserError(f"{map_path} differs in size from {image_path}.")
+        return Scene(image, [Instance.from_mask(1, (ids == x).numpy()) for x in ids.unique() if x])
+
+    def aspect_ratios(self) -> list[float]:
+        ratios = []
+        for _, path in self.files:
+            with open_image(path) as image:
+                ratios.append(image.width / image.height)
+        return ratios
+
+
+def find_penn_fudan(config: DataConfig, classes: Classes | None) -> Split:
+    """Without `val_root`, the last pictures by name are held out."""
+    if classes not in (None, _PEDESTRIANS):
+        raise UserError("data=penn_fudan has the one class `person`, and the model has others.")
+    train = _pair_with_maps(require_path(config.root, "data.root"), "data.root")
+    if config.val_root:
+        validation = _pair_with_maps(config.val_root, "data.val_root")
+    elif 0 < (count := round(config.val_share * len(train))) < len(train):
+        train, validation = train[:-count], train[-count:]
+    else:
+        train, validation = seeded_split(train, config.val_share, config.split_seed)
+    validation = evenly_spaced(validation, config.val_samples)
+    return Split(_PEDESTRIANS, InstanceMapScenes(train), InstanceMapScenes(validation))
+
+
+def _pair_with_maps(root: Path, key: str) -> list[tuple[Path, Path]]:
+    images, maps = root / "PNGImages", root / "PedMasks"
+    return match_files(find_images(images, key), images, find_images(maps, key), maps, "_mask")

@@ -1,0 +1,82 @@
+"""torchvision's Mask R-CNN and Keypoint R-CNN, at the sizes that the config gives."""
+
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor, nn
+from torchvision.models.detection import faster_rcnn, keypoint_rcnn, mask_rcnn
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
+
+from amp_zoo.networks import imagenet
+from amp_zoo.tasks.rcnn.config import ModelConfig
+from amp_zoo.tasks.rcnn.scenes import Classes, Head
+
+_STAGES_FROM_THE_TOP = ("layer4", "layer3", "layer2", "layer1", "conv1")
+_BOX_POOL_SIDE = 7
+
+
+class NormaliseAndPad(GeneralizedRCNNTransform):
+    """Leaves resizing to the data set, which antialiases, and pasting masks to `results`."""
+
+    def __init__(self) -> None:
+        super().__init__(0, 0, list(imagenet.MEAN), list(imagenet.STD))
+
+    def resize(self, image: Tensor, target: Any = None) -> tuple[Tensor, Any]:
+        return image, target
+
+    def postprocess(self, result: Any, *sizes: Any) -> Any:
+        return result
+
+
+def build_model(config: ModelConfig, head: Head, classes: Classes) -> Any:
+    """With the reference's sizes, the `state_dict` is that of torchvision's own model."""
+    channels, widths, labels = config.fpn_channels, config.head_widths, len(classes.ids) + 1
+    resnet = torchvision.models.get_model(config.backbone)
+    backbone = BackboneWithFPN(
+        resnet,
+        return_layers={f"layer{level + 1}": str(level) for level in range(4)},
+        in_channels_list=[resnet.inplanes // 2**level for level in (3, 2, 1, 0)],
+        out_channels=channels,
+    ).to(memory_format=torch.channels_last)
+    shared = {
+        "rpn_anchor_generator": AnchorGenerator(
+            tuple((size,) for size in config.anchor_sizes), (config.anchor_ratios,) * 5
+        ),
+        "rpn_pre_nms_top_n_train": config.train_proposals.before_nms,
+        "rpn_post_nms_top_n_train": config.train_proposals.after_nms,
+        "rpn_pre_nms_top_n_test": config.test_proposals.before_nms,
+        "rpn_post_nms_top_n_test": config.test_proposals.after_nms,
+        "box_head": faster_rcnn.TwoMLPHead(channels * _BOX_POOL_SIDE**2, config.box_width),
+        "box_predictor": faster_rcnn.FastRCNNPredictor(config.box_width, labels),
+        "box_batch_size_per_image": config.regions_per_image,
+        "box_detections_per_img": config.detections,
+        "box_score_thresh": config.min_score,
+    }
+    if head == "mask":
+        model = mask_rcnn.MaskRCNN(
+            backbone,
+            mask_head=mask_rcnn.MaskRCNNHeads(channels, widths, dilation=1),
+            mask_predictor=mask_rcnn.MaskRCNNPredictor(widths[-1], widths[-1], labels),
+            **shared,
+        )
+    else:
+        count = len(classes.keypoints)
+        model = keypoint_rcnn.KeypointRCNN(
+            backbone,
+            keypoint_head=keypoint_rcnn.KeypointRCNNHeads(channels, widths),
+            keypoint_predictor=keypoint_rcnn.KeypointRCNNPredictor(widths[-1], count),
+            **shared,
+        )
+    model.transform = NormaliseAndPad()
+    return model
+
+
+def freeze_lower_stages(body: nn.Module, trainable_stages: int) -> None:
+    """As the reference does with a pretrained ResNet: BatchNorm and the lower stages stay."""
+    for name, module in body.named_modules():
+        is_trained = name.startswith(_STAGES_FROM_THE_TOP[:trainable_stages])
+        for parameter in module.parameters(recurse=False):
+            parameter.requires_grad_(is_trained and not isinstance(module, nn.BatchNorm2d))

@@ -1,0 +1,77 @@
+"""Start from an ImageNet backbone, or from torchvision's COCO models with new heads."""
+
+import logging
+from collections import OrderedDict
+from typing import Any
+
+from torch import Tensor
+from torchvision.models.detection import (
+    KeypointRCNN_ResNet50_FPN_Weights,
+    MaskRCNN_ResNet50_FPN_Weights,
+)
+
+from amp_zoo.errors import UserError, first_few
+from amp_zoo.networks.imagenet import timm_source
+from amp_zoo.networks.weights import find_weights
+from amp_zoo.tasks.rcnn.config import ModelConfig
+from amp_zoo.tasks.rcnn.scenes import Classes, Head
+
+log = logging.getLogger(__name__)
+
+_COCO_MODELS = {
+    "mask": MaskRCNN_ResNet50_FPN_Weights.COCO_V1,
+    "keypoint": KeypointRCNN_ResNet50_FPN_Weights.COCO_V1,
+}
+_PER_CLASS = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits.")
+_PER_KEYPOINT = "roi_heads.keypoint_predictor."
+_BATCH_NORM_EPSILON = 1e-5
+
+
+def load_pretrained(
+    model: Any, config: ModelConfig, head: Head, classes: Classes
+) -> tuple[dict[str, str], bool]:
+    """Return what was loaded, and whether the backbone is now a trained one."""
+    published = [_COCO_MODELS[head].url] if config.backbone == "resnet50" else []
+    whole = find_weights(config.weights, "task.model.weights", *published)
+    if whole.tensors is not None:
+        _load_with_new_heads(model, whole.tensors, whole.source, head, classes)
+        return {"model": whole.source}, True
+    key, source = "task.model.backbone_weights", timm_source(config.backbone, config.backbone_tag)
+    backbone = find_weights(config.backbone_weights, key, source)
+    backbone.load_into(model.backbone.body, key)
+    return {"model": whole.source, "backbone": backbone.source}, backbone.tensors is not None
+
+
+def _load_with_new_heads(
+    model: Any, tensors: dict[str, Tensor], source: str, head: Head, classes: Classes
+) -> None:
+    """Classes that COCO has too keep their trained rows. All others start afresh."""
+    meta, fresh = _COCO_MODELS[head].meta, model.state_dict()
+    theirs, weights = meta["categories"], OrderedDict(tensors)
+    has_coco_heads = len(tensors.get(f"{_PER_CLASS[0]}cls_score.bias", ())) == len(theirs)
+    rows = {0: 0} | {n: theirs.index(x) for n, x in enumerate(classes.names, 1) if x in theirs}
+    rows = rows if has_coco_heads else {}
+    for name, own in fresh.items():
+        if name.startswith(_PER_CLASS) and name in tensors:
+            swapped = own.clone().unflatten(0, (len(classes.ids) + 1, -1))
+            if rows and own.shape[1:] == tensors[name].shape[1:]:
+                trained = tensors[name].unflatten(0, (len(theirs), -1))
+                swapped[list(rows)] = trained[list(rows.values())].to(swapped)
+            weights[name] = swapped.flatten(0, 1)
+        elif name.startswith(_PER_KEYPOINT) and classes.keypoints != meta["keypoint_names"]:
+            weights[name] = own
+        elif name.endswith("running_var") and name in tensors and "rpn.head.conv.weight" in tensors:
+            # The published files, known by this old key, were trained with an epsilon of 0.
+            weights[name] = tensors[name] - _BATCH_NORM_EPSILON
+
+    try:  # torchvision renames the old keys as it loads
+        missing = model.load_state_dict(weights, strict=False).missing_keys
+    except RuntimeError as error:
+        missing = [line.split()[3].rstrip(":") for line in str(error).splitlines()[1:]]
+    if missing := [name for name in missing if "num_batches_tracked" not in name]:
+        raise UserError(
+            f"task.model.weights: {source} does not fit the model ({first_few(missing, 2)}). "
+            f"torchvision's weights need the sizes of experiment=finetune_{head}."
+        )
+    kept = max(0, len(rows) - 1)
+    log.info("Heads: %d classes keep COCO's weights, %d are new.", kept, len(classes.ids) - kept)

@@ -1,0 +1,85 @@
+"""Labelled pictures, in the one form that every layout is read into."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol, Self
+
+import numpy as np
+import torch
+from pycocotools import mask as coco_mask
+from torch import Tensor
+
+Head = Literal["mask", "keypoint"]
+Rle = dict[str, Any]  # COCO's compressed run lengths: `size` and `counts`
+
+
+@dataclasses.dataclass(frozen=True)
+class Classes:
+    """Label n, from 1 up, is the user's category `ids[n − 1]`. Label 0 is the background."""
+
+    ids: list[int | str]
+    names: list[str]
+    keypoints: list[str] = dataclasses.field(default_factory=list)
+    skeleton: list[list[int]] = dataclasses.field(default_factory=list)  # pairs, counted from 0
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Instance:
+    """In the pixels of the picture's file, where pixel (0, 0) spans 0 to 1."""
+
+    label: int
+    box: tuple[float, float, float, float]  # x, y, width, height
+    area: float
+    is_crowd: bool = False
+    outline: list[list[float]] | Rle | None = None  # polygons or run lengths
+    keypoints: Sequence[float] = ()  # x, y and visibility of each
+
+    @classmethod
+    def from_mask(cls, label: int, mask: np.ndarray, keypoints: Sequence[float] = ()) -> Self:
+        rle = encode_mask(mask)
+        box = tuple(coco_mask.toBbox(rle).tolist())
+        return cls(label, box, float(coco_mask.area(rle)), outline=rle, keypoints=keypoints)
+
+    @property
+    def labelled_keypoints(self) -> int:
+        return sum(visibility > 0 for visibility in self.keypoints[2::3])
+
+    def rle(self, size: tuple[int, ...]) -> Rle:
+        if isinstance(self.outline, dict):
+            return self.outline
+        return coco_mask.merge(coco_mask.frPyObjects(self.outline, *size))
+
+
+@dataclasses.dataclass(frozen=True)
+class Scene:
+    image: Tensor  # uint8 (3, H, W)
+    instances: Sequence[Instance]
+
+
+class Scenes(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Scene: ...
+
+    def aspect_ratios(self) -> list[float]:
+        """Width over height of each picture, without decoding any."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    classes: Classes
+    train: Scenes
+    validation: Scenes
+
+
+def encode_mask(mask: np.ndarray) -> Rle:
+    rle = coco_mask.encode(np.asfortranarray(mask, dtype=np.uint8))
+    return {"size": list(map(int, rle["size"])), "counts": rle["counts"].decode("ascii")}
+
+
+def decode_mask(rle: Rle) -> Tensor:
+    """Return uint8 (H, W) of zeros and ones."""
+    with warnings.catch_warnings():
+        # pycocotools 2.0.11 converts its array in a way that NumPy 2 remarks on at every call.
+        warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning)
+        return torch.from_numpy(np.ascontiguousarray(coco_mask.decode(rle)))

@@ -1,0 +1,75 @@
+"""What keypoint names tell: which swap in a mirror, and how exactly each can be placed."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+
+from amp_zoo.errors import UserError, first_few
+
+log = logging.getLogger(__name__)
+
+# COCO's spread of human labellers, relative to the object's size.
+_PERSON_SIGMAS = {"nose": 0.026} | {
+    f"{side}_{joint}": sigma
+    for joint, sigma in {
+        "eye": 0.025,
+        "ear": 0.035,
+        "shoulder": 0.079,
+        "elbow": 0.072,
+        "wrist": 0.062,
+        "hip": 0.107,
+        "knee": 0.087,
+        "ankle": 0.089,
+    }.items()
+    for side in ("left", "right")
+}
+_UNIFORM_SIGMA = 0.05
+_OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
+# The words, or a letter that starts or ends a word: l_eye, lknee, eye.l, forelegL1.
+_SIDE = re.compile(r"(?i:left|right)|[LR]|(?<![a-zA-Z])[lr]|[lr](?![a-zA-Z])")
+
+
+def mirror_order(names: Sequence[str]) -> list[int] | None:
+    """For each keypoint, the one that it becomes in a mirror. None if a side has no partner."""
+    lowered = [name.lower() for name in names]
+    order = [
+        next((lowered.index(twin) for twin in _twins(name) if twin in lowered), index)
+        for index, name in enumerate(names)
+    ]
+    unpaired = [
+        name
+        for index, name in enumerate(lowered)
+        if order[order[index]] != index or (order[index] == index and re.search("left|right", name))
+    ]
+    if unpaired:
+        log.warning("Pictures are not flipped: no mirror partner for %s.", first_few(unpaired))
+        return None
+    pairs = [f"{names[a]}/{names[b]}" for a, b in enumerate(order) if a < b]
+    if pairs:
+        log.info("A flip swaps %s.", first_few(pairs, 3))
+    else:
+        log.warning(
+            "No keypoint names a side, so a flip swaps none. If some should: data.flip=false."
+        )
+    return order
+
+
+def _twins(name: str) -> Iterator[str]:
+    for side in _SIDE.finditer(name):
+        yield (name[: side.start()] + _OTHER_SIDE[side[0].lower()] + name[side.end() :]).lower()
+
+
+def oks_sigmas(names: Sequence[str], configured: Sequence[float] | None) -> list[float]:
+    if configured is not None:
+        if len(configured) != len(names):
+            raise UserError(
+                f"data.kpt_oks_sigmas has {len(configured)} values for {len(names)} keypoints."
+            )
+        return list(configured)
+    if all(name in _PERSON_SIGMAS for name in names):
+        return [_PERSON_SIGMAS[name] for name in names]
+    log.warning(
+        "These keypoints have no standard sigmas, so AP uses %g for each. Set data.kpt_oks_sigmas.",
+        _UNIFORM_SIGMA,
+    )
+    return [_UNIFORM_SIGMA] * len(names)

@@ -1,0 +1,158 @@
+"""Detect objects, each with its mask or its keypoints."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from amp_zoo.data.files import output_names
+from amp_zoo.data.images import (
+    find_images,
+    read_image,
+    resize,
+    shrink,
+    to_uint8,
+    write_output,
+    write_png,
+)
+from amp_zoo.engine.optim import build_optimizer, schedule_factor
+from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
+from amp_zoo.networks.imagenet import freeze_statistics
+from amp_zoo.tasks.rcnn import datasets, pretrained
+from amp_zoo.tasks.rcnn.config import RcnnConfig
+from amp_zoo.tasks.rcnn.layouts import annotated_ids
+from amp_zoo.tasks.rcnn.metrics import Scored, average_precisions
+from amp_zoo.tasks.rcnn.model import build_model, freeze_lower_stages
+from amp_zoo.tasks.rcnn.pictures import overlay, truth_as_results
+from amp_zoo.tasks.rcnn.results import to_results
+from amp_zoo.tasks.rcnn.scenes import Classes, Head, Split
+from amp_zoo.tasks.rcnn.skeleton import oks_sigmas
+
+Batch = Mapping[str, list[Any]]
+Outputs = list[dict[str, Tensor]]
+
+
+class Rcnn(Task):
+    head: ClassVar[Head]
+    higher_is_better = True
+    network_inputs = ("image",)
+    collate = staticmethod(datasets.collate)
+    # Random weights need every layer trained and live BatchNorm. A resumed run must know which.
+    backbone_is_trained: Tensor
+
+    def __init__(self, config: RcnnConfig, classes: Classes | None = None) -> None:
+        super().__init__()
+        self.config, self._trained_classes = config, classes
+        self.classes = classes or self.data.classes
+        self.sigmas = oks_sigmas(self.classes.keypoints, config.data.kpt_oks_sigmas)
+        self.model = build_model(config.model, self.head, self.classes)
+        self.register_buffer("backbone_is_trained", torch.tensor(False))
+        self.primary_metric = f"{self.head}_ap"
+        self.keep_fp32 = config.keep_fp32
+
+    @functools.cached_property
+    def data(self) -> Split:
+        return datasets.find_split(self.config.data, self.head, self._trained_classes)
+
+    def facts(self) -> dict[str, Any]:
+        sigmas = {"kpt_oks_sigmas": self.sigmas} if self.sigmas else {}
+        return {"classes": dataclasses.asdict(self.classes), **sigmas}
+
+    @classmethod
+    def restore(cls, config: RcnnConfig, facts: Mapping[str, Any]) -> Self:
+        return cls(config, Classes(**facts["classes"]))
+
+    def load_pretrained(self) -> Mapping[str, str]:
+        sources, is_trained = pretrained.load_pretrained(
+            self.model, self.config.model, self.head, self.classes
+        )
+        self.backbone_is_trained.fill_(is_trained)
+        return sources
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.backbone_is_trained:
+            freeze_statistics(self.model.backbone.body)
+        return self
+
+    def train_data(self, stage: str) -> Samples:
+        return self._train_samples
+
+    @functools.cached_property
+    def _train_samples(self) -> Samples:
+        return datasets.TrainSamples(self.data, self.head, self.config.data)
+
+    def validation_data(self) -> Samples:
+        return datasets.ValidationSamples(self.data.validation, self.config.data)
+
+    def optimizers(self, stage: str) -> Mapping[str, Optimizer]:
+        if self.backbone_is_trained:
+            freeze_lower_stages(self.model.backbone.body, self.config.model.trainable_stages)
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        return {"model": build_optimizer(trained, self.config.optimizer)}
+
+    def learning_rate_factor(self, progress: Progress) -> float:
+        return schedule_factor(self.config.schedule, progress)
+
+    def losses(self, batch: Batch, progress: Progress) -> Losses:
+        losses = self.model(batch["image"], batch["target"])
+        return {name.removeprefix("loss_"): loss for name, loss in losses.items()}
+
+    def forward(self, batch: Batch) -> Outputs:
+        return self.model(batch["image"])
+
+    def measure(self, batch: Batch, outputs: Outputs) -> Scored:
+        truth = batch["truth"][0]
+        return truth, to_results(outputs[0], batch["image"][0].shape[1:], truth.size)
+
+    def summarize(self, measurements: Sequence[Scored]) -> dict[str, float]:
+        return average_precisions(measurements, self.head, len(self.classes.ids), self.sigmas)
+
+    def pictures(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
+        truth, results = self.measure(batch, outputs)
+        image = resize(to_uint8(batch["image"][0]), truth.size)
+        sides = self._overlay(image, results), overlay(image, truth_as_results(truth), self.classes)
+        return {"found_and_true": shrink(torch.cat(sides, dim=2), 1600)}
+
+    def predict(self, source: Path, folder: Path, infer: Infer) -> int:
+        data, everything = self.config.data, []
+        names = output_names(find_images(source, "input"), source)
+        ids = _ids_from_names(names) | annotated_ids(data, self.head, list(names))
+        for file, name in names.items():
+            image = read_image(file)
+            seen = datasets.network_image(image, data.test_short_side, data.max_side)
+            results = to_results(infer({"image": [seen]})[0], seen.shape[1:], image.shape[1:])
+            write_png(folder / f"{name}.png", self._overlay(image, results))
+            origin = {"image_id": ids[file], "file_name": f"{name.as_posix()}{file.suffix}"}
+            everything += [
+                origin | result | {"category_id": self.classes.ids[result["category_id"] - 1]}
+                for result in results
+            ]
+        write_output(folder / "results.json", json.dumps(everything, allow_nan=False).encode())
+        return len(names)
+
+    def _overlay(self, image: Tensor, results: list[dict[str, Any]]) -> Tensor:
+        sure = [result for result in results if result["score"] >= self.config.overlay_score]
+        return overlay(image, sure, self.classes)
+
+
+class MaskRcnn(Rcnn):
+    head = "mask"
+
+
+class KeypointRcnn(Rcnn):
+    head = "keypoint"
+
+
+def _ids_from_names(names: Mapping[Path, Path]) -> dict[Path, int | str]:
+    """COCO's files are named by their ids. Any other file is known by its name."""
+    numbers = {file: int(str(name)) for file, name in names.items() if str(name).isdecimal()}
+    if len(set(numbers.values())) == len(names):
+        return dict(numbers)
+    return {file: name.as_posix() for file, name in names.items()}

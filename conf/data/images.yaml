@@ -1,0 +1,5 @@
+# perceptual: a folder of pictures.
+defaults:
+  - common@_here_: pictures
+
+name: images

@@ -1,0 +1,20 @@
+# @package _global_
+# mask_rcnn: pedestrians, in ten minutes on 2 cores.
+defaults:
+  - override /task: mask_rcnn
+  - override /data: penn_fudan
+
+task:
+  model:
+    anchor_ratios: [1.0, 2.0, 3.0]
+  optimizer: {lr: 5.0e-4}
+
+data:
+  short_sides: [160, 176, 192, 208, 224]
+  test_short_side: 192
+  max_side: 352
+
+trainer:
+  steps: 1500
+  checkpoint_every: 500
+  eval_every: 500

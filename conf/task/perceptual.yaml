@@ -1,0 +1,39 @@
+# @package _global_
+# A U-Net that reconstructs or restores pictures, trained with a VGG feature loss.
+defaults:
+  - override /data: photos
+
+task:
+  name: perceptual
+  _target_: amp_zoo.tasks.perceptual.task.Perceptual
+  _schema_: amp_zoo.tasks.perceptual.config.PerceptualConfig
+
+  keep_fp32:
+    - model.net.segmentation_head  # near white, bf16 has fewer levels than an 8-bit picture
+
+  model:
+    architecture: unet  # unet, unetplusplus, manet, linknet, fpn or deeplabv3plus
+    encoder: resnet18   # any of segmentation-models-pytorch's, or tu-<a timm model>
+    decoder: [32, 32, 32, 32, 16]  # widths, for the first three architectures
+    weights: auto       # of the encoder: auto, pretrained, random or a file
+
+  loss:
+    network: vgg16  # vgg16, vgg19, resnet18, resnet34 or resnet50; always frozen
+    weights: auto   # auto, pretrained, random or a file
+    layers: null    # like [relu1_2, relu3_3] or [relu, layer2]; null is the usual four
+    resize: null    # the side at which the network sees both pictures; null leaves them
+    distance: l1    # l1 or smooth_l1, for all three terms
+    feature_weight: 1.0
+    style_weight: 0.0  # of the features' Gram matrices
+    style_keep_fp32:   # joins the fp32 set when the style term is on
+      - loss.gram      # its sums over all pixels pass 65504
+    pixel_weight: 5.0
+
+  optimizer: {name: adam, lr: 2.0e-3, weight_decay: 0.0, momentum: 0.9}
+  schedule: {name: cosine, warmup_steps: 20, decay_from: 0.0, final_factor: 0.01, milestones: []}
+
+trainer:
+  steps: 700
+  batch_size: 4
+  checkpoint_every: 250
+  eval_every: 250

@@ -1,0 +1,149 @@
+import colorsys
+from pathlib import Path
+
+import pytest
+import segmentation_models_pytorch as smp
+import timm
+import torch
+import torchvision
+from scipy.ndimage import gaussian_filter
+from skimage.metrics import peak_signal_noise_ratio
+
+import amp_zoo
+from amp_zoo.data.images import read_image, write_png
+from amp_zoo.tasks.perceptual.datasets import degrade, load_data
+from amp_zoo.tasks.perceptual.metrics import score_picture
+from tests.helpers import assert_identical, build_task, job, read_board, refusal, run
+
+BRIEF = [
+    *("task=perceptual", "trainer.steps=2", "trainer.batch_size=2", "precision.initial_scale=64"),
+    *("data.val_samples=1", "data.max_side=64", "task.loss.layers=[relu1_2,relu2_2]"),
+]
+
+
+def data_config(*overrides):
+    return job("task=perceptual", *overrides).task_config.data
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("precision", ["fp32", "amp", "amp_bf16", "amp_naive", "half"])
+def test_each_precision_steps_offline(precision, device, capsys):
+    options = [f"precision={precision}", f"device={device}", "task.loss.style_weight=1"]
+    summary = run(*BRIEF, *options, "data.crop=[32,32]", "trainer.steps=1")
+    assert summary["skipped_steps"] == 0
+    assert summary["metrics"]["psnr"] != summary["initial_metrics"]["psnr"]
+    assert all(source.startswith("random") for source in summary["pretrained"].values())
+    warnings = capsys.readouterr().err
+    assert "USING RANDOM WEIGHTS" in warnings and "protected nothing" not in warnings
+    tags = read_board(summary["folder"]).Tags()
+    assert {"loss/feature", "loss/style", "loss/pixel"} < set(tags["scalars"])
+    assert "input_output_target/sample_0" in tags["images"]
+
+
+def test_the_default_network_is_the_stated_unet_with_an_fp32_output():
+    task = build_task("task=perceptual").eval()
+    stock = smp.Unet(
+        "resnet18", encoder_weights=None, decoder_channels=(32, 32, 32, 32, 16), classes=3
+    )
+    stock.load_state_dict(task.model.net.state_dict())
+    picture = torch.rand(1, 3, 32, 64)
+    expected = stock.eval()(task.model.normalise(picture)).sigmoid()
+    torch.testing.assert_close(task({"input": picture}), expected)
+    with amp_zoo.autocast(task, torch.bfloat16, task.keep_fp32):
+        assert task.model.net.encoder(picture)[-1].dtype == torch.bfloat16
+        assert task({"input": picture}).dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    "architecture", ["unetplusplus", "manet", "linknet", "fpn", "deeplabv3plus"]
+)
+def test_other_architectures_keep_any_size(architecture):
+    task = build_task("task=perceptual", f"task.model.architecture={architecture}").eval()
+    assert task({"input": torch.rand(1, 3, 37, 5)}).shape == (1, 3, 37, 5)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "stock"),
+    [
+        ("resnet18", torchvision.models.resnet18),
+        ("tu-resnet18", lambda: timm.create_model("resnet18")),
+    ],
+)
+def test_encoder_weights_load_from_a_file(encoder, stock):
+    tensors = stock().state_dict()
+    torch.save(tensors, "encoder.pth")
+    task = build_task(
+        "task=perceptual", f"task.model.encoder={encoder}", "task.model.weights=encoder.pth"
+    )
+    task.load_pretrained()
+    assert torch.equal(next(task.model.net.encoder.parameters()), tensors["conv1.weight"])
+
+
+def test_a_wrong_encoder_gets_the_nearest(capsys):
+    assert "mean 'resnet18'" in refusal(capsys, "task=perceptual", "task.model.encoder=resnet-18")
+
+
+def test_degradations():
+    picture = 0.25 + torch.rand(3, 64, 64) / 2
+    assert_identical(degrade(picture, data_config()), picture)
+    noise = degrade(picture, data_config("data.noise=0.05")) - picture
+    assert noise.std().item() == pytest.approx(0.05, rel=0.05)
+    blurred = gaussian_filter(picture.numpy(), (0, 2, 2), mode="mirror", truncate=3)
+    torch.testing.assert_close(degrade(picture, data_config("data.blur=2")), torch.tensor(blurred))
+    stripes = (torch.arange(64.0) % 2).expand(3, 64, 64)
+    assert (degrade(stripes, data_config("data.downscale=4")) - 0.5).abs().max() < 0.05
+
+
+def test_paired_folders_stay_aligned_and_the_split_is_disjoint(capsys):
+    for number in range(10):
+        clean = torch.randint(200, (3, 80, 90), dtype=torch.uint8)
+        write_png(Path(f"pairs/target/a/{number}.png"), clean)
+        write_png(Path(f"pairs/input/a/{number}.PNG"), clean + 51)
+    data = load_data(data_config("data=paired", "data.root=pairs", "data.zoom=[0.8,1.5]"))
+    for sample in (data.train[0], data.train[8], data.validation[0]):
+        torch.testing.assert_close(sample["input"], sample["target"] + 0.2)
+    files = [clip.path for part in (data.train, data.validation) for clip in part.clips]
+    assert (len(data.validation), len(files), len(set(files))) == (1, 10, 10)
+    summary = run(*BRIEF, "data=paired", "data.root=pairs")
+    assert summary["metrics"]["input_psnr"] == pytest.approx(13.98, abs=0.05)
+
+    Path("pairs/target/a/3.png").unlink()
+    assert "3.PNG" in refusal(capsys, *BRIEF, "data=paired", "data.root=pairs")
+
+
+def test_metrics_equal_a_librarys():
+    target = torch.rand(3, 16, 16)
+    vivid = (target.mean(0) + 1.5 * (target - target.mean(0))).clamp(0, 1)
+
+    def saturation(picture):
+        return sum(colorsys.rgb_to_hsv(*rgb)[1] for rgb in picture.flatten(1).T.tolist()) / 256
+
+    scores = score_picture(vivid, target)
+    assert scores["psnr"] == pytest.approx(peak_signal_noise_ratio(target.numpy(), vivid.numpy()))
+    assert scores["saturation_shift"] == pytest.approx(
+        saturation(vivid) - saturation(target), abs=1e-5
+    )
+    assert scores["saturation_shift"] > 0.1
+    tinted = target + torch.tensor([0.06, -0.03, 0.0]).view(3, 1, 1)
+    assert score_picture(tinted, target)["colour_shift"] == pytest.approx(0.03, abs=1e-6)
+    assert score_picture(target, target) == pytest.approx(
+        {"psnr": 100, "ssim": 1, "colour_shift": 0, "saturation_shift": 0}
+    )
+
+
+def test_a_users_pictures_train_evaluate_and_are_predicted_at_their_own_size():
+    sizes = {"a": (1, 1), "b/c d": (33, 70), "e": (100, 31)}
+    for name, size in sizes.items():
+        write_png(Path(f"mine/{name}.png"), torch.rand(3, *size))
+    trained = run(*BRIEF, "data=images", "data.root=mine", "data.noise=0.1", "data.blur=1")
+    checkpoint = f"checkpoint={trained['folder']}"
+    assert run("mode=evaluate", checkpoint)["metrics"] == trained["metrics"]
+    Path("mine").rename("moved")
+    folder = run("mode=predict", checkpoint, "input=moved")["folder"] / "predictions"
+    assert {name: read_image(folder / f"{name}.png").shape[1:] for name in sizes} == sizes
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("precision", ["fp32", "amp"])
+def test_the_default_run_reconstructs_held_out_photos(precision):
+    assert run("task=perceptual", f"precision={precision}")["metrics"]["psnr"] >= 26
