@@ -86,6 +86,8 @@ class Video:
         return timestamps
 
     def _decode_from(self, stream: Any, timestamp: int) -> Iterator[Any]:
+        # The first packet names the encoder. Without it, video from older x264 decodes to noise.
+        next(self._decode(stream), None)
         # Some containers land after the wanted time. Then try from further back.
         second = max(1, round(1 / stream.time_base))
         for seconds_back in (0, 1, 16, 256):

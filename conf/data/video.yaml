@@ -5,3 +5,4 @@ defaults:
 name: video
 val_samples: 16
 max_side: 640
+moving_crops: 0.75  # under a fixed camera, most random crops would hold no motion

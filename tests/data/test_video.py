@@ -44,6 +44,13 @@ def test_any_frame_equals_that_of_decoding_from_the_start(name, codec, times, tm
         assert_identical(clip.read(start, 2), expected[start : start + 2])
 
 
+def test_seeking_in_a_real_video_from_an_old_encoder(real_data):
+    path = real_data / "flow/video/m3v1mp4.mp4"
+    expected, video = decode_all(path), Video(path)
+    for number in (0, 200, 251, 365):
+        assert_identical(next(video.frames(number)), expected[number])
+
+
 def test_a_phone_video_is_turned_upright(tmp_path):
     path = write_video(tmp_path / "phone.mp4", moving_frames(3))
     stored, content = decode_all(path), path.read_bytes()

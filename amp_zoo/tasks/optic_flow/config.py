@@ -99,6 +99,7 @@ class DataConfig(Settings):
     max_side: PositiveInt | None
     crop: tuple[PositiveInt, PositiveInt]
     zoom: tuple[PositiveFloat, PositiveFloat]
+    moving_crops: Share
     colour_jitter: float = Field(ge=0, lt=1)
     max_motion: PositiveFloat
     cache_megabytes: NonNegativeInt

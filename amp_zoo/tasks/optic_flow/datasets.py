@@ -146,7 +146,9 @@ class TrainWindows:
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         which, start = self.starts[index]
         frames = self.cache.read(self.clips[which], start, self.frame_count)
-        frames = random_crop(frames, self.config.crop, self.config.zoom)
+        seeks_motion = self.config.moving_crops and draws.chance(self.config.moving_crops)
+        interest = _change(frames) if seeks_motion else None
+        frames = random_crop(frames, self.config.crop, self.config.zoom, interest)
         flipped = [dim for dim in (0, 3) if draws.chance(0.5)]
         return _training_sample(frames.flip(flipped), self.config.colour_jitter)
 
@@ -178,6 +180,12 @@ class ValidationWindows:
         if flow.isnan().all():
             raise UserError(f"{span.truths[number]} has no pixel with known flow.")
         return sample | {"flow": flow}
+
+
+def _change(frames: Tensor) -> Tensor:
+    """A coarse map of how much the frames differ, squared so that sensor noise counts for little."""
+    first, last = to_float(frames[[0, -1], :, ::4, ::4])
+    return (last - first).square().sum(0) + 1e-9
 
 
 def _training_sample(frames: Tensor, jitter: float) -> dict[str, Tensor]:

@@ -125,3 +125,17 @@ def test_flow_colours_are_white_at_rest_red_to_the_right_and_black_where_unknown
     flow = torch.tensor([[[0.0, 2, 4, 9, torch.nan]], [[0.0, 0, 0, 0, 0]]])
     expected = torch.tensor([[1, 1, 1], [1, 0.5, 0.5], [1, 0, 0], [1, 0, 0], [0, 0, 0]])
     torch.testing.assert_close(flow_colours(flow, 4)[:, 0].T, expected, atol=0.01, rtol=0)
+
+
+def test_moving_crops_find_the_motion_under_a_fixed_camera(tmp_path):
+    frames = torch.zeros(2, 3, 480, 640, dtype=torch.uint8)
+    frames[1, :, 400:408, 16:24] = 255
+    for number, frame in enumerate(frames):
+        write_png(tmp_path / f"clip/{number}.png", frame)
+
+    def hits(share):
+        samples = data("data=video", "data.root=clip", f"data.moving_crops={share}").train
+        return sum(bool(samples[0]["frames"].any()) for _ in range(20))
+
+    assert hits(0) <= 2
+    assert hits(1) == 20
