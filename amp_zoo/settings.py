@@ -26,7 +26,7 @@ def _weights_source(value: str) -> str:
     return value if value in WEIGHTS_WORDS else str(absolute(value))
 
 
-def _as_list(value: object) -> object:
+def as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
@@ -35,7 +35,7 @@ WEIGHTS_WORDS = ("auto", "pretrained", "random")
 # Stored absolute, so that a run resumes from any working directory.
 AbsolutePath = Annotated[Path, AfterValidator(absolute)]
 Weights = Annotated[str, AfterValidator(_weights_source)]
-ModulePatterns = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+ModulePatterns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 S = TypeVar("S", bound=Settings)

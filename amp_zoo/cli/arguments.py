@@ -14,7 +14,9 @@ from hydra.errors import HydraException
 from amp_zoo.errors import UserError
 from amp_zoo.settings import absolute
 
-_PATH_KEY = re.compile(r"output_dir|resume|checkpoint|input|.*[._](root|annotations|weights)")
+_PATH_KEY = re.compile(
+    r"output_dir|resume|checkpoint|input|.*[._](root|annotations|weights)|data\.(source|target|validation)"
+)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -25,6 +25,9 @@ def print_closing(summary: Mapping[str, Any], folder: RunFolder) -> None:
         with console.capture() as table:
             console.print(_table(summary))
         lines.append(table.get())
+    if len(summary["stages"]) > 1 and (metric := summary["primary_metric"]):
+        scores = [f"{x['name']} {_number(x['metrics'].get(metric))}" for x in summary["stages"]]
+        lines.append(f"{metric} after each stage: {', '.join(scores)}")
     lines.append(f"Results: {_short(results)}")
     if commands := _next_commands(summary, folder):
         lines.append("\n  ".join(["Next:", *commands]))
@@ -40,12 +43,16 @@ def _table(summary: Mapping[str, Any]) -> Table:
     for name in summary["metrics"]:
         values = [column.get(name) for column in columns.values()]
         style = "bold" if name == summary["primary_metric"] else None
-        table.add_row(name, *("n/a" if x is None else f"{x:.4g}" for x in values), style=style)
+        table.add_row(name, *map(_number, values), style=style)
     if summary["mode"] == "train":
         pace = f", {summary['step_seconds'] * 1000:.0f} ms each" if summary["step_seconds"] else ""
         table.caption = f"{summary['steps']} steps{pace}, {summary['skipped_steps']} skipped"
         table.min_width = len(table.caption)
     return table
+
+
+def _number(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.4g}"
 
 
 def _next_commands(summary: Mapping[str, Any], folder: RunFolder) -> list[str]:

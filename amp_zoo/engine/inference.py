@@ -28,13 +28,12 @@ class Inference:
     policy: Policy
     check_for_stop: Callable[[], None]
 
-    def __call__(self, batch: Any) -> Any:
-        """Return the task's outputs for a batch, in fp32 on the CPU."""
+    def __call__(self, batch: Any, function: Callable[[Any], Any] | None = None, /) -> Any:
         self.check_for_stop()
         if self.task.training:
             self.task.eval()
         with torch.no_grad(), self.policy.autocast():
-            outputs = self.task(self.policy.place(batch, self.task.network_inputs))
+            outputs = (function or self.task)(self.policy.place(batch, self.task.network_inputs))
         return map_tensors(Tensor.cpu, upcast(outputs))
 
     @torch.no_grad()

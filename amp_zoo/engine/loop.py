@@ -7,11 +7,12 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from amp_zoo.engine import failure, restore
 from amp_zoo.engine.batches import Batch, Batches
@@ -58,8 +59,9 @@ class Loop:
             enabled=self.policy.precision.scales_loss,
         )
         self.validation = self.task.validation_data()
-        first_stage = state.stage if state.stage in self.plan else next(iter(self.plan))
-        self._prepare_stage(first_stage)
+        self.total_steps = max(steps.stop for steps in self.plan.values())
+        self.optimizers: Mapping[str, Optimizer] = {}
+        self._prepare_stage(state.stage if state.stage in self.plan else next(iter(self.plan)))
         self._resumed = resumed is not None
         self._step_seconds: deque[float] = deque(maxlen=1000)
         self._state_is_whole = True  # false while the task may be half-way through a change
@@ -74,13 +76,13 @@ class Loop:
         if self._resumed and state.best is None and (best := self.folder.best_checkpoint).exists():
             best.replace(best.with_stem(f"best-before-step-{state.steps}"))
         self.board = Board(self.folder.path, state.steps if self._resumed else None)
-        self.display = ProgressDisplay(state.steps, self.options.steps)
+        self.display = ProgressDisplay(state.steps, self.total_steps)
         with contextlib.closing(self.board), self.display:
             try:
                 self._evaluate_if_due()
-                for stage, steps in self.plan.items():
-                    if state.steps < steps.stop:
-                        self._run_stage(stage, steps)
+                stages = list(self.plan)
+                for stage in stages[stages.index(state.stage) if state.stage else 0 :]:
+                    self._run_stage(stage, is_last=stage == stages[-1])
                 state.failure = failure.check_last_weights(self.task, state.steps)
                 status = "failed" if state.failure else status
             except Interrupted:
@@ -94,14 +96,25 @@ class Loop:
                 )
             if self._state_is_whole:
                 self._save(self.folder.last_checkpoint)
-        if status == "finished" and state.skipped_steps == state.steps:
+        if status == "finished" and state.skipped_steps == state.steps > 0:
             log.warning("Every step was skipped. Train longer, or lower precision.initial_scale.")
         return status
 
-    def _run_stage(self, stage: str, steps: range) -> None:
-        state, options = self.state, self.options
+    def _run_stage(self, stage: str, is_last: bool) -> None:
+        state, steps = self.state, self.plan[stage]
         if state.stage != stage:
             self._begin_stage(stage)
+        if state.steps < steps.stop:
+            self._take_steps(stage, steps)
+        self._evaluate()
+        state.stage_metrics[stage] = state.metrics
+        if not is_last:
+            self._save(self.folder.last_checkpoint)  # beginning a stage cannot be saved half-way
+            if steps:
+                self._save(self.folder.stage_checkpoint(stage), with_optimizers=False)
+
+    def _take_steps(self, stage: str, steps: range) -> None:
+        state, options = self.state, self.options
         self.task.train()
         first_step, per_step = state.steps, options.accumulate
         numbers = range((first_step - steps.start) * per_step, len(steps) * per_step)
@@ -112,7 +125,7 @@ class Loop:
                 progress = Progress(number, stage, number - steps.start, len(steps))
                 with self._measuring_memory() if number == first_step else contextlib.nullcontext():
                     self._take_step(loader, progress)
-                if number == first_step and steps.stop == options.steps:
+                if number == first_step and steps.stop == self.total_steps:
                     self.policy.warn_of_idle_patterns()
                 self._evaluate_if_due()
                 if _is_multiple(state.steps, options.checkpoint_every):
@@ -169,44 +182,49 @@ class Loop:
             self.board.add_step(done, result, rates, skipped, self._step_seconds[-1])
 
     def _evaluate_if_due(self) -> None:
+        steps = self.state.steps
+        if self.state.stage is None or (steps and _is_multiple(steps, self.options.eval_every)):
+            self._evaluate()
+
+    def _evaluate(self) -> None:
         state, metric = self.state, self.task.primary_metric
-        ended = next((name for name, steps in self.plan.items() if steps.stop == state.steps), None)
-        is_due = state.steps == 0 or ended or _is_multiple(state.steps, self.options.eval_every)
-        if not is_due or state.metrics_step == state.steps:
+        if state.metrics_step == state.steps:
             return
         evaluation = self.infer.evaluate(self.validation, self.options.workers)
         self.board.add_evaluation(state.steps, evaluation)
         state.metrics, state.metrics_step = evaluation.metrics, state.steps
-        if state.steps == 0:
+        if state.stage is None:
             state.initial_metrics = evaluation.metrics
-        if ended:
-            state.stage_metrics[ended] = evaluation.metrics
         if metric is None or not evaluation.metrics:
             return
         value, sign = evaluation.metrics[metric], 1 if self.task.higher_is_better else -1
         log.info("After %d steps: %s %.4g", state.steps, metric, value)
         if math.isfinite(value) and (not state.best or sign * value > sign * state.best["value"]):
             state.best = {"step": state.steps, "value": value}
-            self._save(self.folder.best_checkpoint)
+            self._save(self.folder.best_checkpoint, with_optimizers=False)
 
     def _prepare_stage(self, stage: str) -> None:
+        if not self.plan[stage]:
+            self.optimizers = {}
+            return
         samples, seed = self.task.train_data(stage), self.config.seed
         if len(samples) == 0:
             raise UserError("The training data holds no samples.")
         size, clip_norm = self.options.batch_size, self.options.clip_norm
         self.batches = Batches(samples, self.task.collate, size, key=(seed, stage), shuffle=True)
-        optimizers = self.task.optimizers(stage)
-        self.step = Step(self.task, self.policy, optimizers, self.scaler, seed, clip_norm)
+        self.optimizers = self.task.optimizers(stage)
+        self.step = Step(self.task, self.policy, self.optimizers, self.scaler, seed, clip_norm)
 
     def _begin_stage(self, stage: str) -> None:
         if len(self.plan) > 1:
             log.info("Stage %s: %d steps.", stage, len(self.plan[stage]))
-            self._save(self.folder.last_checkpoint)  # what follows cannot be saved half-way
-        self._state_is_whole = False
-        seed_generators(self.config.seed, "begin", stage, device=self.policy.device)
-        self.task.begin_stage(stage, self.infer)
-        self._prepare_stage(stage)
-        self.state.stage, self._state_is_whole = stage, True
+        with self._changing_state():
+            seed_generators(self.config.seed, "begin", stage, device=self.policy.device)
+            self.task.begin_stage(stage, self.infer)
+            self._prepare_stage(stage)
+            self.state.stage = stage
+            if not self.plan[stage]:  # the state has changed, though the step number has not
+                self.state.metrics_step = None
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         state = self.state
@@ -217,7 +235,7 @@ class Loop:
                     f"The checkpoint is at step {state.steps}, in stage {state.stage}, which the "
                     "changed trainer.steps or stage shares put elsewhere."
                 )
-            restore.restore_optimizers(self.step.optimizers, self.config, checkpoint)
+            restore.restore_optimizers(self.optimizers, self.config, checkpoint)
         if state.failure and "loss_terms" in state.failure:
             log.info("The run had stalled, so the search for a loss scale starts afresh.")
             state.skips_in_a_row = 0
@@ -226,7 +244,7 @@ class Loop:
             self.scaler.load_state_dict(checkpoint.scaler | interval)
         state.failure = None
 
-    def _save(self, path: Path) -> None:
+    def _save(self, path: Path, with_optimizers: bool = True) -> None:
         if self._step_seconds:
             self.state.step_seconds = statistics.median(self._step_seconds)
         self.board.flush()
@@ -234,7 +252,7 @@ class Loop:
             config=self.config.to_dict(),
             facts=self.task.facts(),
             model=self.task.state_dict(),
-            optimizers=restore.optimizer_states(self.step.optimizers),
+            optimizers=restore.optimizer_states(self.optimizers if with_optimizers else {}),
             scaler=self.scaler.state_dict(),
             state=self.state,
         ).save(path)

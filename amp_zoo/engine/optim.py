@@ -1,4 +1,4 @@
-"""Optimisers and learning-rate schedules from their config sections."""
+"""How weights move: optimisers, learning-rate schedules and moving averages."""
 
 import math
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ import torch
 
 from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
 from amp_zoo.engine.task import Progress
+from amp_zoo.precision.torch_private import copy_all, lerp_all
 
 _WARMUP_START = 1e-3
 _POLY_POWER = 0.9
@@ -41,3 +42,10 @@ def schedule_factor(config: ScheduleConfig, progress: Progress) -> float:
         case "steps":
             passed = sum(progress.fraction >= milestone for milestone in config.milestones)
             return warmup * _MILESTONE_FACTOR**passed
+
+
+def move_average(average: torch.nn.Module, model: torch.nn.Module, momentum: float) -> None:
+    """Move a copy's parameters toward the model's, and take over its buffers."""
+    lerp_all(list(average.parameters()), list(model.parameters()), 1 - momentum)
+    if buffers := list(model.buffers()):
+        copy_all(list(average.buffers()), buffers)

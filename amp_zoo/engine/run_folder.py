@@ -32,6 +32,9 @@ class RunFolder:
         self.predictions = path / "predictions"
         self._lock_file = path / ".lock"
 
+    def stage_checkpoint(self, stage: str) -> Path:
+        return self.last_checkpoint.with_stem(f"after-{stage}")
+
     def read_config(self) -> dict[str, Any]:
         try:
             content = yaml.safe_load(self.config_file.read_bytes())

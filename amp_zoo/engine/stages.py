@@ -7,13 +7,16 @@ from amp_zoo.errors import UserError
 
 
 def plan_stages(shares: Mapping[str, float], steps: int) -> dict[str, range]:
-    """Give each stage, in order, its share of `steps`, and at least one step."""
-    if steps < len(shares):
-        raise UserError(f"trainer.steps={steps} is too few for the {len(shares)} stages.")
+    """Give each stage, in order, its share of `steps`: at least one, unless its share is 0."""
+    waiting = sum(share > 0 for share in shares.values())
+    if steps < waiting:
+        raise UserError(f"trainer.steps={steps} is too few for {waiting} trained stages.")
     plan: dict[str, range] = {}
-    start, total = 0, sum(shares.values())
+    start = stop = 0
     for name, share_so_far in zip(shares, itertools.accumulate(shares.values()), strict=True):
-        later_stages = len(shares) - len(plan) - 1
-        stop = min(max(round(steps * share_so_far / total), start + 1), steps - later_stages)
+        if shares[name] > 0:
+            waiting -= 1
+            due = round(steps * share_so_far / sum(shares.values()))
+            stop = min(max(due, start + 1), steps - waiting)
         plan[name], start = range(start, stop), stop
     return plan

@@ -14,7 +14,14 @@ from torch.utils.data import default_collate
 from amp_zoo.errors import UserError
 
 Losses = Mapping[str, Tensor]
-Infer = Callable[[Any], Any]  # a batch on the CPU -> the task's forward(), in fp32 on the CPU
+
+
+class Infer(Protocol):
+    def __call__(self, batch: Any, function: Callable[[Any], Any] | None = None, /) -> Any:
+        """Apply the task's `forward`, or `function`, in the run's precision and without gradients.
+
+        The batch is on the CPU. So is the result, in fp32.
+        """
 
 
 class Samples(Protocol):
@@ -74,7 +81,10 @@ class Task(nn.Module):
     # Training
 
     def stages(self) -> Mapping[str, float]:
-        """The stages in order, each with its share of `trainer.steps`."""
+        """The stages in order, each with its share of `trainer.steps`.
+
+        A stage with a share of 0 takes no steps: it is only begun, and scored.
+        """
         return {"train": 1.0}
 
     def begin_stage(self, stage: str, infer: Infer) -> None:

@@ -128,11 +128,13 @@ class Policy:
             return batch
         if network_inputs is None:
             return _halved(batch)
-        return {**batch, **{key: _halved(batch[key]) for key in network_inputs}}
+        return {**batch, **{key: _halved(batch[key]) for key in network_inputs if key in batch}}
 
     def warn_of_idle_patterns(self) -> None:
         for pattern in self._fp32_set.never_ran() if self._fp32_set else ():
-            log.warning(idle_warning(pattern))
+            # A task's own set also names modules that only some of its configs use.
+            level = logging.WARNING if pattern in self._extra_fp32 else logging.DEBUG
+            log.log(level, idle_warning(pattern))
 
 
 def _halved(value: Any) -> Any:

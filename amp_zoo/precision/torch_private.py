@@ -102,5 +102,9 @@ def view_base(tensor: Tensor) -> Tensor:
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copy many tensors of one dtype, in one kernel launch on a GPU."""
+    """Copy many tensors; on a GPU in one kernel launch, if they share a dtype."""
     torch._foreach_copy_(list(targets), list(sources))
+
+
+def lerp_all(targets: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
+    torch._foreach_lerp_(list(targets), list(ends), weight)

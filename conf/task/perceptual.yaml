@@ -10,6 +10,7 @@ task:
 
   keep_fp32:
     - model.net.segmentation_head  # near white, bf16 has fewer levels than an 8-bit picture
+    - loss.gram  # the style term's sums over all pixels pass 65504
 
   model:
     architecture: unet  # unet, unetplusplus, manet, linknet, fpn or deeplabv3plus
@@ -25,8 +26,6 @@ task:
     distance: l1    # l1 or smooth_l1, for all three terms
     feature_weight: 1.0
     style_weight: 0.0  # of the features' Gram matrices
-    style_keep_fp32:   # joins the fp32 set when the style term is on
-      - loss.gram      # its sums over all pixels pass 65504
     pixel_weight: 5.0
 
   optimizer: {name: adam, lr: 2.0e-3, weight_decay: 0.0, momentum: 0.9}

@@ -88,3 +88,8 @@ def test_grouped_epochs_hold_each_sample_once_and_mix_only_leftovers(groups, siz
         assert sorted(stream[epoch * count : (epoch + 1) * count]) == list(range(count))
     mixed = sum(len({groups[index] for index in batch}) > 1 for batch in batches)
     assert mixed <= 3 * 3  # an epoch ends with one run of leftovers for each group
+
+
+def test_a_stage_without_a_share_takes_no_step():
+    plan = plan_stages({"a": 0, "b": 1, "c": 0, "d": 2, "e": 0}, 6)
+    assert [(x.start, x.stop) for x in plan.values()] == [(0, 0), (0, 2), (2, 2), (2, 6), (6, 6)]

@@ -183,7 +183,7 @@ class ValidationWindows:
 
 
 def _change(frames: Tensor) -> Tensor:
-    """A coarse map of how much the frames differ, squared so that sensor noise counts for little."""
+    """A coarse map of how much the frames differ, squared so that noise counts for little."""
     first, last = to_float(frames[[0, -1], :, ::4, ::4])
     return (last - first).square().sum(0) + 1e-9
 

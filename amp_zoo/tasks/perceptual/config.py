@@ -30,7 +30,6 @@ class LossConfig(Settings):
     distance: Literal["l1", "smooth_l1"]
     feature_weight: NonNegativeFloat
     style_weight: NonNegativeFloat
-    style_keep_fp32: ModulePatterns
     pixel_weight: NonNegativeFloat
 
     @model_validator(mode="after")

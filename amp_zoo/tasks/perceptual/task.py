@@ -31,10 +31,7 @@ class Perceptual(Task):
         self.config = config
         self.model = Restorer(config.model)
         self.loss = PerceptualLoss(config.loss)
-        self.keep_fp32 = [
-            *config.keep_fp32,
-            *(config.loss.style_keep_fp32 if config.loss.style_weight else ()),
-        ]
+        self.keep_fp32 = config.keep_fp32
 
     @functools.cached_property
     def data(self) -> PerceptualData:

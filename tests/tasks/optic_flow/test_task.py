@@ -27,13 +27,13 @@ def model_overrides(name):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("precision", ["fp32", "amp", "amp_bf16"])
 @pytest.mark.parametrize("model", MODELS)
-def test_each_model_steps_in_each_precision(model, precision, device, capsys):
+def test_each_model_steps_in_each_precision(model, precision, device):
     overrides = [f"precision={precision}", "precision.initial_scale=64", f"device={device}"]
     summary = run(*model_overrides(model), *overrides, *BRIEF)
     assert summary["skipped_steps"] == 0
     assert summary["weights_sha256"] != summary["initial_weights_sha256"]
     assert summary["metrics"]["epe"] > 0
-    assert "protected nothing" not in capsys.readouterr().err
+    assert "protected nothing" not in (summary["folder"] / "run.log").read_text()
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -33,8 +33,8 @@ def test_each_precision_steps_offline(precision, device, capsys):
     assert summary["skipped_steps"] == 0
     assert summary["metrics"]["psnr"] != summary["initial_metrics"]["psnr"]
     assert all(source.startswith("random") for source in summary["pretrained"].values())
-    warnings = capsys.readouterr().err
-    assert "USING RANDOM WEIGHTS" in warnings and "protected nothing" not in warnings
+    assert "USING RANDOM WEIGHTS" in capsys.readouterr().err
+    assert "protected nothing" not in (summary["folder"] / "run.log").read_text()
     tags = read_board(summary["folder"]).Tags()
     assert {"loss/feature", "loss/style", "loss/pixel"} < set(tags["scalars"])
     assert "input_output_target/sample_0" in tags["images"]

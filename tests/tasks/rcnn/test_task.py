@@ -21,13 +21,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("precision", ["fp32", "amp", "amp_bf16", "amp_naive", "half"])
 @pytest.mark.parametrize("head", TASKS)
-def test_each_precision_steps_offline_and_logs_each_loss(head, precision, device, capsys):
+def test_each_precision_steps_offline_and_logs_each_loss(head, precision, device):
     summary = run(
         TASKS[head], *BRIEF, f"precision={precision}", f"device={device}", "trainer.steps=1"
     )
     assert summary["skipped_steps"] == 0
     assert 0 <= summary["metrics"][summary["primary_metric"]] <= 1
-    assert "protected nothing" not in capsys.readouterr().err
+    assert "protected nothing" not in (summary["folder"] / "run.log").read_text()
     tags = read_board(summary["folder"]).Tags()
     terms = ["total", "objectness", "rpn_box_reg", "classifier", "box_reg", head]
     assert {x for x in tags["scalars"] if x.startswith("loss/")} == {f"loss/{x}" for x in terms}

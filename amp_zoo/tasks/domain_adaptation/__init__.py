@@ -1,0 +1,1 @@
+"""Prototypical domain adaptation for segmentation (ProDA: Zhang et al., 2021)."""

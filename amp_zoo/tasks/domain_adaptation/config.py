@@ -1,0 +1,113 @@
+"""The task's typed keys. `conf/task/domain_adaptation.yaml` explains each."""
+
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
+from amp_zoo.settings import AbsolutePath, ModulePatterns, Settings, Share, Weights, as_list
+
+StageName = Literal[
+    "warmup", "batch_norm", "soft_labels", "prototypes", "stage1", "distil1", "distil2"
+]
+Statistics = Literal["frozen", "source", "target", "all"]
+
+
+class ModelConfig(Settings):
+    name: Literal["resnet18", "resnet101"]
+    weights: Weights
+    weights_tag: str
+    restart_weights: Weights | None
+    discriminator_width: PositiveInt
+
+
+class TrainedStageConfig(Settings):
+    share: PositiveFloat
+    lr_factor: PositiveFloat
+    head_lr_factor: PositiveFloat
+    statistics: Statistics
+    source_weight: NonNegativeFloat
+
+
+class WarmupConfig(TrainedStageConfig):
+    adversarial_weight: NonNegativeFloat
+    adversarial_start: Share
+    discriminator_lr: PositiveFloat
+
+
+class Stage1Config(TrainedStageConfig):
+    rectify: bool
+    temperature: PositiveFloat
+    threshold: Share
+    ce_weight: NonNegativeFloat
+    reverse_ce_weight: NonNegativeFloat
+    regulariser_weight: NonNegativeFloat
+    consistency_weight: NonNegativeFloat
+    strong_label_weight: NonNegativeFloat
+    teacher_momentum: Share
+    prototype_momentum: Share
+
+
+class DistilConfig(TrainedStageConfig):
+    threshold: Share
+    ce_weight: NonNegativeFloat
+    kl_weight: NonNegativeFloat
+
+
+class DataConfig(Settings):
+    name: Literal["streets", "label_folders", "gta5_cityscapes"]
+    root: AbsolutePath | None
+    source: str
+    target: str
+    validation: str
+    class_names: tuple[str, ...] = Field(max_length=255)
+    ignore_index: int | None
+    val_samples: PositiveInt | None
+    size: tuple[PositiveInt, PositiveInt]
+    crop: tuple[PositiveInt, PositiveInt]
+    zoom: tuple[PositiveFloat, PositiveFloat]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.name == "streets" and self.root:
+            raise ValueError(
+                "data=streets reads no data.root. For your files add data=label_folders."
+            )
+        if self.name != "label_folders" and self.class_names:
+            raise ValueError(f"data={self.name} has classes of its own: drop data.class_names.")
+        if len(set(self.class_names)) < len(self.class_names):
+            raise ValueError("data.class_names holds a name twice.")
+        if min(*self.crop, *self.size) < 48:
+            raise ValueError("data.crop and data.size: each side should be at least 48.")
+        return self
+
+
+class AdaptationConfig(Settings):
+    stages: Annotated[tuple[StageName, ...], BeforeValidator(as_list)] = Field(min_length=1)
+    model: ModelConfig
+    class_balance: Share
+    warmup: WarmupConfig
+    stage1: Stage1Config
+    distil: DistilConfig
+    optimizer: OptimizerConfig
+    schedule: ScheduleConfig
+    keep_fp32: ModulePatterns
+    data: DataConfig
+
+    @model_validator(mode="after")
+    def _stages_are_in_order(self) -> Self:
+        if list(self.stages) != [name for name in get_args(StageName) if name in self.stages]:
+            raise ValueError(f"task.stages must keep this order: {', '.join(get_args(StageName))}.")
+        return self
+
+    def trained_stage(self, name: str) -> TrainedStageConfig | None:
+        """None for the stages that take no steps."""
+        sections = {"warmup": self.warmup, "stage1": self.stage1}
+        return self.distil if name.startswith("distil") else sections.get(name)

@@ -1,0 +1,112 @@
+"""Training samples pair a source picture with a target picture. All pictures are in [0, 1].
+
+`source` and its `labels`; the target's `weak` view; and from stage 1 on its `whole` picture, its
+`strong` view, the matrices `weak_view` (of the whole) and `strong_view` (of the weak), and `uncut`.
+"""
+
+import dataclasses
+import logging
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from amp_zoo.data import draws
+from amp_zoo.data.images import resize, to_float
+from amp_zoo.data.splits import evenly_spaced
+from amp_zoo.errors import UserError
+from amp_zoo.tasks.domain_adaptation import layouts, synthetic, views
+from amp_zoo.tasks.domain_adaptation.config import DataConfig
+from amp_zoo.tasks.domain_adaptation.layouts import Domains, LabelledPictures
+
+log = logging.getLogger(__name__)
+
+_CHECKED_PICTURES = 300
+
+
+def class_names(config: DataConfig) -> list[str]:
+    if config.name == "streets":
+        return synthetic.CLASS_NAMES
+    if config.name == "gta5_cityscapes":
+        return list(layouts.CITYSCAPES_CLASSES.values())
+    if len(config.class_names) < 2:
+        raise UserError("data.class_names is needed here, like data.class_names=[sky,road,car].")
+    return list(config.class_names)
+
+
+def load_domains(config: DataConfig) -> Domains:
+    if config.name == "streets":
+        log.info("Data: synthetic streets. The source is by day, the target in fog at dusk.")
+        return synthetic.drawn_domains(config.size, config.val_samples)
+    domains = layouts.find_domains(config)
+    for pictures in (domains.source, domains.validation):
+        for index in evenly_spaced(range(len(pictures)), _CHECKED_PICTURES):
+            pictures.labels(index)  # refuses colours and unknown ids now, and not hours from now
+    log.info(
+        "Data: %d source, %d target and %d validation pictures.",
+        *(len(domains.source), len(domains.target), len(domains.validation)),
+    )
+    return domains
+
+
+def class_weights(source: LabelledPictures, class_count: int, balance: float) -> Tensor:
+    """Each class's share of the source's pixels, to the power of −`balance`."""
+    counts = torch.zeros(class_count)
+    for index in evenly_spaced(range(len(source)), _CHECKED_PICTURES):
+        counts += source.labels(index).flatten().bincount(minlength=class_count)[:class_count]
+    return (counts / counts.sum().clamp(min=1)).clamp(min=1e-3) ** -balance
+
+
+def network_image(image: Tensor, config: DataConfig) -> Tensor:
+    """Scale uint8 (3, H, W) to the width of `data.size`, keeping its shape."""
+    height, width = image.shape[1:]
+    return to_float(resize(image, (max(1, round(height * config.size[1] / width)), config.size[1])))
+
+
+def whole_image(image: Tensor, config: DataConfig) -> Tensor:
+    """The teachers take whole pictures in batches, so these are all of `data.size`."""
+    return to_float(resize(image, config.size))
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSamples:
+    domains: Domains
+    config: DataConfig
+    target_views: Literal["none", "weak", "all"]
+
+    def __len__(self) -> int:
+        return len(self.domains.source)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        image, labels = self.domains.source[index]
+        source, view = self._weak(image)
+        labels = views.carry_labels(labels[None], view[None], self.config.crop)[0]
+        sample = {"source": source, "labels": labels}
+        if self.target_views != "none":
+            image = self.domains.target[draws.integer(0, len(self.domains.target) - 1)]
+            sample["weak"], sample["weak_view"] = self._weak(image)
+        if self.target_views == "all":
+            sample["whole"] = whole_image(image, self.config)
+            strong = views.draw_strong_view(sample["weak"])
+            sample["strong"], sample["strong_view"], sample["uncut"] = strong
+        return sample
+
+    def _weak(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        picture = network_image(image, self.config)
+        view = views.draw_weak_view(picture.shape[1:], self.config.crop, self.config.zoom)
+        return views.render(picture, view, self.config.crop), view
+
+
+@dataclasses.dataclass(frozen=True)
+class ValidationSamples:
+    """The `whole` picture at the network's size, and its `labels` at their own."""
+
+    pictures: LabelledPictures
+    config: DataConfig
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        image, labels = self.pictures[index]
+        return {"whole": network_image(image, self.config), "labels": labels.long()}

@@ -1,0 +1,145 @@
+"""Find a source, a target and validation pictures. The target's labels are never looked for."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from amp_zoo.data.files import match_files
+from amp_zoo.data.images import find_images, read_image, read_label_map
+from amp_zoo.data.splits import evenly_spaced
+from amp_zoo.errors import UserError, require_path
+from amp_zoo.tasks.domain_adaptation.config import DataConfig
+from amp_zoo.tasks.domain_adaptation.views import IGNORED
+
+# The raw ids, which GTA5 shares, of the 19 classes that are scored.
+CITYSCAPES_CLASSES = {
+    7: "road",
+    8: "sidewalk",
+    11: "building",
+    12: "wall",
+    13: "fence",
+    17: "pole",
+    19: "traffic_light",
+    20: "traffic_sign",
+    21: "vegetation",
+    22: "terrain",
+    23: "sky",
+    24: "person",
+    25: "rider",
+    26: "car",
+    27: "truck",
+    28: "bus",
+    31: "train",
+    32: "motorcycle",
+    33: "bicycle",
+}
+_UNKNOWN = -1
+
+
+class Pictures(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Tensor:
+        """uint8 (3, H, W)."""
+
+
+class LabelledPictures(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> tuple[Tensor, Tensor]:
+        """uint8 (3, H, W), and its classes (H, W) with `IGNORED` for the unlabelled."""
+
+    def labels(self, index: int, /) -> Tensor: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Domains:
+    source: LabelledPictures
+    target: Pictures
+    validation: LabelledPictures
+
+
+@dataclasses.dataclass(frozen=True)
+class PictureFiles:
+    files: Sequence[Path]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return read_image(self.files[index])
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelledFiles:
+    files: Sequence[tuple[Path, Path]]
+    classes: Tensor  # the class of each stored id
+    sizes_may_differ: bool = False  # as they do in some of GTA5's frames
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        image, labels = read_image(self.files[index][0]), self.labels(index)
+        if image.shape[1:] != labels.shape and not self.sizes_may_differ:
+            raise UserError(f"{self.files[index][1]} differs in size from its picture.")
+        return image, labels
+
+    def labels(self, index: int) -> Tensor:
+        path = self.files[index][1]
+        ids = read_label_map(path)
+        labels = self.classes[ids.clamp(0, len(self.classes) - 1)]
+        if (unknown := (labels == _UNKNOWN) | (ids < 0)).any():
+            raise UserError(
+                f"{path} holds the id {int(ids[unknown][0])}, which is neither one of "
+                "data.class_names (counted from 0) nor data.ignore_index."
+            )
+        return labels
+
+
+def find_domains(config: DataConfig) -> Domains:
+    root = require_path(config.root, "data.root")
+    source, target, validation = (
+        require_path(root / os.path.expanduser(getattr(config, key)), f"data.{key}")  # noqa: PTH111
+        for key in ("source", "target", "validation")
+    )
+    source_files = _pair(source / "images", source / "labels", "data.source")
+    if config.name == "label_folders":
+        classes = _class_table(range(len(config.class_names)), _UNKNOWN, config.ignore_index)
+        target_files = find_images(target / "images", "data.target")
+        scored = _pair(validation / "images", validation / "labels", "data.validation")
+    else:
+        classes = _class_table(list(CITYSCAPES_CLASSES), IGNORED, None)
+        target_files = find_images(target / "leftImg8bit/train", "data.target")
+        scored = _cityscapes_validation(validation)
+    return Domains(
+        LabelledFiles(source_files, classes, sizes_may_differ=config.name == "gta5_cityscapes"),
+        PictureFiles(target_files),
+        LabelledFiles(evenly_spaced(scored, config.val_samples), classes),
+    )
+
+
+def _class_table(ids: Sequence[int], others: int, ignore_index: int | None) -> Tensor:
+    table = torch.full((2**16 + 1,), others, dtype=torch.int16)
+    table[list(ids)] = torch.arange(len(ids), dtype=torch.int16)
+    if ignore_index is not None and 0 <= ignore_index < 2**16:
+        table[ignore_index] = IGNORED
+    return table
+
+
+def _pair(images: Path, labels: Path, key: str) -> list[tuple[Path, Path]]:
+    return match_files(find_images(images, key), images, find_images(labels, key), labels)
+
+
+def _cityscapes_validation(root: Path) -> list[tuple[Path, Path]]:
+    images, pairs = root / "leftImg8bit/val", []
+    for image in find_images(images, "data.validation"):
+        name = f"{image.stem.removesuffix('_leftImg8bit')}_gtFine_labelIds.png"
+        labels = root / "gtFine/val" / image.relative_to(images).with_name(name)
+        pairs.append((image, require_path(labels, "data.validation")))
+    return pairs

@@ -1,0 +1,16 @@
+"""Intersection over union, from a confusion matrix over all scored pixels."""
+
+from torch import Tensor
+
+from amp_zoo.tasks.domain_adaptation.views import IGNORED
+
+
+def confusion(predicted: Tensor, truth: Tensor, class_count: int) -> Tensor:
+    """Pixel counts (K, K): true classes down, predicted ones across."""
+    pairs = (truth * class_count + predicted)[truth != IGNORED]
+    return pairs.bincount(minlength=class_count**2).view(class_count, class_count)
+
+
+def class_ious(matrix: Tensor) -> Tensor:
+    """NaN for a class that is neither there nor predicted, which mIoU then leaves out."""
+    return matrix.diag() / (matrix.sum(0) + matrix.sum(1) - matrix.diag())

@@ -1,0 +1,109 @@
+"""The segmentation networks, and the warm-up's discriminator."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+from torchvision.models._utils import IntermediateLayerGetter
+from torchvision.ops import SqueezeExcitation
+
+from amp_zoo.networks.imagenet import Normalise
+
+
+class Segmentation(NamedTuple):
+    features: Tensor  # (N, C, h, w), in which the prototypes live
+    logits: Tensor  # (N, K, h, w)
+
+
+class PyramidHead(nn.Module):
+    """The light head: sums all four stages of the backbone at ¼ resolution."""
+
+    width = 64
+
+    def __init__(self, channels: list[int]) -> None:
+        super().__init__()
+        self.laterals = nn.ModuleList(nn.Conv2d(count, self.width, 1) for count in channels)
+        self.mix = nn.Sequential(
+            nn.ReLU(), nn.Conv2d(self.width, self.width, 3, padding=1), nn.GroupNorm(8, self.width)
+        )
+
+    def forward(self, stages: list[Tensor]) -> Tensor:
+        x = self.laterals[-1](stages[-1])
+        for index in reversed(range(len(stages) - 1)):
+            x = self.laterals[index](stages[index]) + resize_map(x, stages[index].shape[-2:])
+        return self.mix(x)
+
+
+class AtrousHead(nn.Module):
+    """The paper's head: five parallel branches on the last stage, weighed by squeeze-excitation."""
+
+    width = 256
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        convolutions = [nn.Conv2d(channels, self.width, 1)] + [
+            nn.Conv2d(channels, self.width, 3, padding=rate, dilation=rate)
+            for rate in (6, 12, 18, 24)
+        ]
+        self.branches = nn.ModuleList(
+            nn.Sequential(x, nn.GroupNorm(32, self.width), nn.ReLU()) for x in convolutions
+        )
+        joined = len(convolutions) * self.width
+        self.mix = nn.Sequential(
+            SqueezeExcitation(joined, joined // 16),
+            nn.Conv2d(joined, self.width, 3, padding=1),
+            nn.GroupNorm(32, self.width),
+            nn.Dropout2d(0.1),
+        )
+
+    def forward(self, stages: list[Tensor]) -> Tensor:
+        return self.mix(torch.cat([branch(stages[-1]) for branch in self.branches], dim=1))
+
+
+class Segmenter(nn.Module):
+    """Takes RGB (N, 3, H, W) in [0, 1]. `resnet18` answers at ¼ resolution, `resnet101` at ⅛."""
+
+    def __init__(self, name: str, class_count: int) -> None:
+        super().__init__()
+        is_light = name == "resnet18"
+        # Zeroed residuals keep a deep network's random start within fp16's range.
+        resnet = torchvision.models.get_model(
+            name,
+            zero_init_residual=True,
+            replace_stride_with_dilation=[False, not is_light, not is_light],
+        )
+        self.normalise = Normalise()
+        self.backbone = IntermediateLayerGetter(resnet, {f"layer{n}": str(n) for n in range(1, 5)})
+        # The paper's restarted student has one more BatchNorm, which the others pass by.
+        self.extra_norm, self.uses_extra_norm = nn.BatchNorm2d(resnet.inplanes), False
+        self.head = PyramidHead([64, 128, 256, 512]) if is_light else AtrousHead(resnet.inplanes)
+        self.classifier = nn.Conv2d(self.head.width, class_count, 1, bias=False)
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, images: Tensor) -> Segmentation:
+        stages = list(self.backbone(self.normalise(images)).values())
+        if self.uses_extra_norm:
+            stages[-1] = self.extra_norm(stages[-1])
+        features = self.head(stages)
+        return Segmentation(features, self.classifier(features))
+
+    def get_extra_state(self) -> bool:
+        return self.uses_extra_norm
+
+    def set_extra_state(self, state: bool) -> None:
+        self.uses_extra_norm = state
+
+
+def build_discriminator(class_count: int, width: int) -> nn.Sequential:
+    """Maps class probabilities to patch scores: 0 for the source, 1 for the target."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise([class_count, *(width * 2**n for n in range(4))]):
+        layers += [nn.Conv2d(inputs, outputs, 3, stride=2, padding=1), nn.LeakyReLU(0.2)]
+    return nn.Sequential(*layers, nn.Conv2d(8 * width, 1, 1))
+
+
+def resize_map(values: Tensor, size: tuple[int, ...]) -> Tensor:
+    return values if values.shape[-2:] == size else F.interpolate(values, size, mode="bilinear")

@@ -1,0 +1,34 @@
+"""Show label maps in colour."""
+
+import colorsys
+import io
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from amp_zoo.data.images import write_output
+
+# Hues a golden ratio apart, in three shades. The last entry, for ignored pixels, is black.
+_PALETTE = torch.tensor(
+    [colorsys.hsv_to_rgb((0.58 + 0.618 * n) % 1, 0.75, 1 - n % 3 / 5) for n in range(255)]
+    + [(0, 0, 0)]
+)
+
+
+def label_colours(labels: Tensor) -> Tensor:
+    """Turn classes (H, W) into RGB (3, H, W) in [0, 1]."""
+    return _PALETTE[labels].permute(2, 0, 1)
+
+
+def overlay(picture: Tensor, labels: Tensor) -> Tensor:
+    return torch.lerp(picture, label_colours(labels), 0.5)
+
+
+def write_labels(path: Path, labels: Tensor) -> None:
+    """A palette PNG: its pixel values are the classes, and a viewer shows them in colour."""
+    image, content = Image.fromarray(labels.to(torch.uint8).numpy()), io.BytesIO()
+    image.putpalette((255 * _PALETTE).round().to(torch.uint8).flatten().tolist())
+    image.save(content, "PNG")
+    write_output(path, content.getvalue())

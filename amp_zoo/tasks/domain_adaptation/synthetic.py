@@ -1,0 +1,104 @@
+"""Synthetic streets: the source on a clear day, the target in fog at dusk."""
+
+import dataclasses
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from amp_zoo.data import draws
+from amp_zoo.data.images import to_uint8
+from amp_zoo.tasks.domain_adaptation.layouts import Domains
+
+# For each class: its usual colour, and the height and width of its texture's grain in pixels.
+_LOOKS = {
+    "sky": ((0.55, 0.7, 0.95), (32, 48)),
+    "road": ((0.4, 0.4, 0.42), (3, 24)),
+    "building": ((0.7, 0.55, 0.45), (16, 3)),
+    "tree": ((0.2, 0.5, 0.2), (2, 2)),
+    "car": ((0.75, 0.2, 0.2), (12, 12)),
+    "sign": ((0.9, 0.8, 0.2), (12, 12)),
+}
+CLASS_NAMES = list(_LOOKS)
+_SKY, _ROAD, _BUILDING, _TREE, _CAR, _SIGN = range(len(_LOOKS))
+_EPOCH = 64  # nominal: a scene depends on its position in the run, so none repeats
+
+
+def drawn_domains(size: tuple[int, int], validation_scenes: int | None) -> Domains:
+    dusk = Streets(size, True, _EPOCH)
+    return Domains(
+        Streets(size, False, _EPOCH),
+        Unlabelled(dusk),
+        Streets(size, True, validation_scenes or _EPOCH),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Streets:
+    size: tuple[int, int]
+    at_dusk: bool
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        labels = self.labels(index)
+        surfaces = torch.stack([_surface(*look, self.size) for look in _LOOKS.values()])
+        picture = surfaces.gather(0, labels.expand(1, 3, -1, -1))[0]
+        return to_uint8(_dusk(picture) if self.at_dusk else picture), labels
+
+    def labels(self, index: int) -> Tensor:
+        height, width = self.size
+        canvas = Image.new("L", (width, height), _SKY)
+        pen, horizon = ImageDraw.Draw(canvas), draws.uniform(0.45, 0.65)
+
+        def box(bottom: float, wide: float, high: float) -> list[float]:
+            left = draws.uniform(-wide / 3, 1 - 2 * wide / 3)
+            return [left * width, (bottom - high) * height, (left + wide) * width, bottom * height]
+
+        pen.rectangle([0, horizon * height, width, height], _ROAD)
+        for _ in range(draws.integer(1, 3)):
+            pen.rectangle(
+                box(horizon, draws.uniform(0.15, 0.35), draws.uniform(0.2, 0.5)), _BUILDING
+            )
+        for _ in range(draws.integer(1, 2)):
+            pen.ellipse(
+                box(horizon + 0.05, draws.uniform(0.14, 0.25), draws.uniform(0.25, 0.45)), _TREE
+            )
+        for _ in range(draws.integer(1, 2)):
+            body = box(
+                draws.uniform(horizon + 0.15, 1), draws.uniform(0.2, 0.3), draws.uniform(0.14, 0.22)
+            )
+            pen.rounded_rectangle(body, height / 16, _CAR)
+        left, top, right, bottom = box(draws.uniform(0.4, 0.75), 0.17, 0.24)
+        pen.polygon([(left, bottom), (right, bottom), ((left + right) / 2, top)], _SIGN)
+        return torch.from_numpy(np.array(canvas)).long()
+
+
+@dataclasses.dataclass(frozen=True)
+class Unlabelled:
+    scenes: Streets
+
+    def __len__(self) -> int:
+        return len(self.scenes)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.scenes[index][0]
+
+
+def _surface(colour: tuple[float, ...], grain: tuple[int, int], size: tuple[int, int]) -> Tensor:
+    noise = torch.randn(1, 1, size[0] // grain[0] + 1, size[1] // grain[1] + 1)
+    texture = F.interpolate(noise, size, mode="bilinear")[0]
+    return (torch.tensor(colour) + 0.07 * torch.randn(3))[:, None, None] + 0.1 * texture
+
+
+def _dusk(picture: Tensor) -> Tensor:
+    """Paler, darker colours under an orange light, fog that thickens upward, and noise."""
+    pale = torch.lerp(picture, picture.mean(0), draws.uniform(0.3, 0.5))
+    lit = pale * torch.tensor([0.75, 0.55, 0.45])[:, None, None] * draws.uniform(0.8, 1.1)
+    fog = torch.linspace(draws.uniform(0.35, 0.55), 0.1, picture.shape[1])[:, None]
+    foggy = torch.lerp(lit, torch.tensor([0.45, 0.4, 0.5])[:, None, None], fog)
+    return foggy + 0.025 * torch.randn(picture.shape)

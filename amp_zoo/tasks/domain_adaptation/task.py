@@ -1,0 +1,276 @@
+"""Adapt a segmentation network from a labelled source to an unlabelled target."""
+
+import copy
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from amp_zoo.data.files import output_names
+from amp_zoo.data.images import find_images, read_image, to_float, write_png
+from amp_zoo.engine.optim import build_optimizer, move_average, schedule_factor
+from amp_zoo.engine.task import Infer, Parts, Progress, Samples, Task
+from amp_zoo.errors import UserError, first_few
+from amp_zoo.networks.imagenet import timm_source
+from amp_zoo.networks.weights import find_weights
+from amp_zoo.tasks.domain_adaptation import datasets, stages
+from amp_zoo.tasks.domain_adaptation.config import AdaptationConfig
+from amp_zoo.tasks.domain_adaptation.layouts import Domains
+from amp_zoo.tasks.domain_adaptation.losses import Terms
+from amp_zoo.tasks.domain_adaptation.metrics import class_ious, confusion
+from amp_zoo.tasks.domain_adaptation.model import Segmenter, build_discriminator, resize_map
+from amp_zoo.tasks.domain_adaptation.pictures import label_colours, overlay, write_labels
+from amp_zoo.tasks.domain_adaptation.prototypes import ClassMeans, Prototypes, Rectifier
+from amp_zoo.tasks.domain_adaptation.stages import Batch
+from amp_zoo.tasks.domain_adaptation.statistics import averaging
+from amp_zoo.tasks.domain_adaptation.views import IGNORED, Carry
+
+log = logging.getLogger(__name__)
+
+_STAGE1_NEEDS = ("soft_labels", "prototypes")
+_STATISTICS_BATCH = 4
+
+
+class DomainAdaptation(Task):
+    """`student` learns. `teacher` is its moving average. `labeller` is a frozen earlier student,
+    from which fixed soft labels are recomputed, so that none need be stored.
+    """
+
+    primary_metric = "miou"
+    higher_is_better = True
+    network_inputs = ("source", "weak", "strong", "whole")
+    class_weights: Tensor
+    label_counts: Tensor  # the pseudo-labels that rectification changed, and all that were made
+
+    def __init__(self, config: AdaptationConfig) -> None:
+        super().__init__()
+        self.config, self.keep_fp32 = config, config.keep_fp32
+        self.class_names = datasets.class_names(config.data)
+        class_count = len(self.class_names)
+        self.student = Segmenter(config.model.name, class_count)
+        self.teacher, self.labeller = (self._frozen_student() for _ in range(2))
+        # Loaded at the start and kept, so that a checkpoint never needs the network.
+        self.restart = self._frozen_student() if config.model.restart_weights else None
+        self.discriminator = build_discriminator(class_count, config.model.discriminator_width)
+        self.prototypes = Prototypes(class_count, self.student.head.width)
+        self.class_means, self.carry, self.loss = ClassMeans(), Carry(), Terms()
+        self.rectifier = Rectifier(config.stage1.temperature, config.stage1.threshold)
+        self.register_buffer("class_weights", torch.ones(class_count))
+        self.register_buffer("label_counts", torch.zeros(2, dtype=torch.int64))
+        self.prepared: list[str] = []  # those of `_STAGE1_NEEDS` that are in place
+
+    def _frozen_student(self) -> Segmenter:
+        return copy.deepcopy(self.student).requires_grad_(False).eval()
+
+    def get_extra_state(self) -> dict[str, list[str]]:
+        return {"prepared": self.prepared, "class_names": self.class_names}
+
+    def set_extra_state(self, state: Mapping[str, list[str]]) -> None:
+        if state["class_names"] != self.class_names:
+            raise UserError(f"The checkpoint has other classes: {first_few(state['class_names'])}.")
+        self.prepared = list(state["prepared"])
+
+    def facts(self) -> dict[str, Any]:
+        return {"class_names": self.class_names}
+
+    @functools.cached_property
+    def data(self) -> Domains:
+        return datasets.load_domains(self.config.data)
+
+    def load_pretrained(self) -> Mapping[str, str]:
+        config, sources = self.config.model, {}
+        for key, network in (("weights", self.student), ("restart_weights", self.restart)):
+            if network is not None:
+                published = timm_source(config.name, config.weights_tag)
+                weights = find_weights(getattr(config, key), f"task.model.{key}", published)
+                weights.load_into(network.backbone, f"task.model.{key}")
+                sources["backbone" if network is self.student else "restart"] = weights.source
+        return sources
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.teacher.eval()
+        self.labeller.eval()
+        return self
+
+    # Stages
+
+    def stages(self) -> Mapping[str, float]:
+        if "stage1" in self.config.stages and not self.label_counts[1]:  # or it has already run
+            _require_preparation([*self.config.stages, *self.prepared])
+        sections = {name: self.config.trained_stage(name) for name in self.config.stages}
+        return {name: section.share if section else 0 for name, section in sections.items()}
+
+    def begin_stage(self, stage: str, infer: Infer) -> None:
+        match stage:
+            case "warmup":
+                self.prepared = []
+            case "batch_norm":
+                self._estimate_statistics(infer)
+            case "soft_labels":
+                self.labeller.load_state_dict(self.student.state_dict())
+                self.prepared = sorted({*self.prepared, stage})
+            case "prototypes":
+                self._initialise_prototypes(infer)
+                self.prepared = sorted({*self.prepared, stage})
+            case "stage1":
+                _require_preparation(self.prepared)
+                self.label_counts.zero_()
+            case "distil1" | "distil2":
+                self.labeller.load_state_dict(self.student.state_dict())
+                self.prepared = []
+                if stage == "distil1" and self.restart is not None:
+                    self.student.load_state_dict(self.restart.state_dict())
+                    self.student.uses_extra_norm = True
+        if self.config.trained_stage(stage):
+            balance, count = self.config.class_balance, len(self.class_names)
+            self.class_weights.copy_(datasets.class_weights(self.data.source, count, balance))
+
+    def _whole_targets(self, indices: Sequence[int]) -> Batch:
+        images = [datasets.whole_image(self.data.target[x], self.config.data) for x in indices]
+        return {"whole": torch.stack(images)}
+
+    def _estimate_statistics(self, infer: Infer) -> None:
+        order = torch.randperm(len(self.data.target))  # neighbours in a video are too much alike
+        for number, indices in enumerate(order.split(_STATISTICS_BATCH)):
+
+            def observe(batch: Batch, before: int = number) -> None:
+                with averaging(self.student, before):
+                    self.student(batch["whole"])
+
+            infer(self._whole_targets(indices.tolist()), observe)
+
+    def _initialise_prototypes(self, infer: Infer) -> None:
+        self.teacher.load_state_dict(self.student.state_dict())
+        sums, counts = (
+            torch.zeros(self.prototypes.centres.shape),
+            torch.zeros(len(self.class_names)),
+        )
+        for index in range(len(self.data.target)):
+            batch = self._whole_targets([index])
+            means, present = infer(batch, lambda x: self.class_means(self.teacher(x["whole"])))
+            sums += means[0].where(present[0, :, None], 0)
+            counts += present[0]
+        self.prototypes.initialise(sums, counts)
+        if unseen := [name for name, n in zip(self.class_names, counts, strict=True) if not n]:
+            log.warning(
+                "Never predicted in the target, so no prototype yet: %s.", first_few(unseen)
+            )
+
+    # Steps
+
+    def train_data(self, stage: str) -> Samples:
+        if stage != "warmup":
+            return datasets.TrainSamples(self.data, self.config.data, "all")
+        is_adversarial = self.config.warmup.adversarial_weight
+        return datasets.TrainSamples(
+            self.data, self.config.data, "weak" if is_adversarial else "none"
+        )
+
+    def optimizers(self, stage: str) -> Mapping[str, Optimizer]:
+        config, section = self.config, self.config.trained_stage(stage)
+        assert section is not None
+        rate, named = config.optimizer.lr * section.lr_factor, list(self.student.named_parameters())
+        backbone = [parameter for name, parameter in named if name.startswith("backbone.")]
+        head = [parameter for name, parameter in named if not name.startswith("backbone.")]
+        groups = [
+            {"params": backbone, "lr": rate},
+            {"params": head, "lr": rate * section.head_lr_factor},
+        ]
+        optimizers = {"student": build_optimizer(groups, config.optimizer)}
+        if stage == "warmup" and config.warmup.adversarial_weight:
+            optimizers["discriminator"] = torch.optim.Adam(
+                self.discriminator.parameters(),
+                config.warmup.discriminator_lr,
+                (0.9, 0.99),
+                fused=True,
+            )
+        return optimizers
+
+    def learning_rate_factor(self, progress: Progress) -> float:
+        return schedule_factor(self.config.schedule, progress)
+
+    def losses(self, batch: Batch, progress: Progress) -> Parts:
+        compute = {"warmup": stages.warmup, "stage1": stages.stage1}.get(
+            progress.stage, stages.distil
+        )
+        return compute(self, batch, progress)
+
+    def count_rectified(self, labels: Tensor, raw: Tensor) -> None:
+        made = labels != IGNORED
+        self.label_counts += torch.stack([(made & (labels != raw)).sum(), made.sum()])
+
+    def after_step(self, progress: Progress) -> None:
+        if progress.stage == "stage1":
+            self.prototypes.apply_observed()
+            move_average(self.teacher, self.student, self.config.stage1.teacher_momentum)
+
+    # Scores
+
+    def validation_data(self) -> Samples:
+        return datasets.ValidationSamples(self.data.validation, self.config.data)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Class scores (N, K, h, w): the `student`'s and, in stage 1, its pseudo-labels'."""
+        scores = {"student": self.student(batch["whole"]).logits}
+        if "labels" in batch and len(self.prepared) == len(_STAGE1_NEEDS):
+            scores["raw"] = self.labeller(batch["whole"]).logits.log_softmax(1)
+            distances = self.prototypes(self.teacher(batch["whole"]).features)
+            scores["rectified"] = scores["raw"] - distances / self.config.stage1.temperature
+        return scores
+
+    def measure(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        truth, count = batch["labels"][0], len(self.class_names)
+        return {k: confusion(_classes(x, truth.shape), truth, count) for k, x in outputs.items()}
+
+    def summarize(self, measurements: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
+        ious = {
+            k: class_ious(torch.stack([x[k] for x in measurements]).sum(0)) for k in measurements[0]
+        }
+        student = ious.pop("student")
+        metrics = {"miou": student.nanmean().item()}
+        metrics |= {
+            f"iou_{name}": x.item() for name, x in zip(self.class_names, student, strict=True)
+        }
+        metrics |= {f"{name}_label_miou": x.nanmean().item() for name, x in ious.items()}
+        changed, made = self.label_counts.tolist()
+        if made:
+            metrics |= {"rectified_labels": changed, "rectified_share": changed / made}
+            metrics["prototype_drift"] = self.prototypes.drift()
+        return metrics
+
+    def pictures(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        image = batch["whole"][0]
+        colours = {name: label_colours(_classes(x, image.shape[1:])) for name, x in outputs.items()}
+        truth = resize_map(label_colours(batch["labels"][0])[None], image.shape[1:])[0]
+        pictures = {"picture_found_true": torch.cat([image, colours.pop("student"), truth], dim=2)}
+        if colours:
+            pictures["raw_and_rectified"] = torch.cat(list(colours.values()), dim=2)
+        return pictures
+
+    def predict(self, source: Path, folder: Path, infer: Infer) -> int:
+        names = output_names(find_images(source, "input"), source)
+        for file, name in names.items():
+            image = read_image(file)
+            scores = infer({"whole": datasets.network_image(image, self.config.data)[None]})
+            if not scores["student"].isfinite().all():
+                log.warning("The scores for %s are not finite everywhere.", file)
+            labels = _classes(scores["student"], image.shape[1:])
+            write_labels(folder / "labels" / f"{name}.png", labels)
+            write_png(folder / "overlays" / f"{name}.png", overlay(to_float(image), labels))
+        return len(names)
+
+
+def _require_preparation(done: Sequence[str]) -> None:
+    if missing := [stage for stage in _STAGE1_NEEDS if stage not in done]:
+        raise UserError(f"stage1 needs {' and '.join(missing)} before it: extend task.stages.")
+
+
+def _classes(scores: Tensor, size: tuple[int, ...]) -> Tensor:
+    """The best class (H, W) of one picture's scores (1, K, h, w)."""
+    return resize_map(scores, size).max(1).indices[0]

@@ -1,0 +1,11 @@
+# The keys that all domain adaptation layouts share.
+root: null
+source: source          # these three folders are below the root, unless they are absolute
+target: target
+validation: validation
+class_names: []         # label_folders: the names of the ids 0, 1, ...
+ignore_index: 255       # label_folders: the id of unlabelled pixels
+val_samples: null       # score at most this many pictures, evenly spaced
+size: [180, 240]        # the network sees pictures at this width, and whole targets at this size
+crop: [176, 224]        # height and width of a view
+zoom: [1.0, 1.25]       # the range of a random zoom before the crop

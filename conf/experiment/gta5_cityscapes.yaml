@@ -1,0 +1,40 @@
+# @package _global_
+# domain_adaptation: the paper's recipe, which published mIoU 0.537 after stage 1 and 0.575 at the end.
+defaults:
+  - override /task: domain_adaptation
+  - override /data: gta5_cityscapes
+
+task:
+  stages: [warmup, soft_labels, prototypes, stage1, distil1, distil2]
+  model:
+    name: resnet101
+    weights: pretrained
+    weights_tag: tv_in1k
+    restart_weights: pretrained  # the paper's are SimCLRv2's: give them as a file
+    discriminator_width: 64
+  class_balance: 0.0
+  warmup: {share: 1.0, lr_factor: 2.5, head_lr_factor: 10.0, statistics: frozen, adversarial_start: 0.0}
+  stage1:
+    share: 1.0
+    lr_factor: 1.0
+    head_lr_factor: 1.0
+    statistics: all
+    ce_weight: 0.1
+    reverse_ce_weight: 1.0
+    regulariser_weight: 0.1
+    consistency_weight: 10.0
+    strong_label_weight: 0.0
+    teacher_momentum: 0.999
+    prototype_momentum: 0.9999
+  distil: {share: 1.0, lr_factor: 6.0, head_lr_factor: 10.0, statistics: all, threshold: 0.95}
+  optimizer: {name: sgd, lr: 1.0e-4, weight_decay: 2.0e-4, momentum: 0.9}
+  # The reference decays over 90,000 steps, and so has 0.34 left when a stage ends.
+  schedule: {name: poly, warmup_steps: 0, final_factor: 0.34}
+
+trainer:
+  steps: 249900  # four stages of 84 epochs of 2975 target pictures
+  batch_size: 4
+  workers: 4
+  checkpoint_every: 1000
+  eval_every: 2500
+  log_every: 20

@@ -1,0 +1,75 @@
+# @package _global_
+# ProDA: adapt a segmentation network from a labelled source to an unlabelled target.
+defaults:
+  - override /data: streets
+
+task:
+  name: domain_adaptation
+  _target_: amp_zoo.tasks.domain_adaptation.task.DomainAdaptation
+  _schema_: amp_zoo.tasks.domain_adaptation.config.AdaptationConfig
+
+  # Any of these, in this order. batch_norm, soft_labels and prototypes take no steps.
+  stages: [warmup, batch_norm, soft_labels, prototypes, stage1, distil1, distil2]
+
+  keep_fp32:
+    - carry        # a half sampling grid is off by pixels
+    - class_means  # averages over all pixels of a picture
+    - prototypes   # |f|² − 2 f·η + |η|² cancels, and rounding changes which is nearest
+    - rectifier    # small soft labels lose their range
+    - loss.*
+
+  model:
+    name: resnet18         # light; or resnet101, the paper's dilated network with its head
+    weights: auto          # of the backbone: auto, pretrained, random or a file
+    weights_tag: a1_in1k   # which of timm's; tv_in1k are torchvision's
+    restart_weights: null  # distil1 starts a new student from these; null goes on with the old
+    discriminator_width: 16
+
+  class_balance: 0.5  # the source loss weighs a class by its share of pixels to the power of −this
+
+  warmup:
+    share: 0.5           # of trainer.steps, relative to the other stages that run
+    lr_factor: 1.0       # times optimizer.lr
+    head_lr_factor: 3.0  # and this again, for all above the backbone
+    statistics: source   # what BatchNorm remembers: source, target (its weak view), all or frozen
+    source_weight: 1.0
+    adversarial_weight: 0.01
+    adversarial_start: 0.8  # the share of the warm-up that is on the source alone
+    discriminator_lr: 1.0e-4
+
+  stage1:
+    share: 0.3
+    lr_factor: 0.2
+    head_lr_factor: 1.0
+    statistics: target
+    source_weight: 1.0
+    rectify: true     # false trains on the soft labels as they are
+    temperature: 1.0  # of the softmax over distances to the prototypes
+    threshold: 0.0    # pseudo-labels that are less sure are ignored
+    ce_weight: 0.1
+    reverse_ce_weight: 1.0
+    regulariser_weight: 0.1
+    consistency_weight: 10.0  # between the weak and the strong view
+    strong_label_weight: 0.0  # cross-entropy with the pseudo-labels, on the strong view
+    teacher_momentum: 0.99
+    prototype_momentum: 0.99
+
+  distil:  # distil1 and distil2 each
+    share: 0.1
+    lr_factor: 0.2
+    head_lr_factor: 1.0
+    statistics: target
+    source_weight: 1.0
+    threshold: 0.95
+    ce_weight: 1.0
+    kl_weight: 1.0
+
+  optimizer: {name: adamw, lr: 5.0e-4, weight_decay: 0.01, momentum: 0.9}
+  # It starts again in each stage.
+  schedule: {name: poly, warmup_steps: 10, decay_from: 0.0, final_factor: 0.0, milestones: []}
+
+trainer:
+  steps: 400
+  batch_size: 4
+  checkpoint_every: 250
+  eval_every: 0
