@@ -1,12 +1,16 @@
 """Scalar random draws from torch's global generator, which the engine seeds for each sample."""
 
 import math
-from collections.abc import Sequence
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
+
+
+class Options(Protocol[T]):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> T: ...
 
 
 def uniform(low: float, high: float) -> float:
@@ -26,5 +30,5 @@ def chance(probability: float) -> bool:
     return uniform(0, 1) < probability
 
 
-def choice(options: Sequence[T]) -> T:
+def choice(options: Options[T]) -> T:
     return options[integer(0, len(options) - 1)]

@@ -5,3 +5,4 @@ defaults:
 name: streets
 size: [64, 96]
 crop: [64, 96]
+zoom: [1.0, 1.0]

@@ -15,6 +15,7 @@ data:
   validation: dusk_val
   class_names: [sky, building, pole, road, pavement, tree, sign, fence, car, pedestrian, bicyclist]
   ignore_index: 11
+  match_tones: 0.75
 
 trainer:
   steps: 1200

@@ -25,7 +25,7 @@ task:
     restart_weights: null  # distil1 starts a new student from these; null goes on with the old
     discriminator_width: 16
 
-  class_balance: 0.5  # the source loss weighs a class by its share of pixels to the power of −this
+  class_balance: 0.5  # cross-entropy weighs a class by its share of the source to the power of −this
 
   warmup:
     share: 0.5           # of trainer.steps, relative to the other stages that run
@@ -60,7 +60,7 @@ task:
     head_lr_factor: 1.0
     statistics: target
     source_weight: 1.0
-    threshold: 0.95
+    threshold: 0.6  # the paper has 0.95, at which a short run forgets its small classes
     ce_weight: 1.0
     kl_weight: 1.0
 

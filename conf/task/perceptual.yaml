@@ -28,11 +28,16 @@ task:
     style_weight: 0.0  # of the features' Gram matrices
     pixel_weight: 5.0
 
+  # The share of the run after which BatchNorm uses its running statistics. Those of a small batch
+  # hide its overall colour from the network, which then gets every picture's a little wrong.
+  freeze_statistics_from: 0.4
+
   optimizer: {name: adam, lr: 2.0e-3, weight_decay: 0.0, momentum: 0.9}
   schedule: {name: cosine, warmup_steps: 20, decay_from: 0.0, final_factor: 0.01, milestones: []}
 
 trainer:
-  steps: 700
+  steps: 600
   batch_size: 4
+  clip_norm: 10.0
   checkpoint_every: 250
   eval_every: 250

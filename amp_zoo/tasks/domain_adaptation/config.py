@@ -73,6 +73,7 @@ class DataConfig(Settings):
     size: tuple[PositiveInt, PositiveInt]
     crop: tuple[PositiveInt, PositiveInt]
     zoom: tuple[PositiveFloat, PositiveFloat]
+    match_tones: Share
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -57,6 +57,16 @@ def class_weights(source: LabelledPictures, class_count: int, balance: float) ->
     return (counts / counts.sum().clamp(min=1)).clamp(min=1e-3) ** -balance
 
 
+def match_tones(image: Tensor, model: Tensor) -> Tensor:
+    """Give each channel of a uint8 picture the histogram of `model`'s."""
+    channels = []
+    for own, wanted in zip(image, model, strict=True):
+        given, goal = (x.flatten().bincount(minlength=256) / x.numel() for x in (own, wanted))
+        levels = torch.searchsorted(goal.cumsum(0), given.cumsum(0) - given / 2).clamp(max=255)
+        channels.append(levels.to(torch.uint8)[own.int()])
+    return torch.stack(channels)
+
+
 def network_image(image: Tensor, config: DataConfig) -> Tensor:
     """Scale uint8 (3, H, W) to the width of `data.size`, keeping its shape."""
     height, width = image.shape[1:]
@@ -79,11 +89,13 @@ class TrainSamples:
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         image, labels = self.domains.source[index]
+        if self.config.match_tones and draws.chance(self.config.match_tones):
+            image = match_tones(image, draws.choice(self.domains.target))
         source, view = self._weak(image)
         labels = views.carry_labels(labels[None], view[None], self.config.crop)[0]
         sample = {"source": source, "labels": labels}
         if self.target_views != "none":
-            image = self.domains.target[draws.integer(0, len(self.domains.target) - 1)]
+            image = draws.choice(self.domains.target)
             sample["weak"], sample["weak_view"] = self._weak(image)
         if self.target_views == "all":
             sample["whole"] = whole_image(image, self.config)

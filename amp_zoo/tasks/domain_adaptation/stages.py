@@ -50,7 +50,8 @@ def stage1(task: "DomainAdaptation", batch: Batch, progress: Progress) -> Iterat
         distances = None
         if config.rectify or config.consistency_weight:
             seen = task.teacher(batch["whole"])
-            task.prototypes.observe(*task.class_means(seen), config.prototype_momentum)
+            means, present = task.class_means(seen)
+            task.prototypes.observe(means, present, config.prototype_momentum)
             features, _ = task.carry(seen.features, batch["weak_view"], size, "bilinear")
             distances = task.prototypes(features)
         labels = task.rectifier(soft_labels, distances if config.rectify else None)
@@ -60,7 +61,7 @@ def stage1(task: "DomainAdaptation", batch: Batch, progress: Progress) -> Iterat
     logits = resize_map(_segment(task, batch["weak"], config, "target").logits, size)
     yield Part(
         {
-            "target_ce": config.ce_weight * loss.cross_entropy(logits, labels),
+            "target_ce": config.ce_weight * loss.cross_entropy(logits, labels, task.class_weights),
             "reverse_ce": config.reverse_ce_weight * loss.reverse_cross_entropy(logits, labels),
             "regulariser": config.regulariser_weight * loss.regulariser(logits, valid),
         }
@@ -79,7 +80,9 @@ def stage1(task: "DomainAdaptation", batch: Batch, progress: Progress) -> Iterat
         terms["consistency"] = config.consistency_weight * divergence
     if config.strong_label_weight:
         labels = task.carry(labels, batch["strong_view"], size, "nearest").values
-        error = loss.cross_entropy(resize_map(strong.logits, size), labels.where(visible, IGNORED))
+        error = loss.cross_entropy(
+            resize_map(strong.logits, size), labels.where(visible, IGNORED), task.class_weights
+        )
         terms["strong_ce"] = config.strong_label_weight * error
     yield Part(terms)
 
@@ -107,7 +110,7 @@ def distil(task: "DomainAdaptation", batch: Batch, progress: Progress) -> Iterat
     logits = resize_map(_segment(task, batch["strong"], config, "strong").logits, size)
     yield Part(
         {
-            "distil_ce": config.ce_weight * loss.cross_entropy(logits, labels),
+            "distil_ce": config.ce_weight * loss.cross_entropy(logits, labels, task.class_weights),
             "distil_kl": config.kl_weight * loss.divergence(logits, chances, visible),
         }
     )

@@ -13,9 +13,12 @@ View = Literal["source", "target", "strong"]  # `target` is the target's weak vi
 
 @contextlib.contextmanager
 def normalising(network: nn.Module, following: Statistics, view: View) -> Iterator[None]:
-    """Unless frozen, each view is normalised by its own batch, and only some are remembered."""
-    remembered = following in (view, "all")
-    with _batch_norms(network, following != "frozen", None if remembered else 0.0):
+    """Each domain is normalised by its own batch, and only the one that is followed is remembered.
+
+    When the target is followed, its strong view gets the remembered statistics, as evaluation will.
+    """
+    by_batch = following != "frozen" and (following, view) != ("target", "strong")
+    with _batch_norms(network, by_batch, None if following in (view, "all") else 0.0):
         yield
 
 

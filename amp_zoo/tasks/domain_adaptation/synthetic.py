@@ -97,8 +97,8 @@ def _surface(colour: tuple[float, ...], grain: tuple[int, int], size: tuple[int,
 
 def _dusk(picture: Tensor) -> Tensor:
     """Paler, darker colours under an orange light, fog that thickens upward, and noise."""
-    pale = torch.lerp(picture, picture.mean(0), draws.uniform(0.3, 0.5))
+    pale = torch.lerp(picture, picture.mean(0), draws.uniform(0.4, 0.6))
     lit = pale * torch.tensor([0.75, 0.55, 0.45])[:, None, None] * draws.uniform(0.8, 1.1)
-    fog = torch.linspace(draws.uniform(0.35, 0.55), 0.1, picture.shape[1])[:, None]
+    fog = torch.linspace(draws.uniform(0.45, 0.6), 0.2, picture.shape[1])[:, None]
     foggy = torch.lerp(lit, torch.tensor([0.45, 0.4, 0.5])[:, None, None], fog)
-    return foggy + 0.025 * torch.randn(picture.shape)
+    return foggy + 0.04 * torch.randn(picture.shape)

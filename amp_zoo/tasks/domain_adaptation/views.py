@@ -50,8 +50,9 @@ class Carry(nn.Module):
 
 def render(picture: Tensor, view: Tensor, size: tuple[int, ...]) -> Tensor:
     """The view of a picture (3, H, W) in [0, 1], grey where it looks past it."""
-    values, valid = carry(picture[None], view[None], size)
-    return values[0].where(valid, _GREY)
+    # Bilinear sampling would blur every view, and evaluation would meet sharper pictures.
+    values, valid = carry(picture[None], view[None], size, "bicubic")
+    return values[0].clamp(0, 1).where(valid, _GREY)
 
 
 def draw_weak_view(

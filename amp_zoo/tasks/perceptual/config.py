@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
-from amp_zoo.settings import AbsolutePath, ModulePatterns, Settings, Weights
+from amp_zoo.settings import AbsolutePath, ModulePatterns, Settings, Share, Weights
 
 
 class ModelConfig(Settings):
@@ -71,6 +71,7 @@ class DataConfig(Settings):
 class PerceptualConfig(Settings):
     model: ModelConfig
     loss: LossConfig
+    freeze_statistics_from: Share
     optimizer: OptimizerConfig
     schedule: ScheduleConfig
     keep_fp32: ModulePatterns

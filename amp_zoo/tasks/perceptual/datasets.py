@@ -34,7 +34,8 @@ class PerceptualData:
 
 
 def load_data(config: DataConfig) -> PerceptualData:
-    train: list[Files]
+    train: Sequence[Files]
+    validation: Sequence[Files]
     if config.name == "photos":
         train, validation = ([(x,) for x in photo_files(s)] for s in ("train", "validation"))
     else:

@@ -13,6 +13,7 @@ from amp_zoo.data.files import output_names
 from amp_zoo.data.images import find_images, read_image, to_float, write_png
 from amp_zoo.engine.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
+from amp_zoo.networks.imagenet import freeze_statistics
 from amp_zoo.tasks.perceptual.config import PerceptualConfig
 from amp_zoo.tasks.perceptual.datasets import PerceptualData, load_data
 from amp_zoo.tasks.perceptual.losses import PerceptualLoss
@@ -56,6 +57,8 @@ class Perceptual(Task):
         return schedule_factor(self.config.schedule, progress)
 
     def losses(self, batch: Mapping[str, Tensor], progress: Progress) -> Losses:
+        if progress.fraction >= self.config.freeze_statistics_from:
+            freeze_statistics(self.model)
         return self.loss(self(batch), batch["target"])
 
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:

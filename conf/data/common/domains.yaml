@@ -9,3 +9,4 @@ val_samples: null       # score at most this many pictures, evenly spaced
 size: [180, 240]        # the network sees pictures at this width, and whole targets at this size
 crop: [176, 224]        # height and width of a view
 zoom: [1.0, 1.25]       # the range of a random zoom before the crop
+match_tones: 0.0        # the share of source pictures that get a target picture's histograms

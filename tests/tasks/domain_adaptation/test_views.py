@@ -4,8 +4,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from skimage.exposure import match_histograms
 
 from amp_zoo.tasks.domain_adaptation import views
+from amp_zoo.tasks.domain_adaptation.datasets import match_tones
 from amp_zoo.tasks.domain_adaptation.views import IGNORED, carry, carry_labels
 
 SIZE, CROP = (60, 100), (48, 72)
@@ -85,3 +87,13 @@ def test_colour_changes_take_every_strength(name):
     results = [views.COLOUR_CHANGES[name](pixels, tenths / 10) for tenths in range(1, 10)]
     assert all(x.shape == pixels.shape and x.dtype == torch.uint8 for x in results)
     assert torch.equal(results[4], pixels) == (name == "identity")
+
+
+def test_matched_tones_agree_with_scikit_images():
+    image = torch.randint(256, (3, 64, 64), dtype=torch.uint8)
+    model = (torch.rand(3, 50, 80) ** 2 * torch.tensor([60, 120, 250])[:, None, None]).to(
+        torch.uint8
+    )
+    expected = match_histograms(image.numpy(), model.numpy(), channel_axis=0)
+    assert (match_tones(image, model).int() - torch.from_numpy(expected)).abs().max() <= 2
+    assert torch.equal(match_tones(model, model), model)

@@ -13,7 +13,15 @@ import amp_zoo
 from amp_zoo.data.images import read_image, write_png
 from amp_zoo.tasks.perceptual.datasets import degrade, load_data
 from amp_zoo.tasks.perceptual.metrics import score_picture
-from tests.helpers import assert_identical, build_task, job, read_board, refusal, run
+from tests.helpers import (
+    assert_identical,
+    build_task,
+    job,
+    read_board,
+    read_checkpoint,
+    refusal,
+    run,
+)
 
 BRIEF = [
     *("task=perceptual", "trainer.steps=2", "trainer.batch_size=2", "precision.initial_scale=64"),
@@ -147,3 +155,9 @@ def test_a_users_pictures_train_evaluate_and_are_predicted_at_their_own_size():
 @pytest.mark.parametrize("precision", ["fp32", "amp"])
 def test_the_default_run_reconstructs_held_out_photos(precision):
     assert run("task=perceptual", f"precision={precision}")["metrics"]["psnr"] >= 26
+
+
+def test_batch_norm_stops_counting_at_its_share_of_the_run_whatever_the_evaluations():
+    options = ["trainer.steps=4", "trainer.eval_every=3", "task.freeze_statistics_from=0.5"]
+    model = read_checkpoint(run(*BRIEF, *options)["folder"])["model"]
+    assert model["model.net.encoder.bn1.num_batches_tracked"] == 2
