@@ -81,8 +81,9 @@ class Loop:
             try:
                 self._evaluate_if_due()
                 stages = list(self.plan)
-                for stage in stages[stages.index(state.stage) if state.stage else 0 :]:
-                    self._run_stage(stage, is_last=stage == stages[-1])
+                remaining = stages[stages.index(state.stage) if state.stage else 0 :]
+                for stage, following in itertools.zip_longest(remaining, remaining[1:]):
+                    self._run_stage(stage, following)
                 state.failure = failure.check_last_weights(self.task, state.steps)
                 status = "failed" if state.failure else status
             except Interrupted:
@@ -100,7 +101,7 @@ class Loop:
             log.warning("Every step was skipped. Train longer, or lower precision.initial_scale.")
         return status
 
-    def _run_stage(self, stage: str, is_last: bool) -> None:
+    def _run_stage(self, stage: str, following: str | None) -> None:
         state, steps = self.state, self.plan[stage]
         if state.stage != stage:
             self._begin_stage(stage)
@@ -108,9 +109,9 @@ class Loop:
             self._take_steps(stage, steps)
         self._evaluate()
         state.stage_metrics[stage] = state.metrics
-        if not is_last:
+        if following is not None:
             self._save(self.folder.last_checkpoint)  # beginning a stage cannot be saved half-way
-            if steps:
+            if steps or self.plan[following]:
                 self._save(self.folder.stage_checkpoint(stage), with_optimizers=False)
 
     def _take_steps(self, stage: str, steps: range) -> None:

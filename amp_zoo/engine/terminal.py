@@ -21,6 +21,8 @@ def say(text: str, is_problem: bool = False) -> None:
     stream = sys.stderr if is_problem else sys.stdout
     try:
         print(text, file=stream, flush=True)
+    except UnicodeEncodeError:  # a user's path or class name, in an ASCII locale
+        say(text.encode("ascii", "backslashreplace").decode(), is_problem)
     except BrokenPipeError:  # `| head` must not end a run
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 

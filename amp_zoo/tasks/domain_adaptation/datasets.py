@@ -42,6 +42,13 @@ def load_domains(config: DataConfig) -> Domains:
     for pictures in (domains.source, domains.validation):
         for index in evenly_spaced(range(len(pictures)), _CHECKED_PICTURES):
             pictures.labels(index)  # refuses colours and unknown ids now, and not hours from now
+    height, width = domains.target[0].shape[1:]
+    if not 0.9 < (fitting := round(config.size[1] * height / width)) / config.size[0] < 1.1:
+        log.warning(
+            "data.size=%s distorts the target's %d×%d pictures for the teachers. "
+            "Set data.size=[%d,%d], and a data.crop that fits in it.",
+            *(list(config.size), width, height, fitting, config.size[1]),
+        )
     log.info(
         "Data: %d source, %d target and %d validation pictures.",
         *(len(domains.source), len(domains.target), len(domains.validation)),
@@ -68,9 +75,9 @@ def match_tones(image: Tensor, model: Tensor) -> Tensor:
 
 
 def network_image(image: Tensor, config: DataConfig) -> Tensor:
-    """Scale uint8 (3, H, W) to the width of `data.size`, keeping its shape."""
-    height, width = image.shape[1:]
-    return to_float(resize(image, (max(1, round(height * config.size[1] / width)), config.size[1])))
+    """Scale uint8 (3, H, W), keeping its shape, until it just covers `data.size`."""
+    scale = max(wanted / side for wanted, side in zip(config.size, image.shape[1:], strict=True))
+    return to_float(resize(image, tuple(round(side * scale) for side in image.shape[1:])))
 
 
 def whole_image(image: Tensor, config: DataConfig) -> Tensor:

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torchvision.models._utils import IntermediateLayerGetter
 from torchvision.ops import SqueezeExcitation
 
-from amp_zoo.networks.imagenet import Normalise
+from amp_zoo.networks.imagenet import Normalise, timm_source
+from amp_zoo.networks.weights import find_weights
+from amp_zoo.tasks.domain_adaptation.config import ModelConfig
 
 
 class Segmentation(NamedTuple):
@@ -89,6 +91,13 @@ class Segmenter(nn.Module):
             stages[-1] = self.extra_norm(stages[-1])
         features = self.head(stages)
         return Segmentation(features, self.classifier(features))
+
+    def load_pretrained(self, config: ModelConfig, key: str) -> str:
+        """Load the backbone that `config`'s key names, and say what was really loaded."""
+        published = timm_source(config.name, config.weights_tag)
+        weights = find_weights(getattr(config, key), f"task.model.{key}", published)
+        weights.load_into(self.backbone, f"task.model.{key}")
+        return weights.source
 
     def get_extra_state(self) -> bool:
         return self.uses_extra_norm

@@ -106,6 +106,8 @@ def distil(task: "DomainAdaptation", batch: Batch, progress: Progress) -> Iterat
         labels = labels.where(visible & (confidence > config.threshold), IGNORED)
         if config.statistics == "target":  # the strong view's colours would mislead them
             _segment(task, batch["weak"], config, "target")
+    # Ends the autocast block. Older torch would reuse the weights that it cast without gradients.
+    yield Part({})
 
     logits = resize_map(_segment(task, batch["strong"], config, "strong").logits, size)
     yield Part(

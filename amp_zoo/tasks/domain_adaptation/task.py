@@ -16,8 +16,6 @@ from amp_zoo.data.images import find_images, read_image, to_float, write_png
 from amp_zoo.engine.optim import build_optimizer, move_average, schedule_factor
 from amp_zoo.engine.task import Infer, Parts, Progress, Samples, Task
 from amp_zoo.errors import UserError, first_few
-from amp_zoo.networks.imagenet import timm_source
-from amp_zoo.networks.weights import find_weights
 from amp_zoo.tasks.domain_adaptation import datasets, stages
 from amp_zoo.tasks.domain_adaptation.config import AdaptationConfig
 from amp_zoo.tasks.domain_adaptation.layouts import Domains
@@ -63,34 +61,43 @@ class DomainAdaptation(Task):
         self.register_buffer("class_weights", torch.ones(class_count))
         self.register_buffer("label_counts", torch.zeros(2, dtype=torch.int64))
         self.prepared: list[str] = []  # those of `_STAGE1_NEEDS` that are in place
+        self.restart_origin: dict[
+            str, str
+        ] = {}  # the `setting` that `restart` follows, its `source`
 
     def _frozen_student(self) -> Segmenter:
         return copy.deepcopy(self.student).requires_grad_(False).eval()
 
-    def get_extra_state(self) -> dict[str, list[str]]:
-        return {"prepared": self.prepared, "class_names": self.class_names}
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"prepared": self.prepared, **self.facts()}
 
-    def set_extra_state(self, state: Mapping[str, list[str]]) -> None:
+    def set_extra_state(self, state: Mapping[str, Any]) -> None:
         if state["class_names"] != self.class_names:
             raise UserError(f"The checkpoint has other classes: {first_few(state['class_names'])}.")
-        self.prepared = list(state["prepared"])
+        self.prepared, self.restart_origin = list(state["prepared"]), dict(state["restart"])
 
     def facts(self) -> dict[str, Any]:
-        return {"class_names": self.class_names}
+        return {"class_names": self.class_names, "restart": self.restart_origin}
 
     @functools.cached_property
     def data(self) -> Domains:
         return datasets.load_domains(self.config.data)
 
     def load_pretrained(self) -> Mapping[str, str]:
-        config, sources = self.config.model, {}
-        for key, network in (("weights", self.student), ("restart_weights", self.restart)):
-            if network is not None:
-                published = timm_source(config.name, config.weights_tag)
-                weights = find_weights(getattr(config, key), f"task.model.{key}", published)
-                weights.load_into(network.backbone, f"task.model.{key}")
-                sources["backbone" if network is self.student else "restart"] = weights.source
-        return sources
+        self._update_restart()
+        return {"backbone": self.student.load_pretrained(self.config.model, "weights")}
+
+    def _update_restart(self) -> None:
+        """Load the weights that the config names, unless a checkpoint has brought just those."""
+        config = self.config.model
+        if (
+            self.restart is not None
+            and self.restart_origin.get("setting") != config.restart_weights
+        ):
+            fresh = Segmenter(config.name, len(self.class_names))
+            source = fresh.load_pretrained(config, "restart_weights")
+            self.restart.load_state_dict(fresh.state_dict())
+            self.restart_origin = {"setting": str(config.restart_weights), "source": source}
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -101,8 +108,11 @@ class DomainAdaptation(Task):
     # Stages
 
     def stages(self) -> Mapping[str, float]:
-        if "stage1" in self.config.stages and not self.label_counts[1]:  # or it has already run
-            _require_preparation([*self.config.stages, *self.prepared])
+        planned = self.config.stages
+        if "stage1" in planned and "warmup" in planned:  # say so now, and not after the warm-up
+            _require_preparation(planned)
+        elif "stage1" in planned and not self.label_counts[1]:  # else a resumed run is past it
+            _require_preparation([*planned, *self.prepared])
         sections = {name: self.config.trained_stage(name) for name in self.config.stages}
         return {name: section.share if section else 0 for name, section in sections.items()}
 
@@ -110,6 +120,7 @@ class DomainAdaptation(Task):
         match stage:
             case "warmup":
                 self.prepared = []
+                self.label_counts.zero_()
             case "batch_norm":
                 self._estimate_statistics(infer)
             case "soft_labels":
@@ -125,6 +136,7 @@ class DomainAdaptation(Task):
                 self.labeller.load_state_dict(self.student.state_dict())
                 self.prepared = []
                 if stage == "distil1" and self.restart is not None:
+                    self._update_restart()
                     self.student.load_state_dict(self.restart.state_dict())
                     self.student.uses_extra_norm = True
         if self.config.trained_stage(stage):

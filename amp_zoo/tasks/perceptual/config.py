@@ -5,14 +5,13 @@ from typing import Literal, Self
 from pydantic import (
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     model_validator,
 )
 
+from amp_zoo.data.config import CroppedFilesConfig
 from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
-from amp_zoo.settings import AbsolutePath, ModulePatterns, Settings, Share, Weights
+from amp_zoo.settings import ModulePatterns, Settings, Share, Weights
 
 
 class ModelConfig(Settings):
@@ -41,30 +40,19 @@ class LossConfig(Settings):
         return self
 
 
-class DataConfig(Settings):
+class DataConfig(CroppedFilesConfig):
     name: Literal["photos", "images", "paired"]
-    root: AbsolutePath | None
-    val_root: AbsolutePath | None
-    val_share: float = Field(ge=0, lt=1)
     split_seed: int
-    val_samples: PositiveInt | None
     input_folder: str
     target_folder: str
-    max_side: PositiveInt | None
-    crop: tuple[PositiveInt, PositiveInt]
-    zoom: tuple[PositiveFloat, PositiveFloat]
-    colour_jitter: float = Field(ge=0, lt=1)
     blur: NonNegativeFloat
     downscale: float = Field(ge=1)
     noise: NonNegativeFloat
-    cache_megabytes: NonNegativeInt
 
     @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
+    def _reads_its_root(self) -> Self:
         if self.name == "photos" and (self.root or self.val_root):
             raise ValueError("data=photos reads no data.root. For your own files add data=images.")
-        if min(self.crop) < 32:
-            raise ValueError(f"data.crop={list(self.crop)}: each side should be at least 32.")
         return self
 
 

@@ -30,6 +30,7 @@ class ImageEntry:
 class CocoFile:
     classes: Classes
     images: list[ImageEntry]
+    category_ids: dict[int, int | str]  # this file's own id for each label
 
 
 class _Unusable(Exception):
@@ -67,12 +68,13 @@ def read_coco(path: Path, head: Head, classes: Classes | None = None) -> CocoFil
         log.warning("%s: left out %d annotations with %s.", path, count, reason_text)
     if not any(image.instances for image in images.values()):
         raise UserError(f"{path} has no usable {head} annotation.")
-    return CocoFile(classes, list(images.values()))
+    return CocoFile(classes, list(images.values()), {labels[str(x)]: x for x in own.ids})
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())  # bytes, so that a BOM and UTF-16 are recognised
+        # Bytes, so that a BOM and UTF-16 are recognised.
+        content = json.loads(path.read_bytes(), parse_float=_whole_if_possible)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
@@ -81,6 +83,12 @@ def _read_json(path: Path) -> dict[str, Any]:
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
             raise UserError(f"{path} is not a COCO annotation file: it has no list of {key}.")
     return content
+
+
+def _whole_if_possible(text: str) -> float:
+    """Data frames write the id 7 as 7.0, and not always on both sides of a reference."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 @contextlib.contextmanager
@@ -136,8 +144,10 @@ def _read_instance(
     height, width = image.size
     outline = _read_outline(annotation.get("segmentation"), image.size) if head == "mask" else None
     instance = Instance(label, (0, 0, 0, 0), 0, bool(int(annotation.get("iscrowd") or 0)), outline)
-    if annotation.get("bbox") or outline is None:
+    if annotation.get("bbox"):
         x, y, box_width, box_height = _numbers(annotation["bbox"])
+    elif outline is None:
+        raise _Unusable("no box")
     else:
         x, y, box_width, box_height = coco_mask.toBbox(instance.rle(image.size)).tolist()
     if min(x + box_width, width) <= max(x, 0) or min(y + box_height, height) <= max(y, 0):
@@ -158,7 +168,7 @@ def _read_instance(
 def _read_outline(segmentation: Any, size: tuple[int, int]) -> list[list[float]] | Rle:
     """Checked in full, because pycocotools trusts what it is given."""
     if isinstance(segmentation, dict):
-        if tuple(segmentation["size"]) != size:
+        if tuple(map(int, segmentation["size"])) != size:
             raise ValueError(f"its mask is {segmentation['size']}, and its picture {list(size)}")
         counts = segmentation["counts"]
         runs = _run_lengths(counts) if isinstance(counts, str) else list(map(int, counts))

@@ -4,6 +4,8 @@ import dataclasses
 import logging
 from pathlib import Path, PurePosixPath
 
+from torch import Tensor
+
 from amp_zoo.data.files import match_files
 from amp_zoo.data.images import find_images, open_image, read_image, read_label_map
 from amp_zoo.data.splits import evenly_spaced, seeded_split
@@ -28,14 +30,7 @@ class CocoScenes:
 
     def __getitem__(self, index: int) -> Scene:
         path, entry = self.pictures[index]
-        # Some tools label the stored pixels and ignore EXIF. The stated size tells which.
-        for upright in (True, False):
-            if (image := read_image(path, upright)).shape[1:] == entry.size:
-                return Scene(image, entry.instances)
-        raise UserError(
-            f"{path} is {image.shape[2]}×{image.shape[1]}, but its annotations are for "
-            f"{entry.size[1]}×{entry.size[0]}."
-        )
+        return Scene(read_as_labelled(path, entry), entry.instances)
 
     def aspect_ratios(self) -> list[float]:
         return [entry.size[1] / entry.size[0] for _, entry in self.pictures]
@@ -51,8 +46,16 @@ def find_coco(config: DataConfig, head: Head, classes: Classes | None) -> Split:
         validation = _locate(
             images, require_path(config.val_root or root, "data.val_root"), "data.val_root"
         )
+        shared = sorted({file for file, _ in train} & {file for file, _ in validation})
+        if shared and path != config.annotations:
+            raise UserError(
+                f"data.val_annotations leads to training pictures: {first_few(shared, 2)}. "
+                "Set data.val_root to the folder of its own."
+            )
     else:
         train, validation = seeded_split(train, config.val_share, config.split_seed)
+    if all(instance.is_crowd for _, entry in train for instance in entry.instances):
+        raise UserError(f"{config.annotations} has nothing to train on: no object but crowds.")
     usable = [picture for picture in train if _is_worth_training_on(picture[1], config)]
     if len(usable) < len(train):
         log.info(
@@ -65,18 +68,35 @@ def find_coco(config: DataConfig, head: Head, classes: Classes | None) -> Split:
     return Split(annotations.classes, CocoScenes(usable), CocoScenes(validation))
 
 
-def annotated_ids(config: DataConfig, head: Head, files: list[Path]) -> dict[Path, int | str]:
-    """The image ids of those `files` that the config's annotation files list, if they exist."""
-    ids: dict[Path, int | str] = {}
+def read_as_labelled(path: Path, entry: ImageEntry) -> Tensor:
+    """Some tools label the stored pixels and ignore EXIF. The stated size tells which."""
+    for upright in (True, False):
+        if (image := read_image(path, upright)).shape[1:] == entry.size:
+            return image
+    raise UserError(
+        f"{path} is {image.shape[2]}×{image.shape[1]}, but its annotations are for "
+        f"{entry.size[1]}×{entry.size[0]}."
+    )
+
+
+def find_listed(
+    config: DataConfig, head: Head, classes: Classes, files: list[Path]
+) -> dict[Path, tuple[ImageEntry, dict[int, int | str]]]:
+    """Look `files` up in the config's annotation files, if those still exist.
+
+    Returns each one's entry, and the category id that its annotation file has for each label.
+    """
+    listed: dict[Path, tuple[ImageEntry, dict[int, int | str]]] = {}
     for root, path in (
         (config.val_root or config.root, config.val_annotations),
         (config.root, config.annotations),
     ):
-        missing = {file for file in files if root and file.is_relative_to(root)} - set(ids)
+        missing = {file for file in files if root and file.is_relative_to(root)} - set(listed)
         if root and path and path.exists() and missing:
-            listed = {_path_of(entry, root): entry.id for entry in read_coco(path, head).images}
-            ids |= {file: listed[file] for file in missing if file in listed}
-    return ids
+            content = read_coco(path, head, classes)
+            entries = {_path_of(entry, root): entry for entry in content.images}
+            listed |= {x: (entries[x], content.category_ids) for x in missing if x in entries}
+    return listed
 
 
 def _is_worth_training_on(entry: ImageEntry, config: DataConfig) -> bool:

@@ -9,6 +9,7 @@ from torchvision.models.detection import faster_rcnn, keypoint_rcnn, mask_rcnn
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
+from torchvision.ops.poolers import LevelMapper, MultiScaleRoIAlign
 
 from amp_zoo.networks import imagenet
 from amp_zoo.tasks.rcnn.config import ModelConfig
@@ -71,6 +72,10 @@ def build_model(config: ModelConfig, head: Head, classes: Classes) -> Any:
             **shared,
         )
     model.transform = NormaliseAndPad()
+    for pool in model.modules():
+        if isinstance(pool, MultiScaleRoIAlign):
+            # It would guess these once, from its first picture, and wrongly for a banner.
+            pool.scales, pool.map_levels = [1 / 4, 1 / 8, 1 / 16, 1 / 32], LevelMapper(2, 5)
     return model
 
 

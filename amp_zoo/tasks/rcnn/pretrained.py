@@ -60,9 +60,8 @@ def _load_with_new_heads(
             weights[name] = swapped.flatten(0, 1)
         elif name.startswith(_PER_KEYPOINT) and classes.keypoints != meta["keypoint_names"]:
             weights[name] = own
-        elif name.endswith("running_var") and name in tensors and "rpn.head.conv.weight" in tensors:
-            # The published files, known by this old key, were trained with an epsilon of 0.
-            weights[name] = tensors[name] - _BATCH_NORM_EPSILON
+    if "rpn.head.conv.weight" in tensors:  # an old key, by which the published files are known
+        weights |= _scales_for_our_epsilon(tensors)
 
     try:  # torchvision renames the old keys as it loads
         missing = model.load_state_dict(weights, strict=False).missing_keys
@@ -75,3 +74,14 @@ def _load_with_new_heads(
         )
     kept = max(0, len(rows) - 1)
     log.info("Heads: %d classes keep COCO's weights, %d are new.", kept, len(classes.ids) - kept)
+
+
+def _scales_for_our_epsilon(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The published BatchNorms have an epsilon of 0. These weights give their results with ours."""
+    scales = {}
+    for name, variance in tensors.items():
+        if name.endswith(".running_var"):
+            key = name.replace("running_var", "weight")
+            ratio = (1 + _BATCH_NORM_EPSILON / variance.double()).where(variance > 0, 1)
+            scales[key] = (tensors[key] * ratio.sqrt()).to(variance)
+    return scales

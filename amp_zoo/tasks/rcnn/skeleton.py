@@ -25,6 +25,7 @@ _PERSON_SIGMAS = {"nose": 0.026} | {
 }
 _UNIFORM_SIGMA = 0.05
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
+_SURE_SIDE = re.compile(r"left|right|(?<![a-z])[lr](?![a-z])", re.IGNORECASE)
 # The words, or a letter that starts or ends a word: l_eye, lknee, eye.l, forelegL1.
 _SIDE = re.compile(r"(?i:left|right)|[LR]|(?<![a-zA-Z])[lr]|[lr](?![a-zA-Z])")
 
@@ -39,7 +40,7 @@ def mirror_order(names: Sequence[str]) -> list[int] | None:
     unpaired = [
         name
         for index, name in enumerate(lowered)
-        if order[order[index]] != index or (order[index] == index and re.search("left|right", name))
+        if order[order[index]] != index or (order[index] == index and _SURE_SIDE.search(name))
     ]
     if unpaired:
         log.warning("Pictures are not flipped: no mirror partner for %s.", first_few(unpaired))
@@ -55,6 +56,9 @@ def mirror_order(names: Sequence[str]) -> list[int] | None:
 
 
 def _twins(name: str) -> Iterator[str]:
+    """The name with all its words for sides swapped, then with each possible side alone."""
+    if _SURE_SIDE.search(name):
+        yield _SURE_SIDE.sub(lambda side: _OTHER_SIDE[side[0].lower()], name).lower()
     for side in _SIDE.finditer(name):
         yield (name[: side.start()] + _OTHER_SIDE[side[0].lower()] + name[side.end() :]).lower()
 

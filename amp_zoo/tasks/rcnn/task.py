@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -26,13 +27,15 @@ from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.networks.imagenet import freeze_statistics
 from amp_zoo.tasks.rcnn import datasets, pretrained
 from amp_zoo.tasks.rcnn.config import RcnnConfig
-from amp_zoo.tasks.rcnn.layouts import annotated_ids
+from amp_zoo.tasks.rcnn.layouts import find_listed, read_as_labelled
 from amp_zoo.tasks.rcnn.metrics import Scored, average_precisions
 from amp_zoo.tasks.rcnn.model import build_model, freeze_lower_stages
 from amp_zoo.tasks.rcnn.pictures import overlay, truth_as_results
 from amp_zoo.tasks.rcnn.results import to_results
 from amp_zoo.tasks.rcnn.scenes import Classes, Head, Split
 from amp_zoo.tasks.rcnn.skeleton import oks_sigmas
+
+log = logging.getLogger(__name__)
 
 Batch = Mapping[str, list[Any]]
 Outputs = list[dict[str, Tensor]]
@@ -123,16 +126,20 @@ class Rcnn(Task):
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         data, everything = self.config.data, []
         names = output_names(find_images(source, "input"), source)
-        ids = _ids_from_names(names) | annotated_ids(data, self.head, list(names))
+        listed = find_listed(data, self.head, self.classes, list(names))
+        image_ids = _ids_from_names(names) | {file: entry.id for file, (entry, _) in listed.items()}
+        if len(set(image_ids.values())) < len(names):
+            log.warning("Some pictures share an image_id. Tell their results apart by file_name.")
         for file, name in names.items():
-            image = read_image(file)
+            entry, own_ids = listed.get(file, (None, {}))
+            category_ids = dict(enumerate(self.classes.ids, 1)) | own_ids
+            image = read_as_labelled(file, entry) if entry else read_image(file)
             seen = datasets.network_image(image, data.test_short_side, data.max_side)
             results = to_results(infer({"image": [seen]})[0], seen.shape[1:], image.shape[1:])
             write_png(folder / f"{name}.png", self._overlay(image, results))
-            origin = {"image_id": ids[file], "file_name": f"{name.as_posix()}{file.suffix}"}
+            origin = {"image_id": image_ids[file], "file_name": f"{name.as_posix()}{file.suffix}"}
             everything += [
-                origin | result | {"category_id": self.classes.ids[result["category_id"] - 1]}
-                for result in results
+                origin | x | {"category_id": category_ids[x["category_id"]]} for x in results
             ]
         write_output(folder / "results.json", json.dumps(everything, allow_nan=False).encode())
         return len(names)

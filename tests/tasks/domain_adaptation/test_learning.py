@@ -5,7 +5,7 @@ import pytest
 from tests.helpers import run
 
 pytestmark = pytest.mark.learning
-SOURCE_ONLY = ["task.stages=warmup", "task.warmup.adversarial_weight=0"]
+SOURCE_ONLY = ["task.stages=warmup", "task.warmup.adversarial_weight=0", "data.match_tones=0"]
 
 
 @pytest.mark.parametrize("precision", ["precision=fp32", "precision=amp"])

@@ -42,6 +42,7 @@ def write_folders(root):
 def whole_run(tmp_path_factory):
     root = tmp_path_factory.mktemp("adaptation")
     overrides = [*write_folders(root / "data"), "trainer.steps=7", "task.model.weights=random"]
+    overrides += ["task.warmup.share=1", "task.stage1.share=2", "task.distil.share=2"]
     overrides += ["task.model.restart_weights=random", "task.stage1.strong_label_weight=1"]
     yield overrides, run(*overrides, folder=root / "run")
     shutil.rmtree(root)
@@ -56,7 +57,7 @@ def test_one_command_runs_every_stage_at_batch_size_1_with_a_class_absent(whole_
     assert {"miou", "iou_dark", "iou_unseen", "raw_label_miou", "rectified_label_miou"} < set(
         stage1
     )
-    assert 0 <= stage1["rectified_share"] <= 1 and stage1["prototype_drift"] > 0
+    assert stage1["rectified_labels"] > 0 and stage1["prototype_drift"] > 0
     tags = read_board(summary["folder"]).Tags()
     assert {"raw_and_rectified/sample_0", "picture_found_true/sample_0"} < set(tags["images"])
 
@@ -83,7 +84,8 @@ def test_resuming_inside_and_between_stages_is_exact_and_needs_no_target_labels(
     overrides, unbroken = whole_run
     root = unbroken["folder"].parent / "data"
     shutil.rmtree(root / "target/labels")
-    stops = {("step", 0), ("step", 3), ("step", 4), ("step", 5), ("begin", "prototypes")}
+    # The warm-up has step 0, stage 1 the steps 1 and 2, and the first distillation 3 and 4.
+    stops = {("step", 0), ("step", 1), ("step", 2), ("step", 3), ("begin", "prototypes")}
 
     def stop_once(name, key):
         stock = getattr(DomainAdaptation, name)
@@ -119,6 +121,17 @@ def test_each_stage_runs_alone_from_a_checkpoint(whole_run, capsys):
             assert summary["metrics"] == summary["initial_metrics"]
         checkpoint = (summary["folder"] / "checkpoints/last.pt").rename(f"{index % 2}.pt")
         shutil.rmtree(summary["folder"])
+
+
+def test_other_restart_weights_are_followed_from_a_checkpoint(whole_run):
+    checkpoint = whole_run[1]["folder"] / "checkpoints/after-stage1.pt"
+    backbone = Segmenter("resnet18", 3).backbone.state_dict()
+    torch.save(backbone, "other.pth")
+    options = ["task.stages=distil1", "trainer.steps=1", "task.model.restart_weights=other.pth"]
+    summary = run(f"checkpoint={checkpoint}", *options)
+    assert summary["facts"]["restart"]["source"].endswith("other.pth")
+    student = read_checkpoint(summary["folder"])["model"]["student.backbone.conv1.weight"]
+    torch.testing.assert_close(student, backbone["conv1.weight"], atol=1e-3, rtol=0)
 
 
 def test_predict_and_evaluate_from_a_checkpoint(whole_run):

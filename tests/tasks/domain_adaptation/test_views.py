@@ -7,10 +7,15 @@ from hypothesis import strategies as st
 from skimage.exposure import match_histograms
 
 from amp_zoo.tasks.domain_adaptation import views
-from amp_zoo.tasks.domain_adaptation.datasets import match_tones
+from amp_zoo.tasks.domain_adaptation.datasets import TrainSamples, match_tones
+from amp_zoo.tasks.domain_adaptation.layouts import Domains
 from amp_zoo.tasks.domain_adaptation.views import IGNORED, carry, carry_labels
+from tests.helpers import job
 
 SIZE, CROP = (60, 100), (48, 72)
+WIDE_DATA = job(
+    "task=domain_adaptation", "data.size=[48,64]", "data.crop=[48,48]", "data.zoom=[1,2]"
+).task_config.data
 
 
 def blocks():
@@ -87,6 +92,20 @@ def test_colour_changes_take_every_strength(name):
     results = [views.COLOUR_CHANGES[name](pixels, tenths / 10) for tenths in range(1, 10)]
     assert all(x.shape == pixels.shape and x.dtype == torch.uint8 for x in results)
     assert torch.equal(results[4], pixels) == (name == "identity")
+
+
+@given(st.integers(0, 2**31))
+def test_a_training_samples_labels_and_views_are_those_of_its_very_pixels(seed):
+    """The pictures hold their own coordinates, so a shift of one pixel would show."""
+    rows, columns = torch.meshgrid(torch.arange(48), torch.arange(120), indexing="ij")
+    picture = torch.stack([2 * columns, 5 * rows, rows]).to(torch.uint8)
+    domains = Domains([(picture, columns)], [picture], [])
+    torch.manual_seed(seed)
+    sample = TrainSamples(domains, WIDE_DATA, "all")[0]
+    assert (sample["labels"] != IGNORED).all()  # a wide picture fills the crop
+    assert (255 * sample["source"][0] / 2 - sample["labels"]).abs().max() < 0.75
+    carried = carry(picture[None] / 255, sample["weak_view"][None], (48, 48)).values[0]
+    assert (carried - sample["weak"]).abs().max() < 1 / 255
 
 
 def test_matched_tones_agree_with_scikit_images():

@@ -9,8 +9,8 @@ from torchvision.transforms.functional import normalize
 import amp_zoo
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.perceptual.features import FeatureNetwork
-from amp_zoo.tasks.perceptual.losses import Gram, PerceptualLoss
-from tests.helpers import assert_identical, job
+from amp_zoo.tasks.perceptual.losses import PerceptualLoss
+from tests.helpers import assert_identical, build_task, job
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -94,9 +94,9 @@ def test_only_the_chosen_layers_are_built_and_a_wrong_one_is_named():
         FeatureNetwork(config("layers=[relu1_3]"))
 
 
-@pytest.mark.parametrize(("kept", "expected"), [([], float("inf")), (["*"], 2.0)])
-def test_the_gram_matrix_overflows_fp16_unless_it_is_kept(kept, expected):
-    gram = Gram()
-    with amp_zoo.autocast(gram, keep_fp32=kept):
-        found = gram(torch.full((1, 2, 224, 224), 2.0).half())
-    assert found.flatten().tolist() == [expected] * 4
+def test_the_gram_matrix_overflows_fp16_but_for_the_tasks_fp32_set():
+    task, features = build_task("task=perceptual"), torch.full((1, 2, 224, 224), 2.0).half()
+    assert "loss.gram" in task.keep_fp32
+    for kept, expected in (([], float("inf")), (["loss.gram"], 2.0)):
+        with amp_zoo.autocast(task, keep_fp32=kept):
+            assert task.loss.gram(features).flatten().tolist() == [expected] * 4

@@ -9,6 +9,7 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 from torchvision.ops import masks_to_boxes
 
+from amp_zoo.data.images import write_png
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.rcnn import datasets
 from amp_zoo.tasks.rcnn.coco_file import read_coco
@@ -57,7 +58,12 @@ def test_a_flip_mirrors_and_swaps_keypoints_and_leaves_unlabelled_ones():
         ("snout forelegL1 forelegR1 hindlegL1 hindlegR1", [0, 2, 1, 4, 3]),
         ("r_paw l_paw lknee rknee ear.L ear.R", [1, 0, 3, 2, 5, 4]),
         ("tail collar rump", [0, 1, 2]),
+        (
+            "LeftEyeLeftCorner LeftEyeRightCorner RightEyeLeftCorner RightEyeRightCorner",
+            [3, 2, 1, 0],
+        ),
         ("nose left_eye", None),
+        ("nose l_eye r_eye l_ear", None),
     ],
 )
 def test_flip_pairs_come_from_the_names(names, order):
@@ -87,6 +93,8 @@ def test_an_untidy_export_gives_the_same_targets_and_counts_what_it_drops(encodi
         first | {"bbox": [60, 0, 5, 5]},
         first | {"image_id": 404},
     ]
+    first["category_id"] = 90.0
+    content["annotations"][1]["segmentation"] = {"size": ["40", "60"], "counts": [2000, 200, 200]}
     for key in ("area", "iscrowd", "bbox"):
         del first[key]
     split = split_of("mask", *write_coco(content, encoding))
@@ -200,3 +208,42 @@ def test_drawn_objects_are_labelled_where_they_are_visible(head):
                 visibilities.add(visibility)
                 assert visibility == 0 or mask[y, x] == (visibility == 2)
     assert visibilities == ({0, 1, 2} if head == "keypoint" else set())
+
+
+def train_samples(head, *overrides):
+    config = job(TASKS[head], *overrides).task_config.data
+    return datasets.TrainSamples(datasets.find_split(config, head, None), head, config)
+
+
+def test_picture_mask_and_box_flip_together():
+    overrides = write_coco(small_coco())
+    picture = torch.zeros(3, 40, 60)
+    picture[:, 5:15, 10:30] = 1
+    write_png(Path("pictures/p0.png"), picture)
+    samples, lefts = train_samples("mask", *overrides, "data.short_sides=[40]"), set()
+    for sample in (samples[1] for _ in range(12)):
+        masks, boxes = sample["target"]["masks"], sample["target"]["boxes"]
+        assert torch.equal(masks[0].float(), sample["image"][0])
+        assert torch.equal(masks_to_boxes(masks) + torch.tensor([0, 0, 1, 1]), boxes)
+        lefts.add(boxes[0, 0].item())
+    assert lefts == {10, 30}
+
+
+def test_pictures_are_filtered_and_grouped_as_configured():
+    content = small_coco()
+    content["images"][2] |= {"height": 90}
+    overrides = write_coco(content)
+    assert train_samples("mask", *overrides).groups == [5, 5, 2]
+    assert train_samples("mask", *overrides, "data.group_by_aspect=false").groups is None
+    assert len(train_samples("mask", *overrides, "data.skip_empty=true")) == 2
+    assert len(train_samples("keypoint", *overrides, "data.min_keypoints=3")) == 1
+
+
+def test_validation_on_training_pictures_and_a_file_of_crowds_are_refused():
+    content = small_coco()
+    Path("val.json").write_text(json.dumps(content))
+    with pytest.raises(UserError, match="leads to training pictures"):
+        split_of("mask", *write_coco(content), "data.val_annotations=val.json")
+    content["annotations"] = [x | {"iscrowd": 1} for x in content["annotations"]]
+    with pytest.raises(UserError, match="no object but crowds"):
+        split_of("mask", *write_coco(content))

@@ -1,3 +1,4 @@
+import copy
 import re
 
 import pytest
@@ -93,6 +94,10 @@ def reference_model(head):
             frozen = FrozenBatchNorm2d(module.num_features, eps=0.0)
             frozen.weight.fill_(0.02)
             frozen.running_var.fill_(0.001)
+            frozen.weight[0], frozen.running_var[0] = (
+                1e-8,
+                1e-14,
+            )  # real networks have dead channels
             model.set_submodule(name, frozen)
     return model.eval()
 
@@ -168,3 +173,14 @@ def test_a_pretrained_backbone_freezes_its_statistics_and_stem_also_after_a_resu
         k for k, v in tensors.items() if not torch.equal(v, trained[f"model.backbone.body.{k}"])
     }
     assert moved == {k for k in tensors if re.match(r"layer[234].*(conv\d|downsample\.0)", k)}
+
+
+def test_a_banner_does_not_change_what_later_pictures_give():
+    task, picture = (
+        build_task(TASKS["mask"], "task.model.min_score=0").eval(),
+        torch.rand(3, 64, 64),
+    )
+    twin = copy.deepcopy(task)
+    with torch.no_grad():
+        twin({"image": [torch.rand(3, 44, 448)]})
+        assert_identical(twin({"image": [picture]}), task({"image": [picture]}))

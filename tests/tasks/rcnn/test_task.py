@@ -50,7 +50,7 @@ def perfect_outputs(task, scene, size, error=0.0):
     output = target | {"scores": torch.linspace(1, 0.6, len(target["boxes"]))}
     if task.head == "mask":
         each = torch.arange(len(target["boxes"]))
-        output["masks"] = project_masks_on_boxes(target["masks"], target["boxes"], each, 112)[
+        output["masks"] = project_masks_on_boxes(target["masks"], target["boxes"], each, 28)[
             :, None
         ]
     else:
@@ -116,7 +116,8 @@ def test_a_users_files_train_and_are_predicted_with_their_own_ids(head, capsys):
     )
     checkpoint = f"checkpoint={trained['folder']}"
     assert trained["skipped_steps"] == 0  # one of the three steps had only the empty picture
-    assert run("mode=evaluate", checkpoint)["metrics"] == trained["metrics"]
+    evaluated = run("mode=evaluate", checkpoint)
+    assert all(evaluated[key] == trained[key] for key in ("metrics", "weights_sha256"))
     drawn = "data=shapes" if head == "mask" else "data=figures"
     assert "model's classes" in refusal(capsys, "mode=evaluate", checkpoint, drawn)
 
@@ -152,3 +153,23 @@ def test_real_coco_trains_and_evaluates(head, real_data):
 def test_a_recipe_refuses_another_task(capsys):
     error = refusal(capsys, "experiment=penn_fudan", "task=keypoint_rcnn")
     assert "recipe for task=mask_rcnn" in error
+
+
+def test_results_use_the_numbering_of_the_file_that_lists_the_picture(tmp_path):
+    overrides, other = write_coco(small_coco()), small_coco()
+    shutil.copytree("pictures", "val")
+    other["categories"][0]["name"], other["categories"][1]["name"] = "carp", "pike"
+    Path("val.json").write_text(json.dumps(other))
+    task = build_task(
+        TASKS["mask"], *overrides, "data.val_annotations=val.json", "data.val_root=val"
+    )
+    carp = {"labels": torch.tensor([1]), "scores": torch.ones(1), "masks": torch.ones(1, 1, 2, 2)}
+    for folder, expected in (("pictures", 7), ("val", 90)):
+        task.predict(
+            tmp_path / folder,
+            Path("out"),
+            lambda _: [carp | {"boxes": torch.tensor([[0.0, 0, 9, 9]])}],
+        )
+        assert {x["category_id"] for x in json.loads(Path("out/results.json").read_text())} == {
+            expected
+        }
