@@ -5,9 +5,16 @@ defaults:
   - override /data: label_folders
 
 task:
-  warmup: {share: 0.7}
-  stage1: {share: 0.2}
-  distil: {share: 0.05}
+  warmup: {share: 16}
+  # At the paper's weights the pseudo-labels outvote the source, and the small classes fade.
+  stage1:
+    share: 4
+    temperature: 3.0
+    threshold: 0.7
+    reverse_ce_weight: 0.1
+    regulariser_weight: 0.0
+    consistency_weight: 1.0
+  distil: {share: 1, lr_factor: 0.1, statistics: all, ce_weight: 0.1}
 
 data:
   source: day
@@ -18,6 +25,6 @@ data:
   match_tones: 0.75
 
 trainer:
-  steps: 1200
+  steps: 1100
   batch_size: 2
   checkpoint_every: 500
