@@ -48,6 +48,9 @@ class Arguments:
         for override in overrides:
             if override.is_sweep_override() and not flags.multirun:
                 raise UserError(f"{override.input_line} lists several values. Add -m to sweep.")
+            key = override.key_or_group
+            if key.startswith("hydra") and key != "hydra.searchpath" and not flags.multirun:
+                raise UserError(f"{key} has no effect without -m. The run folder is output_dir=.")
         return cls(overrides, flags.help, flags.multirun, flags.cfg is not None)
 
     @property

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 class Stalled(Exception):
-    """The run cannot progress. `RunState.failure` says why."""
+    """The run cannot progress. Its argument is the summary's `failure`."""
 
 
 class Loop:
@@ -68,9 +68,12 @@ class Loop:
         if resumed is not None:
             self._resume(resumed)
 
-    def run(self) -> str:
-        """Train to the last step, and return the status. Whatever ends the run, it is saved."""
-        state, status = self.state, "finished"
+    def run(self) -> None:
+        """Train to the last step, or until `Interrupted`. A failure is left in the state.
+
+        Whatever ends the run, the state is saved if it is whole.
+        """
+        state = self.state
         self.folder.summary_file.unlink(missing_ok=True)
         self.folder.write_config(self.config)
         if self._resumed and state.best is None and (best := self.folder.best_checkpoint).exists():
@@ -79,27 +82,26 @@ class Loop:
         self.display = ProgressDisplay(state.steps, self.total_steps)
         with contextlib.closing(self.board), self.display:
             try:
-                self._evaluate_if_due()
-                stages = list(self.plan)
-                remaining = stages[stages.index(state.stage) if state.stage else 0 :]
-                for stage, following in itertools.zip_longest(remaining, remaining[1:]):
-                    self._run_stage(stage, following)
-                state.failure = failure.check_last_weights(self.task, state.steps)
-                status = "failed" if state.failure else status
+                self._run_stages()
+            except Stalled as stall:
+                state.failure = stall.args[0]
             except Interrupted:
-                status = "interrupted"
-            except Stalled:
-                status = "failed"
+                self._save_if_whole()
+                raise
             except Exception as error:
-                status, state.failure = (
-                    "failed",
-                    failure.describe_error(error, state.steps, self.policy.name),
-                )
-            if self._state_is_whole:
-                self._save(self.folder.last_checkpoint)
-        if status == "finished" and state.skipped_steps == state.steps > 0:
+                state.failure = failure.describe_error(error, state.steps, self.policy.name)
+            self._save_if_whole()
+
+    def _run_stages(self) -> None:
+        state, stages = self.state, list(self.plan)
+        self._evaluate_if_due()
+        remaining = stages[stages.index(state.stage) if state.stage else 0 :]
+        for stage, following in itertools.zip_longest(remaining, remaining[1:]):
+            self._run_stage(stage, following)
+        if ruined := failure.check_last_weights(self.task, state.steps):
+            raise Stalled(ruined)
+        if state.skipped_steps == state.steps > 0:
             log.warning("Every step was skipped. Train longer, or lower precision.initial_scale.")
-        return status
 
     def _run_stage(self, stage: str, following: str | None) -> None:
         state, steps = self.state, self.plan[stage]
@@ -144,8 +146,7 @@ class Loop:
             result = self.step(values, progress)
             stall = None if result.finite else self._check_for_stall(values, progress, result)
         if stall:
-            state.failure = stall
-            raise Stalled
+            raise Stalled(stall)
         ended = time.perf_counter()
 
         state.steps += 1
@@ -244,6 +245,10 @@ class Loop:
             interval = {"growth_interval": self.config.precision.growth_interval}
             self.scaler.load_state_dict(checkpoint.scaler | interval)
         state.failure = None
+
+    def _save_if_whole(self) -> None:
+        if self._state_is_whole:
+            self._save(self.folder.last_checkpoint)
 
     def _save(self, path: Path, with_optimizers: bool = True) -> None:
         if self._step_seconds:

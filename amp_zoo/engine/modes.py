@@ -49,30 +49,19 @@ class Run:
     checkpoint: Checkpoint | None
 
     def execute(self) -> dict[str, Any]:
-        stop = StopRequest()
+        stop, config, status = StopRequest(), self.config, "finished"
         infer = Inference(self.task, self.policy, stop.check)
-        resumed = self.config.mode == "train" and self.folder.last_checkpoint.exists()
-        if resumed and self.checkpoint:
-            state = restore.resume(self.task, self.config, self.checkpoint)
-        elif self.config.mode != "train" and self.checkpoint:
-            restore.restore_weights(self.task, self.config, self.checkpoint)
-            trained = self.checkpoint.state
-            state = RunState(
-                steps=trained.steps,
-                skipped_steps=trained.skipped_steps,
-                pretrained=trained.pretrained,
-                primary_metric=trained.primary_metric,
-            )
+        goes_on = config.mode == "train" and self.folder.last_checkpoint.exists()
+        resumed = self.checkpoint if goes_on else None
+        if resumed:
+            state = restore.resume(self.task, config, resumed)
         else:
-            state = restore.start(self.task, self.config, self.checkpoint)
-
+            state = restore.start(self.task, config, self.checkpoint)
         with self._precision_applied(), stop.listening():
             try:
-                status = "finished"
-                if self.config.mode == "train":
-                    checkpoint = self.checkpoint if resumed else None
-                    status = Loop(infer, self.config, self.folder, state, checkpoint).run()
-                elif self.config.mode == "evaluate":
+                if config.mode == "train":
+                    Loop(infer, config, self.folder, state, resumed).run()
+                elif config.mode == "evaluate":
                     self._evaluate(infer, state)
                 else:
                     self._predict(infer)
@@ -81,13 +70,11 @@ class Run:
             except UserError:
                 raise
             except Exception as error:
-                status, state.failure = (
-                    "failed",
-                    describe_error(error, state.steps, self.policy.name),
-                )
+                state.failure = describe_error(error, state.steps, self.policy.name)
             if state.failure:
+                status = "failed"
                 log.error(state.failure["message"])
-            summary = summarize(status, self.task, self.policy, self.config, state)
+            summary = summarize(status, self.task, self.policy, config, state)
             signal = stop.signal.name if stop.signal and status == "interrupted" else None
             return self.folder.write_summary(summary | {"signal": signal})
 

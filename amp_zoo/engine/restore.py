@@ -21,8 +21,16 @@ def start(task: Task, config: RunConfig, checkpoint: Checkpoint | None) -> RunSt
     if checkpoint is None:
         pretrained = dict(task.load_pretrained())
     else:
-        restore_weights(task, config, checkpoint)
-        pretrained = checkpoint.state.pretrained
+        _restore_weights(task, config, checkpoint)
+        trained = checkpoint.state
+        pretrained = trained.pretrained
+        if config.mode != "train":  # the summary then says how far these weights were trained
+            return RunState(
+                steps=trained.steps,
+                skipped_steps=trained.skipped_steps,
+                pretrained=pretrained,
+                primary_metric=trained.primary_metric,
+            )
     return RunState(
         pretrained=pretrained,
         primary_metric=task.primary_metric,
@@ -30,7 +38,7 @@ def start(task: Task, config: RunConfig, checkpoint: Checkpoint | None) -> RunSt
     )
 
 
-def restore_weights(task: Task, config: RunConfig, checkpoint: Checkpoint) -> None:
+def _restore_weights(task: Task, config: RunConfig, checkpoint: Checkpoint) -> None:
     changes = changed_keys(checkpoint.config, config.to_dict())
     load_weights(task, checkpoint.model, _cannot_take(changes, "task.", "data."))
 
@@ -48,7 +56,7 @@ def resume(task: Task, config: RunConfig, checkpoint: Checkpoint) -> RunState:
             f"{_cannot_take(changes, 'data.')}: its metric is {state.primary_metric}, not "
             f"{task.primary_metric}. Use checkpoint= to start a new run from its weights."
         )
-    restore_weights(task, config, checkpoint)
+    _restore_weights(task, config, checkpoint)
     log.info("Resuming at step %d.", state.steps)
     for key, (old, new) in changes.items():
         log.info("Changed on resume: %s from %s to %s.", key, old, new)

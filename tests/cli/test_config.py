@@ -46,6 +46,7 @@ def shown_config(capsys, *overrides):
         ("task.optimizer.lr=nan", "task.optimizer.lr=nan"),
         ("data.crop=[8,8]", "data.crop"),
         ("seed=0,1", "Add -m"),
+        ("hydra.run.dir=here", "output_dir"),
         ("seed=${nothing}", "nothing"),
         ("seed=(", "Cannot read"),
         ("train", "key=value"),
@@ -107,3 +108,11 @@ def test_paths_need_no_quoting(name, capsys, tmp_path, monkeypatch):
         assert shown_config(capsys, "data=video", *arguments)["data"]["root"] == str(
             tmp_path / name
         )
+
+
+def test_a_users_own_recipe_is_found_in_a_config_dir(capsys):
+    Path("my conf/experiment").mkdir(parents=True)
+    recipe = "# @package _global_\ndefaults: [motionnet, _self_]\ntrainer: {steps: 7}\n"
+    Path("my conf/experiment/mine.yaml").write_text(recipe)
+    config = shown_config(capsys, "--config-dir", "my conf", "experiment=mine")
+    assert (config["task"]["model"]["name"], config["trainer"]["steps"]) == ("motionnet", 7)
