@@ -30,6 +30,7 @@ trainer:
   checkpoint_every: 100  # steps; 0 saves only at the end
   eval_every: 250        # steps; 0 evaluates only at the start and after each stage
   log_every: 10          # steps between points in TensorBoard
+  shadow_every: 0        # steps between repeats of a batch in fp32, to measure AMP's error; 0 is never
   deterministic: false   # on a GPU, use deterministic kernels and name the ops that have none
 
 hydra:  # amp_zoo makes the run folder and the log itself

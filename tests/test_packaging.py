@@ -15,7 +15,8 @@ MAY_IMPORT = {
     "data": set(),
     "networks": set(),
     "engine": {"precision"},
-    "cli": {"engine"},
+    "compare": {"engine"},
+    "cli": {"engine", "compare"},
 }
 
 
@@ -36,7 +37,7 @@ def test_a_plain_install_has_every_module_and_config_and_runs_from_anywhere(tmp_
     subprocess.run([sys.executable, "-m", "pip", *install, site, source], check=True)
     assert {path for path in expected if not (site / path).exists()} == set()
 
-    script = "import amp_zoo.cli.main as m; m.main(['-c', 'job']); print(m.CONFIG_DIR)"
+    script = "import amp_zoo.cli.main as m; m.main(['-c', 'job']); print(m.__file__)"
     environment = os.environ | {"PYTHONPATH": str(site)}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert "pwc_lite" in output

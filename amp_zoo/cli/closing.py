@@ -1,6 +1,5 @@
 """The table that ends a run: its results, where they are, and what to run next."""
 
-import shlex
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,12 +10,12 @@ from rich.console import Console
 from rich.table import Table
 
 from amp_zoo.engine.run_folder import RunFolder
-from amp_zoo.engine.terminal import say
+from amp_zoo.engine.terminal import say, short_path
 
 _SAFER = {"half": "amp", "amp_naive": "amp", "amp": "amp_bf16", "amp_bf16": "fp32"}
 
 
-def print_closing(summary: Mapping[str, Any], folder: RunFolder) -> None:
+def print_closing(summary: Mapping[str, Any], folder: RunFolder, suggest_next: bool) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     emulated = " (emulated)" if summary["backend"] == "emulated" else ""
     results = folder.predictions if summary["mode"] == "predict" else folder.path
@@ -28,8 +27,8 @@ def print_closing(summary: Mapping[str, Any], folder: RunFolder) -> None:
     if len(summary["stages"]) > 1 and (metric := summary["primary_metric"]):
         scores = [f"{x['name']} {_number(x['metrics'].get(metric))}" for x in summary["stages"]]
         lines.append(f"{metric} after each stage: {', '.join(scores)}")
-    lines.append(f"Results: {_short(results)}")
-    if commands := _next_commands(summary, folder):
+    lines.append(f"Results: {short_path(results)}")
+    if suggest_next and (commands := _next_commands(summary, folder)):
         lines.append("\n  ".join(["Next:", *commands]))
     say("\n".join(lines))
 
@@ -58,7 +57,7 @@ def _number(value: float | None) -> str:
 def _next_commands(summary: Mapping[str, Any], folder: RunFolder) -> list[str]:
     if summary["mode"] != "train":
         return []
-    python, path = _short(Path(sys.executable)), _short(folder.path)
+    python, path = short_path(Path(sys.executable)), short_path(folder.path)
     run = f"{python} -m amp_zoo"
     commands = [f"{python} -m tensorboard.main --logdir {path}"]
     if summary["status"] == "finished":
@@ -70,16 +69,12 @@ def _next_commands(summary: Mapping[str, Any], folder: RunFolder) -> list[str]:
         if summary["steps"] == summary["skipped_steps"]:
             commands.append(f"{run} resume={path} precision={safer}")
         elif summary["best"]:  # the last weights may be past saving
-            commands.append(f"{run} checkpoint={_short(folder.best_checkpoint)} precision={safer}")
+            commands.append(
+                f"{run} checkpoint={short_path(folder.best_checkpoint)} precision={safer}"
+            )
     return commands
 
 
 def _is_about_precision(summary: Mapping[str, Any]) -> bool:
     failure = summary["failure"]
     return bool(failure) and ("loss_terms" in failure or summary["precision"] == "half")
-
-
-def _short(path: Path) -> str:
-    path = path.absolute()
-    is_below = path.is_relative_to(Path.cwd())
-    return shlex.quote(str(path.relative_to(Path.cwd()) if is_below else path))

@@ -22,7 +22,8 @@ Examples:
   python -m amp_zoo task=perceptual data=images data.root=photos data.noise=0.1
   python -m amp_zoo task=mask_rcnn data=coco data.root=images data.annotations=labels.json
   python -m amp_zoo experiment=motionnet precision=amp_naive
-  python -m amp_zoo -m precision=fp32,amp seed=0,1,2"""
+  python -m amp_zoo -m task=optic_flow precision=fp32,amp,amp_bf16 seed=0,1,2
+  python -m amp_zoo.compare outputs/sweep --out outputs/report --check"""
 
 
 def help_text() -> str:

@@ -10,12 +10,12 @@ from typing import Any
 from amp_zoo.cli.closing import print_closing
 from amp_zoo.cli.compose import Job, import_name
 from amp_zoo.engine.config import RunConfig
-from amp_zoo.engine.run_folder import RunFolder, new_folder
+from amp_zoo.engine.run_folder import OUTPUTS, RunFolder, new_folder
 from amp_zoo.settings import flatten
 
 log = logging.getLogger(__name__)
 
-OUTPUTS = Path("outputs")
+FAILED, REFUSED, SIGNALLED = 1, 2, 128  # exit codes; the last is added to a signal's number
 _LONGEST_WORD = 80  # a swept path must not push a name past the file system's limit
 
 
@@ -30,25 +30,17 @@ def run_name(config: RunConfig, swept_keys: Sequence[str] = ()) -> str:
     return re.sub(r"[^\w.=+-]+", "_", "-".join(words))
 
 
-def sweep_names(configs: Sequence[RunConfig], swept_keys: Sequence[str]) -> dict[str, str]:
-    """A folder name of its own for each config, which is given as JSON."""
-    names = {config.model_dump_json(): run_name(config, swept_keys) for config in configs}
-    if len(set(names.values())) == len(names):
-        return names
-    return {config: f"{name}-job{number}" for number, (config, name) in enumerate(names.items())}
-
-
-def run_job(job: Job, path: Path | None) -> int:
+def run_job(job: Job, path: Path | None, suggest_next: bool = True) -> int:
     folder = RunFolder(path or new_folder(OUTPUTS, run_name(job.config)))
     with folder.opened(job.config, may_change_config=job.is_resume):
         if summary := folder.finished_summary(job.config):
             log.info("This run has already finished, and is left as it is.")
         else:
             summary = _execute(job, folder)
-    print_closing(summary, folder)
+    print_closing(summary, folder, suggest_next)
     if summary["status"] == "interrupted":
-        return 128 + signal.Signals[summary["signal"]]
-    return 0 if summary["status"] == "finished" else 1
+        return SIGNALLED + signal.Signals[summary["signal"]]
+    return 0 if summary["status"] == "finished" else FAILED
 
 
 def _execute(job: Job, folder: RunFolder) -> dict[str, Any]:

@@ -3,10 +3,14 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
 
+from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.inference import Evaluation
+from amp_zoo.engine.shadow import Shadow
 from amp_zoo.engine.step import StepResult
+from amp_zoo.settings import flatten
 
 
 class Board:
@@ -14,6 +18,7 @@ class Board:
         # What a killed run logged after its last checkpoint is about to be logged again.
         purge_step = None if resumed_at is None else resumed_at + 1
         self._writer = SummaryWriter(str(folder), purge_step=purge_step, flush_secs=10)
+        self._name = folder.name
 
     def add_step(
         self,
@@ -35,7 +40,24 @@ class Board:
         for tag, value in scalars.items():
             self._writer.add_scalar(tag, value, done)
 
-    def add_evaluation(self, done: int, evaluation: Evaluation) -> None:
+    def add_shadow(self, done: int, shadow: Shadow) -> None:
+        self._writer.add_scalar("shadow/gradient_cosine", shadow.gradient_cosine, done)
+        for name, error in shadow.loss_errors.items():
+            self._writer.add_scalar(f"shadow/loss_error/{name}", error, done)
+
+    def add_hparams(self, config: RunConfig) -> None:
+        """Into this run: `SummaryWriter.add_hparams` would make a second, without its curves."""
+        values = {
+            key.removesuffix(".name") if key.count(".") == 1 else key: _as_cell(value)
+            for key, value in flatten(config.to_dict()).items()
+            if value is not None
+        }
+        assert self._writer.file_writer is not None
+        self._writer.file_writer.add_summary(hparams_pb(values, trial_id=self._name))
+
+    def add_evaluation(self, done: int, evaluation: Evaluation, primary: str | None) -> None:
+        if primary in evaluation.metrics:  # capitals sort first, also among the HParams columns
+            self._writer.add_scalar(f"Score/{primary}", evaluation.metrics[primary], done)
         for name, value in evaluation.metrics.items():
             self._writer.add_scalar(f"metrics/{name}", value, done)
         for name, picture in evaluation.pictures.items():
@@ -46,3 +68,7 @@ class Board:
 
     def close(self) -> None:
         self._writer.close()
+
+
+def _as_cell(value: object) -> float | str:
+    return value if isinstance(value, int | float) else str(value)

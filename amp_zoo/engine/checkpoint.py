@@ -38,6 +38,7 @@ class RunState:
     data_wait_seconds: float = 0.0
     activation_bytes: int | None = None
     weight_copy_bytes: int | None = None
+    peak_memory_bytes: int | None = None
     config_changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     failure: dict[str, Any] | None = None
 

@@ -24,6 +24,7 @@ class TrainerConfig(Settings):
     checkpoint_every: NonNegativeInt = 100
     eval_every: NonNegativeInt = 250
     log_every: PositiveInt = 10
+    shadow_every: NonNegativeInt = 0
     deterministic: bool = False
 
 

@@ -4,23 +4,18 @@ import hashlib
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from amp_zoo.precision.tensors import map_tensors
+from amp_zoo.precision.tensors import tensors_in
 
 
 def tensors_sha256(value: Any) -> str:
     """Hash the dtype, shape and values of every tensor in a batch or a `state_dict`."""
     digest = hashlib.sha256()
-
-    def add(tensor: Tensor) -> Tensor:
+    for tensor in tensors_in(value):
         digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         if tensor.numel():
             flat = tensor.detach().cpu().contiguous().view(-1)
             digest.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
-        return tensor
-
-    map_tensors(add, value)
     return digest.hexdigest()
 
 

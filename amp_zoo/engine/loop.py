@@ -21,9 +21,10 @@ from amp_zoo.engine.checkpoint import Checkpoint, RunState
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.hashing import chain_sha256
 from amp_zoo.engine.inference import Inference
-from amp_zoo.engine.memory import SavedBytes
+from amp_zoo.engine.memory import PeakMemory, SavedBytes
 from amp_zoo.engine.run_folder import RunFolder
 from amp_zoo.engine.seeding import seed_generators
+from amp_zoo.engine.shadow import measure_shadow
 from amp_zoo.engine.signals import Interrupted
 from amp_zoo.engine.stages import plan_stages
 from amp_zoo.engine.step import Step, StepResult
@@ -65,6 +66,12 @@ class Loop:
         self._resumed = resumed is not None
         self._step_seconds: deque[float] = deque(maxlen=1000)
         self._state_is_whole = True  # false while the task may be half-way through a change
+        self._peak = PeakMemory(self.policy.device, state.peak_memory_bytes)
+        self._shadow_every = (
+            self.options.shadow_every if self.policy.precision.autocast_dtype else 0
+        )
+        if self._shadow_every != self.options.shadow_every:
+            log.info("precision=%s has no autocast, so it takes no shadow steps.", self.policy.name)
         if resumed is not None:
             self._resume(resumed)
 
@@ -79,6 +86,7 @@ class Loop:
         if self._resumed and state.best is None and (best := self.folder.best_checkpoint).exists():
             best.replace(best.with_stem(f"best-before-step-{state.steps}"))
         self.board = Board(self.folder.path, state.steps if self._resumed else None)
+        self.board.add_hparams(self.config)
         self.display = ProgressDisplay(state.steps, self.total_steps)
         with contextlib.closing(self.board), self.display:
             try:
@@ -126,38 +134,50 @@ class Loop:
             for number in range(first_step, steps.stop):
                 self.infer.check_for_stop()
                 progress = Progress(number, stage, number - steps.start, len(steps))
-                with self._measuring_memory() if number == first_step else contextlib.nullcontext():
-                    self._take_step(loader, progress)
+                self._take_step(loader, progress, measure_memory=number == first_step)
                 if number == first_step and steps.stop == self.total_steps:
                     self.policy.warn_of_idle_patterns()
                 self._evaluate_if_due()
                 if _is_multiple(state.steps, options.checkpoint_every):
                     self._save(self.folder.last_checkpoint)
 
-    def _take_step(self, loader: Iterator[Batch], progress: Progress) -> None:
+    def _take_step(self, loader: Iterator[Batch], progress: Progress, measure_memory: bool) -> None:
         state = self.state
         asked = time.perf_counter()
         batches = list(itertools.islice(loader, self.options.accumulate))
         values = [batch.values for batch in batches]
-        started = time.perf_counter()
+        waited = time.perf_counter() - asked
         if not self.task.training:
             self.task.train()
+        if _is_multiple(progress.step + 1, self._shadow_every):
+            self._shadow(values, progress)
+        started = time.perf_counter()
         with self._changing_state():
-            result = self.step(values, progress)
+            with self._measuring_memory() if measure_memory else contextlib.nullcontext():
+                result = self.step(values, progress)
             stall = None if result.finite else self._check_for_stall(values, progress, result)
         if stall:
             raise Stalled(stall)
-        ended = time.perf_counter()
+        self._step_seconds.append(time.perf_counter() - started)
 
         state.steps += 1
         state.skipped_steps += not result.finite
         state.skips_in_a_row = 0 if result.finite else state.skips_in_a_row + 1
         for batch in batches:
             state.batches_sha256 = chain_sha256(state.batches_sha256, batch.sha256)
-        state.data_wait_seconds += started - asked
-        state.training_seconds += ended - asked
-        self._step_seconds.append(ended - started)
+        state.data_wait_seconds += waited
+        state.training_seconds += waited + self._step_seconds[-1]
         self._report(progress, result)
+
+    def _shadow(self, batches: list[Any], progress: Progress) -> None:
+        with self._peak.paused():
+            shadow = measure_shadow(self.step, batches, progress)
+        self.board.add_shadow(progress.step + 1, shadow)
+        errors = ", ".join(f"{name} {error:.2g}" for name, error in shadow.loss_errors.items())
+        log.info(
+            "Shadow of step %d: gradient cosine %.4f; relative error of %s.",
+            *(progress.step, shadow.gradient_cosine, errors),
+        )
 
     def _check_for_stall(
         self, batches: list[Any], progress: Progress, result: StepResult
@@ -193,7 +213,7 @@ class Loop:
         if state.metrics_step == state.steps:
             return
         evaluation = self.infer.evaluate(self.validation, self.options.workers)
-        self.board.add_evaluation(state.steps, evaluation)
+        self.board.add_evaluation(state.steps, evaluation, metric)
         state.metrics, state.metrics_step = evaluation.metrics, state.steps
         if state.stage is None:
             state.initial_metrics = evaluation.metrics
@@ -253,6 +273,7 @@ class Loop:
     def _save(self, path: Path, with_optimizers: bool = True) -> None:
         if self._step_seconds:
             self.state.step_seconds = statistics.median(self._step_seconds)
+        self.state.peak_memory_bytes = self._peak.bytes()
         self.board.flush()
         Checkpoint(
             config=self.config.to_dict(),

@@ -1,4 +1,4 @@
-"""Count the bytes that autograd saves for backward, on any device."""
+"""Count the bytes that autograd saves for backward on any device, and a GPU's peak."""
 
 import contextlib
 import itertools
@@ -51,3 +51,27 @@ class SavedBytes:
             return tensor.shape in self._frozen_shapes
         source = getattr(tensor.grad_fn.next_functions[0][0], "variable", None)
         return tensor.grad_fn.name() == "ToCopyBackward0" and isinstance(source, nn.Parameter)
+
+
+class PeakMemory:
+    """The most that a run has allocated on its GPU. On other devices it is None."""
+
+    def __init__(self, device: torch.device, so_far: int | None = None) -> None:
+        self._device, self._so_far = device, so_far or 0
+        self._reset()
+
+    def bytes(self) -> int | None:
+        if self._device.type != "cuda":
+            return None
+        return max(self._so_far, torch.cuda.max_memory_allocated(self._device))
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For an fp32 pass, which would hide what AMP saves."""
+        self._so_far = self.bytes() or 0
+        yield
+        self._reset()
+
+    def _reset(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)

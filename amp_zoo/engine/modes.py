@@ -85,8 +85,6 @@ class Run:
             policy.applied_to(self.task, self.task.keep_fp32),
             deterministic_kernels(self.config.trainer.deterministic),
         ):
-            if policy.device.type == "cuda":
-                torch.cuda.reset_peak_memory_stats(policy.device)
             emulated = ", emulating CUDA's numerics" if policy.backend == "emulated" else ""
             kept = f" Kept in fp32: {', '.join(policy.keep_fp32) or 'nothing'}."
             log.info(
@@ -103,7 +101,7 @@ class Run:
         state.metrics, state.metrics_step = evaluation.metrics, state.steps
         state.primary_metric = self.task.primary_metric
         with contextlib.closing(Board(self.folder.path)) as board:
-            board.add_evaluation(state.steps, evaluation)
+            board.add_evaluation(state.steps, evaluation, state.primary_metric)
 
     def _predict(self, infer: Inference) -> None:
         source = require_path(self.config.input, "input")

@@ -19,6 +19,7 @@ from amp_zoo.settings import changed_keys
 
 CONFIG_FORMAT = 1
 SUMMARY_FORMAT = 1
+OUTPUTS = Path("outputs")
 
 
 class RunFolder:
@@ -66,9 +67,12 @@ class RunFolder:
             file.write(json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n")
         return summary
 
+    def holds(self, config: RunConfig) -> bool:
+        return not changed_keys(self.read_config(), config.to_dict())
+
     def finished_summary(self, config: RunConfig) -> dict[str, Any] | None:
         """The summary, if the folder holds a finished training run of this very config."""
-        if config.mode != "train" or changed_keys(self.read_config(), config.to_dict()):
+        if config.mode != "train" or not self.holds(config):
             return None
         summary = self.read_summary()
         return summary if summary and summary["status"] == "finished" else None
@@ -77,6 +81,8 @@ class RunFolder:
     def opened(self, config: RunConfig, may_change_config: bool = False) -> Iterator[None]:
         """Lock the folder for a run of `config`, and copy the log into it."""
         with self._locked():
+            if self._never_started():
+                _remove(self.summary_file, self.config_file, self.log_file)
             is_new = not self.config_file.exists()
             if is_new:
                 self._refuse_foreign_files()
@@ -91,6 +97,20 @@ class RunFolder:
                 if is_new and not any(path.exists() for path in results):
                     self._release_claim()
                 raise
+
+    def record_failure_to_start(self, config: RunConfig, message: str) -> None:
+        """So that a comparison counts it. A folder that holds another run or results is left."""
+        with contextlib.suppress(UserError), self.opened(config):
+            if not self.last_checkpoint.exists() and not self.summary_file.exists():
+                names = {"task": config.task["name"], "precision": config.precision.name}
+                outcome = {"status": "failed", "failure": {"step": None, "message": message}}
+                self.write_summary({**names, "seed": config.seed, "mode": config.mode, **outcome})
+
+    def _never_started(self) -> bool:
+        if self.last_checkpoint.exists() or not self.config_file.exists():
+            return False
+        failure = (self.read_summary() or {}).get("failure")
+        return failure is not None and failure["step"] is None
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -122,10 +142,14 @@ class RunFolder:
 
     def _release_claim(self) -> None:
         """A run that was refused before it began must not block the corrected command."""
-        for path in (self.config_file, self.log_file, self._lock_file):
-            path.unlink(missing_ok=True)
+        _remove(self.config_file, self.log_file, self._lock_file)
         with contextlib.suppress(OSError):
             self.path.rmdir()
+
+
+def _remove(*files: Path) -> None:
+    for file in files:
+        file.unlink(missing_ok=True)
 
 
 def make_folder(path: Path) -> None:

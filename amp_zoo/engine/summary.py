@@ -34,7 +34,6 @@ def summarize(
         ],
         "weights_sha256": tensors_sha256(task.state_dict()),
         "keep_fp32": policy.keep_fp32,
-        "peak_memory_bytes": torch.cuda.max_memory_allocated(device) if on_gpu else None,
         "facts": task.facts(),
         "hardware": {
             "device": str(device),

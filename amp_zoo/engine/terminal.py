@@ -4,9 +4,11 @@ import contextlib
 import datetime
 import logging
 import os
+import shlex
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from rich import progress
 from rich.console import Console
@@ -27,6 +29,13 @@ def say(text: str, is_problem: bool = False) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+def short_path(path: Path) -> str:
+    """As the user would type it."""
+    path = path.absolute()
+    is_below = path.is_relative_to(Path.cwd())
+    return shlex.quote(str(path.relative_to(Path.cwd()) if is_below else path))
+
+
 class _PrintHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_problem = record.levelno >= logging.WARNING
@@ -38,12 +47,14 @@ class _PrintHandler(logging.Handler):
 def printing_log() -> Iterator[None]:
     """Print the log, and Python's warnings with it. Tracebacks go to the log file alone."""
     handler = _PrintHandler(logging.INFO)
+    loggers = logging.getLogger("amp_zoo"), logging.getLogger("py.warnings")
     with contextlib.ExitStack() as undo:
-        logging.captureWarnings(True)
-        undo.callback(logging.captureWarnings, False)
-        for logger in (logging.getLogger("amp_zoo"), logging.getLogger("py.warnings")):
-            logger.addHandler(handler)
-            undo.callback(logger.removeHandler, handler)
+        if not any(isinstance(x, _PrintHandler) for x in loggers[0].handlers):
+            logging.captureWarnings(True)
+            undo.callback(logging.captureWarnings, False)
+            for logger in loggers:
+                logger.addHandler(handler)
+                undo.callback(logger.removeHandler, handler)
         yield
 
 

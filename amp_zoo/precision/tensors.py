@@ -48,3 +48,14 @@ def _map_members(
 def upcast(value: Any) -> Any:
     """Return `value` with its half tensors in fp32."""
     return map_tensors(lambda x: x.float() if x.dtype in HALF_DTYPES else x, value)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(collect, value)
+    return found

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _CPU_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 _AUTOCAST_STATE_FUNCTIONS = (
@@ -77,6 +78,22 @@ def cuda_autocast_means_cpu() -> Iterator[None]:
         for owner, name, replacement in patches:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, replacement)
+        yield
+
+
+class _Interceptor(TorchDispatchMode):
+    def __init__(self, handler: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(op, args, kwargs or {})
+
+
+@contextlib.contextmanager
+def intercepted(handler: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
+    """Let `handler(op, args, kwargs)` run each op, below autocast and autograd. It is slow."""
+    with torch.compiler.set_stance("force_eager"), _Interceptor(handler):
         yield
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 
 from amp_zoo.cli.main import main
 from tests.helpers import read_checkpoint, read_summary, refusal, run
@@ -152,33 +151,12 @@ def test_the_closing_lines_name_commands_that_work(capsys):
     assert main(shlex.split(command)[3:]) == 0
 
 
-def test_a_sweep_gives_each_job_a_folder_and_outlives_a_failure():
-    sweep = ["-m", *TINY, "precision=tf32,fp32", "task.optimizer.lr=0.1,0.002", "output_dir=a, b"]
-    assert main(sweep) == 2
-    folders = sorted(path for path in Path("a, b").iterdir() if path.is_dir())
-    assert [path.name for path in folders] == [
-        f"optic_flow-fp32-seed0-task.optimizer.lr={rate}" for rate in (0.002, 0.1)
-    ]
-    alone = run(*TINY, "precision=fp32", "task.optimizer.lr=0.002")
-    assert read_summary(folders[0])["weights_sha256"] == alone["weights_sha256"]
-    assert (
-        yaml.safe_load((folders[1] / "config.yaml").read_text())["task"]["optimizer"]["lr"] == 0.1
-    )
-
-
 def test_scores_on_other_data_are_not_compared_and_the_old_best_is_kept():
     run(*TINY, folder="run")
     best = Path("run/checkpoints/best.pt").read_bytes()
     summary = run("resume=run", "data.max_motion=12", "trainer.steps=4", folder="run")
     assert (summary["best"]["step"], summary["initial_metrics"]) == (4, {})
     assert Path("run/checkpoints/best-before-step-3.pt").read_bytes() == best
-
-
-def test_a_sweep_over_sections_outlives_a_closed_pipe():
-    with launch("-m", *TINY, "task.optimizer={lr:0.001},{lr:0.002}", "output_dir=sweep") as process:
-        process.stdout.close()
-    assert process.returncode == 0
-    assert [read_summary(x)["status"] for x in Path("sweep").glob("optic*")] == ["finished"] * 2
 
 
 def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys):

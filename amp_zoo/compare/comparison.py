@@ -1,0 +1,135 @@
+"""One precision against fp32: the verdict, and the costs beside it."""
+
+import dataclasses
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from amp_zoo.compare.pairing import Arm, Group, explain_missing_baseline, pair_by_seed
+from amp_zoo.compare.runs import Run
+from amp_zoo.compare.verdict import MOST_SEEDS, Judgement, Margin, judge
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    """What the runs of one precision scored and cost, on average."""
+
+    runs: list[str]
+    score: float | None
+    steps: int
+    skipped_steps: int
+    step_seconds: float | None
+    activation_bytes: float | None
+    peak_memory_bytes: float | None
+    emulated: bool
+
+    @classmethod
+    def of(cls, runs: Sequence[Run]) -> Self:
+        summaries = [run.summary for run in runs]
+        return cls(
+            runs=[run.name for run in runs],
+            score=mean(run.score for run in runs if run.summary.status == "finished"),
+            steps=sum(x.steps for x in summaries),
+            skipped_steps=sum(x.skipped_steps for x in summaries),
+            step_seconds=mean(x.step_seconds for x in summaries),
+            activation_bytes=mean(x.activation_bytes for x in summaries),
+            peak_memory_bytes=mean(x.peak_memory_bytes for x in summaries),
+            emulated=any(x.backend == "emulated" for x in summaries),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """An entry of `comparison.json`."""
+
+    task: str
+    precision: str
+    settings: dict[str, Any]  # what sets it apart from other comparisons of the same two
+    metric: str | None
+    higher_is_better: bool
+    seeds: list[int]
+    differences: list[float]
+    difference: float | None
+    interval: tuple[float, float] | None
+    margin: float | None
+    verdict: str
+    seeds_needed: int | None
+    speed_up: float | None
+    candidate: Side
+    fp32: Side
+    notes: list[str]
+
+
+def compare(
+    arm: Arm, group: Group, groups: Sequence[Group], margins: Mapping[str | None, Margin]
+) -> Comparison:
+    """`margins` is by task. The one under None serves all others."""
+    pairs, notes = pair_by_seed(arm, group.baseline)
+    if not group.baseline:
+        notes.append(explain_missing_baseline(group, groups))
+    ours, theirs = zip(*pairs, strict=True) if pairs else (arm.runs, group.baseline)
+    candidate, fp32 = Side.of(ours), Side.of(theirs)
+    scored = max(group.runs, key=lambda run: run.summary.primary_metric is not None).summary
+    rule = margins.get(group.task) or margins.get(None) or Margin.default(scored.primary_metric)
+    margin = rule.at(fp32.score)
+    differences = [(run.score or 0.0) - (twin.score or 0.0) for run, twin in pairs]
+
+    judgement = Judgement("inconclusive")
+    if pairs and margin is not None:
+        judgement = judge(differences, margin, scored.higher_is_better)
+        notes += _cautions(judgement, theirs, margin)
+    if failed := [run for run in (*arm.runs, *group.baseline) if run.failure]:
+        judgement = dataclasses.replace(judgement, verdict="failed", seeds_needed=None)
+        notes = [f"{run.name} failed. {run.failure}" for run in failed]
+    elif judgement.verdict == "equivalent" and any(map(_mostly_skipped, ours)):
+        judgement = dataclasses.replace(judgement, verdict="inconclusive")
+        notes.append("A run skipped most of its steps, so equal scores prove nothing.")
+    return Comparison(
+        task=group.task,
+        precision=arm.precision,
+        settings=group.settings | arm.options,
+        metric=scored.primary_metric,
+        higher_is_better=scored.higher_is_better,
+        seeds=[run.summary.seed for run, _ in pairs],
+        differences=differences,
+        margin=margin,
+        speed_up=_speed_up(pairs, candidate, fp32),
+        candidate=candidate,
+        fp32=fp32,
+        notes=notes,
+        **vars(judgement),
+    )
+
+
+def _cautions(judgement: Judgement, baseline: Sequence[Run], margin: float) -> list[str]:
+    if judgement.verdict == "inconclusive" and judgement.seeds_needed is None:
+        return [
+            f"The difference is so near the margin that {MOST_SEEDS} seeds would not settle it."
+        ]
+    summary = baseline[0].summary
+    before = mean(x.summary.initial_metrics.get(summary.primary_metric or "") for x in baseline)
+    after = mean(run.score for run in baseline)
+    if judgement.verdict == "equivalent" and before is not None and after is not None:
+        gain = after - before if summary.higher_is_better else before - after
+        if gain < margin:
+            return ["fp32 itself gained less than the margin, so this says little. Train longer."]
+    return []
+
+
+def _mostly_skipped(run: Run) -> bool:
+    return 2 * run.summary.skipped_steps > run.summary.steps
+
+
+def _speed_up(pairs: Sequence[tuple[Run, Run]], candidate: Side, fp32: Side) -> float | None:
+    """Only real half kernels, timed on the same hardware as fp32's, can show one."""
+    machines = [(x.summary.hardware | {"device": None}) for pair in pairs for x in pair]
+    if candidate.emulated or not machines or any(x != machines[0] for x in machines):
+        return None
+    if not (fp32.step_seconds and candidate.step_seconds):
+        return None
+    return fp32.step_seconds / candidate.step_seconds
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None

@@ -1,0 +1,125 @@
+import json
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from tensorboard.plugins.hparams import metadata
+
+from amp_zoo.cli.main import main
+from tests.cli.test_runs import LONGER, TINY, launch, wait_for
+from tests.helpers import read_board, read_summary, refusal, run
+
+
+def verdicts(folder):
+    content = json.loads(Path(folder, "comparison.json").read_text())
+    return {(x["precision"], *x["settings"].values()): x["verdict"] for x in content["comparisons"]}
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    assert (
+        main(["-m", *TINY, "precision=amp,fp32,amp_bf16", "seed=0,1", f"output_dir={folder}"]) == 0
+    )
+    return folder
+
+
+@pytest.mark.parametrize("precision", ["amp", "fp32", "amp_bf16"])
+def test_a_run_is_the_same_alone_and_in_a_sweep(sweep, precision):
+    alone = run(*TINY, f"precision={precision}", "seed=1")
+    swept = read_summary(sweep / f"optic_flow-{precision}-seed1")
+    assert (swept["weights_sha256"], swept["metrics"]) == (
+        alone["weights_sha256"],
+        alone["metrics"],
+    )
+
+
+def test_the_sweep_ends_with_paired_differences(sweep):
+    amp, bf16 = json.loads((sweep / "comparison.json").read_text())["comparisons"]
+    epe = {x.name: read_summary(x)["metrics"]["epe"] for x in sweep.glob("optic*")}
+    gaps = [epe[f"optic_flow-amp-seed{n}"] - epe[f"optic_flow-fp32-seed{n}"] for n in (0, 1)]
+    assert (amp["precision"], bf16["precision"], amp["seeds"]) == ("amp", "amp_bf16", [0, 1])
+    assert amp["difference"] == pytest.approx(sum(gaps) / 2)
+    assert amp["speed_up"] is None
+    report = (sweep / "report.html").read_text()
+    for shown in ("metrics/epe", "loss/census", "amp/loss_scale", "flow/sample_0, amp_bf16"):
+        assert f'alt="{shown}"' in report
+    assert set(re.findall(r'(?:src|href)="(data:|#|[^"]*)', report)) == {"data:", "#"}
+
+
+def test_tensorboard_overlays_the_runs_and_lists_their_keys(sweep):
+    boards = {x.name: read_board(x) for x in sorted(sweep.glob("optic*"))}
+    layouts = [
+        (
+            {tag: [x.step for x in board.Scalars(tag)] for tag in board.Tags()["scalars"]},
+            board.Tags()["images"],
+        )
+        for board in boards.values()
+    ]
+    assert all(layout == layouts[0] for layout in layouts)
+    assert "Score/epe" in layouts[0][0]
+    (content,) = boards["optic_flow-amp_bf16-seed1"].PluginTagToContent("hparams").values()
+    keys = metadata.parse_session_start_info_plugin_data(content).hparams
+    assert (keys["precision"].string_value, keys["seed"].number_value) == ("amp_bf16", 1)
+
+
+def test_a_failed_job_is_recorded_and_other_keys_form_groups():
+    command = ["-m", *TINY, "precision=tf32,fp32", "task.optimizer.lr=0.1,0.002", "output_dir=a, b"]
+    assert main(command) == 2
+    assert read_summary("a, b/optic_flow-fp32-seed0-task.optimizer.lr=0.1")["status"] == "finished"
+    refused = Path("a, b/optic_flow-tf32-seed0-task.optimizer.lr=0.1")
+    assert "needs a CUDA GPU" in read_summary(refused)["failure"]["message"]
+    assert verdicts("a, b") == {("tf32", 0.1): "failed", ("tf32", 0.002): "failed"}
+    assert run(*TINY, folder=refused)["status"] == "finished"  # it blocks no corrected command
+
+
+def test_a_job_whose_folder_holds_another_run_leaves_it(capsys):
+    before = run(*TINY, "trainer.steps=2", folder="sweep/optic_flow-amp-seed0")
+    assert main(["-m", *TINY, "seed=0", "output_dir=sweep"]) == 2
+    assert read_summary(before["folder"])["weights_sha256"] == before["weights_sha256"]
+    assert verdicts("sweep") == {}
+    assert "single run" in refusal(capsys, "-m", *TINY, f"output_dir={before['folder']}")
+
+
+def test_the_same_command_skips_finished_runs_and_resumes_broken_ones():
+    command = ["-m", *LONGER, "trainer.steps=20", "precision=fp32,amp,amp_bf16", "output_dir=sweep"]
+    first, second, third = (
+        Path(f"sweep/optic_flow-{x}-seed0") for x in ("fp32", "amp", "amp_bf16")
+    )
+    with launch(*command) as process:
+        wait_for(process, (second / "checkpoints/last.pt").exists)
+        os.killpg(process.pid, signal.SIGTERM)
+        assert "repeat with output_dir=sweep" in process.stdout.read()
+    assert (process.returncode, third.exists()) == (128 + signal.SIGTERM, False)
+    written = (first / "summary.json").stat().st_mtime_ns
+    assert main(command) == 0
+    assert (first / "summary.json").stat().st_mtime_ns == written
+    assert "Resuming at step" in (second / "run.log").read_text()
+    unbroken = run(*LONGER, "trainer.steps=20")
+    assert read_summary(second)["weights_sha256"] == unbroken["weights_sha256"]
+
+
+def test_a_sweep_over_sections_outlives_a_closed_pipe():
+    with launch("-m", *TINY, "task.optimizer={lr:0.001},{lr:0.002}", "output_dir=sweep") as process:
+        process.stdout.close()
+    assert process.returncode == 0
+    assert [read_summary(x)["status"] for x in Path("sweep").glob("optic*")] == ["finished"] * 2
+
+
+def test_submitit_runs_the_jobs_elsewhere_and_their_outcomes_come_back(sweep):
+    pytest.importorskip("submitit")
+    launcher = ["hydra/launcher=submitit_local", "hydra.launcher.timeout_min=5"]
+    assert main(["-m", *TINY, *launcher, "precision=amp,tf32", "output_dir=sweep"]) == 2
+    assert list(Path("sweep/.submitit").iterdir())
+    here, there = (read_summary(x / "optic_flow-amp-seed0") for x in (sweep, Path("sweep")))
+    assert there["weights_sha256"] == here["weights_sha256"]
+    assert verdicts("sweep") == {("amp",): "inconclusive", ("tf32",): "failed"}
+
+
+def test_a_precision_that_cannot_train_is_failed():
+    naive = ["experiment=motionnet", "data.val_samples=1", "trainer.batch_size=1", "device=cpu"]
+    naive += ["trainer.steps=20", "precision.initial_scale=1", "precision=fp32,amp_naive"]
+    assert main(["-m", *naive, "output_dir=sweep"]) == 1
+    assert verdicts("sweep") == {("amp_naive",): "failed"}
