@@ -7,17 +7,18 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-mode: train       # train, evaluate or predict
+mode: train       # train, evaluate, predict or diagnose
 seed: 0
 device: auto      # CUDA if there is one, else the CPU; or a name, like cuda:1
 output_dir: null  # the run folder, or a sweep's root; by default a new one under outputs/
 resume: null      # a run folder to go on with, in place
-checkpoint: null  # a run folder or file to evaluate, predict with, or start a new run from
+checkpoint: null  # a run folder or file to evaluate, predict with, diagnose, or start a new run from
 input: null       # a file or folder to predict on
 
 precision:
   backend: auto           # auto (emulated on a CPU, else native), native or emulated
   keep_fp32: []           # module names or globs to keep in fp32, besides the task's own
+  repair: false           # diagnose the first batch and any stall, and extend the fp32 set
   initial_scale: 65536.0  # the loss scale that fp16 starts from
   growth_interval: 2000   # applied steps in a row before the scale doubles
 

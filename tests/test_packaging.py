@@ -15,8 +15,9 @@ MAY_IMPORT = {
     "data": set(),
     "networks": set(),
     "engine": {"precision"},
+    "diagnosis": {"precision"},
     "compare": {"engine"},
-    "cli": {"engine", "compare"},
+    "cli": {"engine", "compare", "doctor"},
 }
 
 
@@ -62,7 +63,7 @@ def test_imports_point_one_way(package):
 
 def test_only_these_names_are_public():
     assert [getattr(amp_zoo, name).__name__ for name in amp_zoo.__all__] == amp_zoo.__all__
-    assert amp_zoo.__all__ == ["Task", "Trainer", "autocast"]
+    assert amp_zoo.__all__ == ["Task", "Trainer", "autocast", "diagnose"]
 
 
 def test_a_checkout_runs_without_being_installed(tmp_path):

@@ -27,6 +27,11 @@ def print_closing(summary: Mapping[str, Any], folder: RunFolder, suggest_next: b
     if len(summary["stages"]) > 1 and (metric := summary["primary_metric"]):
         scores = [f"{x['name']} {_number(x['metrics'].get(metric))}" for x in summary["stages"]]
         lines.append(f"{metric} after each stage: {', '.join(scores)}")
+    if added := [name for repair in summary.get("repairs", ()) for name in repair["keep_fp32"]]:
+        lines.append(f"Repaired by keeping in fp32: {', '.join(added)}")
+    if summary["mode"] == "diagnose" and summary["status"] == "finished":
+        lines.append(f"Each module's dtypes and range: {short_path(folder.modules_file)}")
+        results = folder.diagnosis_file
     lines.append(f"Results: {short_path(results)}")
     if suggest_next and (commands := _next_commands(summary, folder)):
         lines.append("\n  ".join(["Next:", *commands]))
@@ -66,6 +71,9 @@ def _next_commands(summary: Mapping[str, Any], folder: RunFolder) -> list[str]:
     elif not _is_about_precision(summary):
         commands.append(f"{run} resume={path}")
     elif safer := _SAFER.get(summary["precision"]):
+        if summary["precision"] != "half":
+            commands.append(f"{run} mode=diagnose checkpoint={path}")
+            commands.append(f"{run} resume={path} precision.repair=true")
         if summary["steps"] == summary["skipped_steps"]:
             commands.append(f"{run} resume={path} precision={safer}")
         elif summary["best"]:  # the last weights may be past saving

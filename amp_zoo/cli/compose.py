@@ -93,7 +93,7 @@ def _check(tree: dict[str, Any], resume: Path | None, implied_groups: list[str])
     config = parse(RunConfig, tree)
     if config.mode != "train" and resume:
         raise UserError(f"resume= goes on training. With mode={config.mode} use checkpoint=.")
-    if config.mode != "train":
+    if config.mode in ("evaluate", "predict"):
         require_path(config.checkpoint, "checkpoint")
     if config.mode == "predict":
         require_path(config.input, "input")

@@ -11,8 +11,8 @@ Usage: python -m amp_zoo [-m] [--cfg job] [--config-dir DIR] key=value ...
 
 _KEYS_AND_EXAMPLES = """\
 Common keys (--cfg job prints them all, with the values that a command would use):
-  mode=train|evaluate|predict   seed=0   device=auto   output_dir=   resume=   checkpoint=   input=
-  data.root=   precision.keep_fp32=[module,glob]   trainer.steps=   trainer.batch_size=
+  mode=train|evaluate|predict|diagnose   seed=0   device=auto   output_dir=   resume=   checkpoint=
+  input=   data.root=   precision.keep_fp32=[module,glob]   trainer.steps=   trainer.batch_size=
 
 Examples:
   python -m amp_zoo task=optic_flow precision=amp
@@ -21,7 +21,8 @@ Examples:
   python -m amp_zoo resume=outputs/clip trainer.steps=5000
   python -m amp_zoo task=perceptual data=images data.root=photos data.noise=0.1
   python -m amp_zoo task=mask_rcnn data=coco data.root=images data.annotations=labels.json
-  python -m amp_zoo experiment=motionnet precision=amp_naive
+  python -m amp_zoo experiment=motionnet precision=amp_naive mode=diagnose
+  python -m amp_zoo experiment=motionnet precision=amp_naive precision.repair=true
   python -m amp_zoo -m task=optic_flow precision=fp32,amp,amp_bf16 seed=0,1,2
   python -m amp_zoo.compare outputs/sweep --out outputs/report --check"""
 

@@ -45,6 +45,7 @@ def run_job(job: Job, path: Path | None, suggest_next: bool = True) -> int:
 
 def _execute(job: Job, folder: RunFolder) -> dict[str, Any]:
     # torch takes seconds to import. By now the config is checked, and stored for `resume=`.
+    from amp_zoo.doctor import diagnose_step
     from amp_zoo.engine.modes import Run, build_policy, find_checkpoint
     from amp_zoo.engine.seeding import seed_generators
 
@@ -57,4 +58,4 @@ def _execute(job: Job, folder: RunFolder) -> dict[str, Any]:
         task = task_class.restore(job.task_config, checkpoint.facts)
     else:
         task = task_class(job.task_config)
-    return Run(task, policy, config, folder, checkpoint).execute()
+    return Run(task, policy, config, folder, checkpoint, diagnose_step).execute()

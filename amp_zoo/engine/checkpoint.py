@@ -40,6 +40,7 @@ class RunState:
     weight_copy_bytes: int | None = None
     peak_memory_bytes: int | None = None
     config_changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    repairs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     failure: dict[str, Any] | None = None
 
 

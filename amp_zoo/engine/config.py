@@ -11,6 +11,7 @@ class PrecisionConfig(Settings):
     name: Literal["fp32", "tf32", "amp", "amp_bf16", "amp_naive", "half"] = "amp"
     backend: Literal["auto", "native", "emulated"] = "auto"
     keep_fp32: ModulePatterns = ()
+    repair: bool = False
     initial_scale: PositiveFloat = 65536.0
     growth_interval: PositiveInt = 2000
 
@@ -31,7 +32,7 @@ class TrainerConfig(Settings):
 class RunConfig(Settings):
     """All that decides a run's result. It is stored in the run folder and in each checkpoint."""
 
-    mode: Literal["train", "evaluate", "predict"] = "train"
+    mode: Literal["train", "evaluate", "predict", "diagnose"] = "train"
     experiment: str | None = None
     seed: int = Field(default=0, ge=0, lt=2**63)
     device: str = "auto"

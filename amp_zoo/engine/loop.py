@@ -15,18 +15,18 @@ import torch
 from torch.optim import Optimizer
 
 from amp_zoo.engine import failure, restore
-from amp_zoo.engine.batches import Batch, Batches
+from amp_zoo.engine.batches import Batch
 from amp_zoo.engine.board import Board
 from amp_zoo.engine.checkpoint import Checkpoint, RunState
 from amp_zoo.engine.config import RunConfig
+from amp_zoo.engine.examination import Repairer
 from amp_zoo.engine.hashing import chain_sha256
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.memory import PeakMemory, SavedBytes
 from amp_zoo.engine.run_folder import RunFolder
-from amp_zoo.engine.seeding import seed_generators
 from amp_zoo.engine.shadow import measure_shadow
 from amp_zoo.engine.signals import Interrupted
-from amp_zoo.engine.stages import plan_stages
+from amp_zoo.engine.stages import begin_stage, plan_stages, stage_batches
 from amp_zoo.engine.step import Step, StepResult
 from amp_zoo.engine.task import Progress
 from amp_zoo.engine.terminal import ProgressDisplay
@@ -49,6 +49,7 @@ class Loop:
         folder: RunFolder,
         state: RunState,
         resumed: Checkpoint | None,
+        repair: Repairer | None,
     ) -> None:
         self.task, self.policy, self.infer = infer.task, infer.policy, infer
         self.config, self.options, self.folder, self.state = config, config.trainer, folder, state
@@ -64,6 +65,7 @@ class Loop:
         self.optimizers: Mapping[str, Optimizer] = {}
         self._prepare_stage(state.stage if state.stage in self.plan else next(iter(self.plan)))
         self._resumed = resumed is not None
+        self._repair, self._had_failed = repair, state.failure is not None
         self._step_seconds: deque[float] = deque(maxlen=1000)
         self._state_is_whole = True  # false while the task may be half-way through a change
         self._peak = PeakMemory(self.policy.device, state.peak_memory_bytes)
@@ -149,16 +151,15 @@ class Loop:
         waited = time.perf_counter() - asked
         if not self.task.training:
             self.task.train()
+        if self._repair and (progress.stage_step == 0 or self._had_failed):
+            why = "on which the run failed" if self._had_failed else "the first"
+            self._had_failed = False
+            with self._peak.paused():
+                self._repair(self.step, values, progress, why)
         if _is_multiple(progress.step + 1, self._shadow_every):
             self._shadow(values, progress)
-        started = time.perf_counter()
-        with self._changing_state():
-            with self._measuring_memory() if measure_memory else contextlib.nullcontext():
-                result = self.step(values, progress)
-            stall = None if result.finite else self._check_for_stall(values, progress, result)
-        if stall:
-            raise Stalled(stall)
-        self._step_seconds.append(time.perf_counter() - started)
+        with self._measuring_memory() if measure_memory else contextlib.nullcontext():
+            result = self._attempt(values, progress)
 
         state.steps += 1
         state.skipped_steps += not result.finite
@@ -168,6 +169,22 @@ class Loop:
         state.data_wait_seconds += waited
         state.training_seconds += waited + self._step_seconds[-1]
         self._report(progress, result)
+
+    def _attempt(self, batches: list[Any], progress: Progress) -> StepResult:
+        started = time.perf_counter()
+        with self._changing_state():
+            result = self.step(batches, progress)
+            stall = None if result.finite else self._check_for_stall(batches, progress, result)
+        if not stall:
+            self._step_seconds.append(time.perf_counter() - started)
+            return result
+        with self._peak.paused():
+            if not (self._repair and self._repair(self.step, batches, progress, "which stalls")):
+                raise Stalled(stall)
+        self.state.skips_in_a_row = 0
+        if self.scaler.is_enabled():
+            self.scaler.update(new_scale=self.config.precision.initial_scale)
+        return self._attempt(batches, progress)
 
     def _shadow(self, batches: list[Any], progress: Progress) -> None:
         with self._peak.paused():
@@ -229,11 +246,8 @@ class Loop:
         if not self.plan[stage]:
             self.optimizers = {}
             return
-        samples, seed = self.task.train_data(stage), self.config.seed
-        if len(samples) == 0:
-            raise UserError("The training data holds no samples.")
-        size, clip_norm = self.options.batch_size, self.options.clip_norm
-        self.batches = Batches(samples, self.task.collate, size, key=(seed, stage), shuffle=True)
+        seed, clip_norm = self.config.seed, self.options.clip_norm
+        self.batches = stage_batches(self.task, self.config, stage)
         self.optimizers = self.task.optimizers(stage)
         self.step = Step(self.task, self.policy, self.optimizers, self.scaler, seed, clip_norm)
 
@@ -241,8 +255,7 @@ class Loop:
         if len(self.plan) > 1:
             log.info("Stage %s: %d steps.", stage, len(self.plan[stage]))
         with self._changing_state():
-            seed_generators(self.config.seed, "begin", stage, device=self.policy.device)
-            self.task.begin_stage(stage, self.infer)
+            begin_stage(self.infer, self.config.seed, stage)
             self._prepare_stage(stage)
             self.state.stage = stage
             if not self.plan[stage]:  # the state has changed, though the step number has not

@@ -1,4 +1,4 @@
-"""Train, evaluate or predict: each takes a task and an opened folder, and writes a summary."""
+"""The four modes: each takes a task and an opened folder, and writes a summary."""
 
 import contextlib
 import dataclasses
@@ -13,6 +13,7 @@ from amp_zoo.engine.board import Board
 from amp_zoo.engine.checkpoint import Checkpoint, RunState
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.determinism import deterministic_kernels
+from amp_zoo.engine.examination import Diagnoser, Repairer, diagnose_next_step
 from amp_zoo.engine.failure import describe_error
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.loop import Loop
@@ -21,16 +22,17 @@ from amp_zoo.engine.signals import Interrupted, StopRequest
 from amp_zoo.engine.summary import summarize
 from amp_zoo.engine.task import Task
 from amp_zoo.errors import UserError, require_path
-from amp_zoo.precision.policy import Policy, find_device
+from amp_zoo.precision.policy import PRECISIONS, Policy, find_device
 
 log = logging.getLogger(__name__)
 
 
 def build_policy(config: RunConfig) -> Policy:
-    precision = config.precision
-    return Policy(
-        precision.name, find_device(config.device), precision.backend, precision.keep_fp32
-    )
+    precision, name = config.precision, config.precision.name
+    if config.mode == "diagnose" and not PRECISIONS[name].autocast_dtype:
+        name = "amp_naive" if name == "half" else "amp"
+        log.warning("precision=%s has no autocast to diagnose, so %s is.", precision.name, name)
+    return Policy(name, find_device(config.device), precision.backend, precision.keep_fp32)
 
 
 def find_checkpoint(config: RunConfig, folder: RunFolder) -> Checkpoint | None:
@@ -47,6 +49,7 @@ class Run:
     config: RunConfig
     folder: RunFolder
     checkpoint: Checkpoint | None
+    diagnoser: Diagnoser
 
     def execute(self) -> dict[str, Any]:
         stop, config, status = StopRequest(), self.config, "finished"
@@ -57,12 +60,16 @@ class Run:
             state = restore.resume(self.task, config, resumed)
         else:
             state = restore.start(self.task, config, self.checkpoint)
-        with self._precision_applied(), stop.listening():
+        with self._precision_applied(state), stop.listening():
             try:
                 if config.mode == "train":
-                    Loop(infer, config, self.folder, state, resumed).run()
+                    Loop(
+                        infer, config, self.folder, state, resumed, self._repairer(infer, state)
+                    ).run()
                 elif config.mode == "evaluate":
                     self._evaluate(infer, state)
+                elif config.mode == "diagnose":
+                    self._diagnose(infer, state)
                 else:
                     self._predict(infer)
             except Interrupted:
@@ -79,12 +86,15 @@ class Run:
             return self.folder.write_summary(summary | {"signal": signal})
 
     @contextlib.contextmanager
-    def _precision_applied(self) -> Iterator[None]:
+    def _precision_applied(self, state: RunState) -> Iterator[None]:
         policy = self.policy
         with (
             policy.applied_to(self.task, self.task.keep_fp32),
             deterministic_kernels(self.config.trainer.deterministic),
         ):
+            if policy.precision.autocast_dtype:
+                repaired = [name for repair in state.repairs for name in repair["keep_fp32"]]
+                policy.keep_in_fp32([name for name in repaired if name not in policy.keep_fp32])
             emulated = ", emulating CUDA's numerics" if policy.backend == "emulated" else ""
             kept = f" Kept in fp32: {', '.join(policy.keep_fp32) or 'nothing'}."
             log.info(
@@ -102,6 +112,19 @@ class Run:
         state.primary_metric = self.task.primary_metric
         with contextlib.closing(Board(self.folder.path)) as board:
             board.add_evaluation(state.steps, evaluation, state.primary_metric)
+
+    def _repairer(self, infer: Inference, state: RunState) -> Repairer | None:
+        if not self.config.precision.repair:
+            return None
+        if not self.policy.precision.autocast_dtype:
+            log.info("precision=%s has no autocast, so no fp32 set to repair.", self.policy.name)
+            return None
+        return Repairer(self.diagnoser, infer, state)
+
+    def _diagnose(self, infer: Inference, state: RunState) -> None:
+        number, diagnosis = diagnose_next_step(self.diagnoser, infer, self.config, state)
+        self.folder.write_diagnosis({"step": number, **diagnosis.to_dict()}, diagnosis.table())
+        log.info("\n%s", diagnosis)
 
     def _predict(self, infer: Inference) -> None:
         source = require_path(self.config.input, "input")

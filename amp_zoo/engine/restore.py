@@ -30,6 +30,8 @@ def start(task: Task, config: RunConfig, checkpoint: Checkpoint | None) -> RunSt
                 skipped_steps=trained.skipped_steps,
                 pretrained=pretrained,
                 primary_metric=trained.primary_metric,
+                stage=trained.stage,
+                repairs=trained.repairs,
             )
     return RunState(
         pretrained=pretrained,

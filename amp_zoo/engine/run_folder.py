@@ -19,6 +19,7 @@ from amp_zoo.settings import changed_keys
 
 CONFIG_FORMAT = 1
 SUMMARY_FORMAT = 1
+DIAGNOSIS_FORMAT = 1
 OUTPUTS = Path("outputs")
 
 
@@ -31,6 +32,8 @@ class RunFolder:
         self.last_checkpoint = path / "checkpoints" / "last.pt"
         self.best_checkpoint = path / "checkpoints" / "best.pt"
         self.predictions = path / "predictions"
+        self.diagnosis_file = path / "diagnosis.json"
+        self.modules_file = path / "modules.txt"
         self._lock_file = path / ".lock"
 
     def stage_checkpoint(self, stage: str) -> Path:
@@ -62,10 +65,12 @@ class RunFolder:
         return require_format(content, SUMMARY_FORMAT, self.summary_file, "summary")
 
     def write_summary(self, fields: dict[str, Any]) -> dict[str, Any]:
-        summary = {"format": SUMMARY_FORMAT, **_without_nan(fields)}
-        with atomic_write(self.summary_file) as file:
-            file.write(json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n")
-        return summary
+        return _write_json(self.summary_file, {"format": SUMMARY_FORMAT, **fields})
+
+    def write_diagnosis(self, fields: dict[str, Any], table: str) -> None:
+        _write_json(self.diagnosis_file, {"format": DIAGNOSIS_FORMAT, **fields})
+        with atomic_write(self.modules_file) as file:
+            file.write(f"{table}\n".encode())
 
     def holds(self, config: RunConfig) -> bool:
         return not changed_keys(self.read_config(), config.to_dict())
@@ -172,6 +177,13 @@ def new_folder(parent: Path, name: str) -> Path:
         except OSError as error:
             raise UserError(f"Cannot create {path}: {error.strerror}. Set output_dir.") from error
     return path
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> dict[str, Any]:
+    content = _without_nan(content)
+    with atomic_write(path) as file:
+        file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+    return content
 
 
 def _without_nan(value: Any) -> Any:

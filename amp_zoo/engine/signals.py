@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from types import FrameType
 
 
-class Interrupted(Exception):
-    """The user or a scheduler asked the run to stop."""
+class Interrupted(BaseException):
+    """The user or a scheduler asked the run to stop. Like Ctrl-C, it is no error to catch."""
 
 
 class StopRequest:

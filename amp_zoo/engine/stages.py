@@ -1,8 +1,13 @@
-"""Share a run's steps among its stages."""
+"""Share a run's steps among its stages, and start one."""
 
 import itertools
 from collections.abc import Mapping
 
+from amp_zoo.engine.batches import Batches
+from amp_zoo.engine.config import RunConfig
+from amp_zoo.engine.inference import Inference
+from amp_zoo.engine.seeding import seed_generators
+from amp_zoo.engine.task import Task
 from amp_zoo.errors import UserError
 
 
@@ -20,3 +25,15 @@ def plan_stages(shares: Mapping[str, float], steps: int) -> dict[str, range]:
             stop = min(max(due, start + 1), steps - waiting)
         plan[name], start = range(start, stop), stop
     return plan
+
+
+def begin_stage(infer: Inference, seed: int, stage: str) -> None:
+    seed_generators(seed, "begin", stage, device=infer.policy.device)
+    infer.task.begin_stage(stage, infer)
+
+
+def stage_batches(task: Task, config: RunConfig, stage: str) -> Batches:
+    samples, key = task.train_data(stage), (config.seed, stage)
+    if len(samples) == 0:
+        raise UserError("The training data holds no samples.")
+    return Batches(samples, task.collate, config.trainer.batch_size, key, shuffle=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from amp_zoo.engine.buffers import BufferSnapshot
 from amp_zoo.engine.seeding import seed_generators
-from amp_zoo.engine.task import Part, Progress, Task
+from amp_zoo.engine.task import Losses, Part, Progress, Task
 from amp_zoo.precision.policy import Policy
 
 
@@ -73,31 +73,31 @@ class Step:
         for parameter in self._all_parameters:
             parameter.grad = None
         means: dict[str, Tensor] = {}
-        for index, batch in enumerate(batches):
-            seed_generators(self.seed, "model", progress.step, index, device=self.policy.device)
-            for part in self._forward(self.policy.place(batch, self.task.network_inputs), progress):
-                terms = [loss for name, loss in part.losses.items() if only_term in (None, name)]
-                total = sum(terms, start=torch.zeros(())) / len(batches)
-                inputs = _trainable(part)
-                if total.requires_grad and inputs != []:
-                    self.scaler.scale(total).backward(inputs=inputs)
-                for name, loss in part.losses.items():
-                    means[name] = means.get(name, 0) + loss.detach().float() / len(batches)
+        for losses, inputs in self.parts(batches, progress, self.policy.autocast):
+            terms = [loss for name, loss in losses.items() if only_term in (None, name)]
+            total = sum(terms, start=torch.zeros(())) / len(batches)
+            if total.requires_grad and inputs != []:
+                self.scaler.scale(total).backward(inputs=inputs)
+            for name, loss in losses.items():
+                means[name] = means.get(name, 0) + loss.detach().float() / len(batches)
         return means
 
-    def _forward(self, batch: Any, progress: Progress) -> Iterator[Part]:
+    def parts(
+        self, batches: Sequence[Any], progress: Progress, autocast: Callable[[], torch.autocast]
+    ) -> Iterator[tuple[Losses, list[nn.Parameter] | None]]:
         """Compute each part under autocast, and yield it outside, where backward belongs."""
-        with self.policy.autocast():
-            parts = self.task.losses(batch, progress)
-        if isinstance(parts, Mapping):
-            yield Part(parts)
-            return
-        while True:
-            with self.policy.autocast():
-                part = next(parts, None)
-            if part is None:
-                return
-            yield part
+        for index, batch in enumerate(batches):
+            seed_generators(self.seed, "model", progress.step, index, device=self.policy.device)
+            placed = self.policy.place(batch, self.task.network_inputs)
+            with autocast():
+                given = self.task.losses(placed, progress)
+            parts = iter([Part(given)]) if isinstance(given, Mapping) else given
+            while True:
+                with autocast():
+                    part = next(parts, None)
+                if part is None:
+                    break
+                yield part.losses, _trainable(part)
 
     def _read(self, losses: dict[str, Tensor], norms: dict[str, Tensor]) -> StepResult:
         """Fetch all that the host needs from the device: the step's one synchronisation."""

@@ -12,7 +12,7 @@ from torch import nn
 from amp_zoo.errors import UserError, nearest
 from amp_zoo.precision.emulation import emulation
 from amp_zoo.precision.fp32_set import Fp32Set, idle_warning, match_modules
-from amp_zoo.precision.tensors import map_tensors
+from amp_zoo.precision.tensors import HALF_DTYPES, map_tensors
 
 log = logging.getLogger(__name__)
 
@@ -65,11 +65,17 @@ def _is_ampere_or_later(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def supports_bf16(device: torch.device) -> bool:
+    return device.type != "cuda" or _is_ampere_or_later(device)
+
+
 def require_dtype(device: torch.device, dtype: torch.dtype) -> None:
     """Refuse an autocast dtype that the device lacks, where torch would warn and run fp32."""
+    if dtype not in HALF_DTYPES:
+        raise UserError(f"dtype must be torch.float16 or torch.bfloat16, not {dtype}.")
     if not torch.amp.is_autocast_available(device.type):
         raise UserError(f"torch has no autocast on {device.type}. Use precision=fp32.")
-    if dtype == torch.bfloat16 and device.type == "cuda" and not _is_ampere_or_later(device):
+    if dtype == torch.bfloat16 and not supports_bf16(device):
         raise UserError("bf16 needs a GPU of compute capability 8.0 or more. Use precision=amp.")
 
 
@@ -92,29 +98,39 @@ class Policy:
         emulated = device.type == "cpu" and backend != "native" and self.precision.half_dtype
         self.backend = "emulated" if emulated else "native"
         self.keep_fp32: list[str] = []  # the set in force, known once the policy is applied
-        self._extra_fp32 = keep_fp32
-        self._fp32_set: Fp32Set | None = None
+        self.extra_fp32 = list(keep_fp32)  # the user's, and what repairs added
+        self._fp32_sets: list[Fp32Set] = []
 
     @contextlib.contextmanager
     def applied_to(self, model: nn.Module, task_fp32_set: Sequence[str]) -> Iterator[None]:
         """Move `model` to the device, and set the process up for it until the block ends."""
-        match_modules(model, [*task_fp32_set, *self._extra_fp32])  # an error in every precision
+        match_modules(model, [*task_fp32_set, *self.extra_fp32])  # an error in every precision
         own = task_fp32_set if self.precision.uses_task_fp32_set else ()
-        self.keep_fp32 = list(dict.fromkeys([*own, *self._extra_fp32]))
+        self.keep_fp32 = list(dict.fromkeys([*own, *self.extra_fp32]))
         model.to(self.device)
         if self.precision.half_weights:
             model.half()
             self.keep_fp32 = []
-            if self._extra_fp32:
+            if self.extra_fp32:
                 log.warning("precision=half casts every module: precision.keep_fp32 is ignored.")
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_tf32(self.precision.tf32))
+            stack.enter_context(tf32_allowed(self.precision.tf32))
             stack.enter_context(emulation.switched(self.backend == "emulated"))
             if self.device.index is not None and self.device.type != "cpu":
                 stack.enter_context(torch.accelerator.device_index(self.device.index))
-            self._fp32_set = Fp32Set(model, self.keep_fp32, self.device.type)
-            stack.callback(self._fp32_set.remove)
-            yield
+            self._model = model
+            self._fp32_sets = [Fp32Set(model, self.keep_fp32, self.device.type)]
+            try:
+                yield
+            finally:
+                for fp32_set in self._fp32_sets:
+                    fp32_set.remove()
+
+    def keep_in_fp32(self, patterns: Sequence[str]) -> None:
+        """Extend the set while the policy is applied."""
+        self._fp32_sets.append(Fp32Set(self._model, patterns, self.device.type))
+        self.keep_fp32 += patterns
+        self.extra_fp32 += patterns
 
     def autocast(self) -> torch.autocast:
         dtype = self.precision.autocast_dtype
@@ -131,9 +147,9 @@ class Policy:
         return {**batch, **{key: _halved(batch[key]) for key in network_inputs if key in batch}}
 
     def warn_of_idle_patterns(self) -> None:
-        for pattern in self._fp32_set.never_ran() if self._fp32_set else ():
+        for pattern in self._fp32_sets[0].never_ran():
             # A task's own set also names modules that only some of its configs use.
-            level = logging.WARNING if pattern in self._extra_fp32 else logging.DEBUG
+            level = logging.WARNING if pattern in self.extra_fp32 else logging.DEBUG
             log.log(level, idle_warning(pattern))
 
 
@@ -142,7 +158,7 @@ def _halved(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _tf32(allowed: bool) -> Iterator[None]:
+def tf32_allowed(allowed: bool) -> Iterator[None]:
     """torch allows TF32 convolutions by default, so strict fp32 has to be asked for."""
     flags: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
     before = [flag.allow_tf32 for flag in flags]

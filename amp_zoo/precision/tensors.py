@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
@@ -59,3 +60,8 @@ def tensors_in(value: Any) -> list[Tensor]:
 
     map_tensors(collect, value)
     return found
+
+
+def model_device(model: torch.nn.Module) -> torch.device:
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return next((tensor.device for tensor in tensors), torch.get_default_device())

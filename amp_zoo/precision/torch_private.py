@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils.flop_counter import flop_registry
+
+from amp_zoo.precision.tensors import tensors_in
 
 _CPU_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 _AUTOCAST_STATE_FUNCTIONS = (
@@ -95,6 +98,42 @@ def intercepted(handler: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
     """Let `handler(op, args, kwargs)` run each op, below autocast and autograd. It is slow."""
     with torch.compiler.set_stance("force_eager"), _Interceptor(handler):
         yield
+
+
+def unobserved() -> contextlib.AbstractContextManager[Any]:
+    """Inside `intercepted`, run ops of our own without the handler."""
+    return _disable_current_modes()
+
+
+def only_views(op: Any) -> bool:
+    """Whether the op leaves all values as they are, and changes at most how they are viewed."""
+    return op.is_view or torch.Tag.inplace_view in op.tags
+
+
+def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    if not op._schema.is_mutable:
+        return []
+    given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
+    written = (x.name for x in op._schema.arguments if x.alias_info and x.alias_info.is_write)
+    return tensors_in([given.get(name) for name in written])
+
+
+def count_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
+    """Of a convolution, product or attention. Other ops count as 0."""
+    name = op.overloadpacket.__name__
+    packet = getattr(torch.ops.aten, name.replace("_for_cpu", "")) if "_for_cpu" in name else None
+    formula = flop_registry.get(packet or op.overloadpacket)
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
+def running_node() -> int | None:
+    """The number of the autograd node that backward is in."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def newest_node() -> int:
+    return torch.autograd._get_sequence_nr() - 1
 
 
 def in_backward() -> bool:

@@ -1,7 +1,6 @@
 """`amp_zoo.autocast`, for a training loop that the user writes."""
 
 import contextlib
-import itertools
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
@@ -9,11 +8,10 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
-from amp_zoo.errors import UserError
 from amp_zoo.precision.emulation import emulation
 from amp_zoo.precision.fp32_set import Fp32Set, idle_warning
 from amp_zoo.precision.policy import require_dtype
-from amp_zoo.precision.tensors import HALF_DTYPES
+from amp_zoo.precision.tensors import model_device
 
 # Activation checkpointing runs modules again during backward(), after the block has ended.
 _kept_for_backward: weakref.WeakKeyDictionary[nn.Module, Fp32Set] = weakref.WeakKeyDictionary()
@@ -31,10 +29,7 @@ def autocast(
     On a CPU the rules are emulated. As the emulation must also cover `backward()`, the first call
     installs it for the whole process: from then on `torch.autocast("cpu")` follows CUDA's rules.
     """
-    if dtype not in HALF_DTYPES:
-        raise UserError(f"dtype must be torch.float16 or torch.bfloat16, not {dtype}.")
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    device = next((tensor.device for tensor in tensors), torch.get_default_device())
+    device = model_device(model)
     require_dtype(device, dtype)
     if device.type == "cpu":
         emulation.switch(True)

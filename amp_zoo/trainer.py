@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from amp_zoo.doctor import diagnose_step
 from amp_zoo.engine.checkpoint import load_weights
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.modes import Run, build_policy, find_checkpoint
@@ -63,4 +64,4 @@ class Trainer:
                 )
                 load_weights(self._task, checkpoint.model, f"The run in {folder.path}")
                 return summary
-            return Run(self._task, policy, config, folder, checkpoint).execute()
+            return Run(self._task, policy, config, folder, checkpoint, diagnose_step).execute()
