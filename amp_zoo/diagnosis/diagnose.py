@@ -155,10 +155,11 @@ def _limits(reference: Reference, final: Trial, needs_scale: bool) -> list[str]:
             "there in time; start it there with GradScaler's init_scale or precision.initial_scale."
         )
     if reference.is_noisy:
+        unseen = reference.tolerance(WHOLE_GRADIENT)
         notes.append(
             "This model amplifies any rounding, so its layers' inputs were compared too. A fault "
-            f"in backward alone that moves the gradient by under {reference.tolerance(WHOLE_GRADIENT):.0%} "
-            "can pass unseen. Trained weights or a larger batch lower that."
+            f"in backward alone that moves the gradient by under {unseen:.0%} can pass unseen. "
+            "Trained weights or a larger batch lower that."
         )
     return notes
 

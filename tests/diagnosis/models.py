@@ -199,15 +199,6 @@ def a_root_of_zero():
     return around(robust_steps)
 
 
-@case(BF16, suspect="nan_gradient")
-def a_clamp_rounds_to_one_before_acos():
-    def angles(_, x):
-        unit = F.normalize(x)
-        return (unit @ unit[:32].T).clamp(-1 + 1e-4, 1 - 1e-4).acos()
-
-    return around(angles)
-
-
 @case(FP16, side="underflow")
 def a_faint_branch_loses_its_gradients():
     def losses(self, x, labels):

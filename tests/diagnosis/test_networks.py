@@ -54,4 +54,3 @@ def test_a_fault_planted_in_a_resnet50_is_found_in_60_passes(name):
     assert [(x.module, x.kind) for x in report.findings] == [("layer2.1.1", kind)], report
     assert (report.keep_fp32, report.cured) == (["layer2.1.1"], True)
     assert report.passes == len(calls) <= 60
-    print(name, report.passes, report)
