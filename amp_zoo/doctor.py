@@ -22,7 +22,7 @@ def diagnose_step(
         autocast: Autocast,
     ) -> Iterator[tuple[dict[str, Tensor], list[nn.Parameter] | None]]:
         check_for_stop()
-        for losses, parameters in step.parts(batches, progress, autocast):
+        for losses, parameters, _ in step.parts(batches, progress, autocast):
             yield {name: loss / len(batches) for name, loss in losses.items()}, parameters
 
     dtype = step.policy.precision.autocast_dtype

@@ -9,7 +9,7 @@ from amp_zoo.doctor import diagnose_step
 from amp_zoo.engine.checkpoint import load_weights
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.modes import Run, build_policy, find_checkpoint
-from amp_zoo.engine.run_folder import RunFolder
+from amp_zoo.engine.run_folder import opened_for_all_ranks
 from amp_zoo.engine.task import Task
 from amp_zoo.engine.terminal import printing_log
 from amp_zoo.settings import absolute, parse
@@ -36,7 +36,7 @@ class Trainer:
         **options: Any,
     ) -> None:
         self._task = task
-        self._folder = RunFolder(absolute(output_dir))
+        self._path = absolute(output_dir)
         values = {
             "task": {"name": type(task).__name__},
             "precision": {"name": precision} if isinstance(precision, str) else precision,
@@ -52,11 +52,11 @@ class Trainer:
         A folder that holds a run with other options is refused, unless `resume` is true. Check
         the summary's `status`: a run that fails or is interrupted returns too.
         """
-        config, folder = self._config, self._folder
-        policy = build_policy(config)
-        with printing_log(), folder.opened(config, may_change_config=resume):
+        config, policy = self._config, build_policy(self._config)
+        opened = opened_for_all_ranks(lambda: self._path, config, may_change_config=resume)
+        with printing_log(), opened as (folder, summary):
             checkpoint = find_checkpoint(config, folder)
-            if checkpoint and (summary := folder.finished_summary(config)):
+            if checkpoint and summary:
                 log.warning(
                     "%s holds a finished run, so its weights are loaded and nothing is trained. "
                     "If the task has changed, choose another output_dir.",

@@ -24,7 +24,7 @@ precision:
 
 trainer:
   steps: 1000            # attempts to update, skipped ones included, over all stages
-  batch_size: 8          # samples in a micro-batch
+  batch_size: 8          # samples in a micro-batch, on each rank
   accumulate: 1          # micro-batches in a step
   clip_norm: null        # the largest gradient norm, for each optimiser
   workers: 0             # processes that load data; they change no result
@@ -33,6 +33,7 @@ trainer:
   log_every: 10          # steps between points in TensorBoard
   shadow_every: 0        # steps between repeats of a batch in fp32, to measure AMP's error; 0 is never
   deterministic: false   # on a GPU, use deterministic kernels and name the ops that have none
+  compile: false         # torch.compile the networks; a warning says so where that cannot be done
 
 hydra:  # amp_zoo makes the run folder and the log itself
   output_subdir: null

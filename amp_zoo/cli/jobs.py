@@ -10,7 +10,7 @@ from typing import Any
 from amp_zoo.cli.closing import print_closing
 from amp_zoo.cli.compose import Job, import_name
 from amp_zoo.engine.config import RunConfig
-from amp_zoo.engine.run_folder import OUTPUTS, RunFolder, new_folder
+from amp_zoo.engine.run_folder import OUTPUTS, RunFolder, new_folder, opened_for_all_ranks
 from amp_zoo.settings import flatten
 
 log = logging.getLogger(__name__)
@@ -31,9 +31,11 @@ def run_name(config: RunConfig, swept_keys: Sequence[str] = ()) -> str:
 
 
 def run_job(job: Job, path: Path | None, suggest_next: bool = True) -> int:
-    folder = RunFolder(path or new_folder(OUTPUTS, run_name(job.config)))
-    with folder.opened(job.config, may_change_config=job.is_resume):
-        if summary := folder.finished_summary(job.config):
+    def choose() -> Path:
+        return path or new_folder(OUTPUTS, run_name(job.config))
+
+    with opened_for_all_ranks(choose, job.config, job.is_resume) as (folder, summary):
+        if summary:
             log.info("This run has already finished, and is left as it is.")
         else:
             summary = _execute(job, folder)

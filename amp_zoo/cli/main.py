@@ -14,10 +14,13 @@ from amp_zoo.cli.configs import hydra_initialised
 from amp_zoo.cli.help import help_text
 from amp_zoo.cli.jobs import REFUSED, SIGNALLED, run_job
 from amp_zoo.cli.sweep import sweep
+from amp_zoo.engine import ranks
 from amp_zoo.engine.terminal import printing_log
 from amp_zoo.errors import UserError
 
 log = logging.getLogger(__name__)
+
+_FOR_MANY_RANKS = ("train", "evaluate")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -41,6 +44,9 @@ def _dispatch(arguments: Arguments) -> int:
     if arguments.show_config:
         print(yaml.safe_dump_all([job.config.to_dict() for job in jobs], sort_keys=False), end="")
         return 0
+    if ranks.count() > 1 and (arguments.multirun or jobs[0].config.mode not in _FOR_MANY_RANKS):
+        what = "-m" if arguments.multirun else f"mode={jobs[0].config.mode}"
+        raise UserError(f"{what} runs in one process. Start it without torchrun.")
     if arguments.multirun:
         return sweep(arguments, jobs)
     keep_freed_memory()

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import signal
 from collections import defaultdict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +59,7 @@ class Batches(Dataset[Batch | UserError]):
                 self._order = _in_groups(self._order.tolist(), groups, self.size, lead)
         return int(self._order[offset])
 
-    def load(self, numbers: range, workers: int, pin: bool = False) -> Generator[Batch]:
+    def load(self, numbers: Iterable[int], workers: int, pin: bool = False) -> Generator[Batch]:
         """Yield the batches with these numbers. Closing the generator ends the workers."""
         loader = DataLoader(
             self,

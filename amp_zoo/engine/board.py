@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
 
+from amp_zoo.engine import ranks
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.inference import Evaluation
 from amp_zoo.engine.shadow import Shadow
@@ -13,11 +15,22 @@ from amp_zoo.engine.step import StepResult
 from amp_zoo.settings import flatten
 
 
+class _Mute:
+    """The writer of all ranks but the first."""
+
+    file_writer = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+
+    add_scalar = add_image = flush = close = __init__
+
+
 class Board:
     def __init__(self, folder: Path, resumed_at: int | None = None) -> None:
         # What a killed run logged after its last checkpoint is about to be logged again.
         purge_step = None if resumed_at is None else resumed_at + 1
-        self._writer = SummaryWriter(str(folder), purge_step=purge_step, flush_secs=10)
+        writer = SummaryWriter if ranks.is_first() else _Mute
+        self._writer: Any = writer(str(folder), purge_step=purge_step, flush_secs=10)
         self._name = folder.name
 
     def add_step(
@@ -52,8 +65,8 @@ class Board:
             for key, value in flatten(config.to_dict()).items()
             if value is not None
         }
-        assert self._writer.file_writer is not None
-        self._writer.file_writer.add_summary(hparams_pb(values, trial_id=self._name))
+        if self._writer.file_writer is not None:
+            self._writer.file_writer.add_summary(hparams_pb(values, trial_id=self._name))
 
     def add_evaluation(self, done: int, evaluation: Evaluation, primary: str | None) -> None:
         if primary in evaluation.metrics:  # capitals sort first, also among the HParams columns

@@ -24,6 +24,8 @@ class RunState:
     skipped_steps: int = 0
     skips_in_a_row: int = 0
     stage: str | None = None  # the last one begun
+    ranks: int = 1
+    compiled: list[str] = dataclasses.field(default_factory=list)
     batches_sha256: str = ""
     initial_weights_sha256: str = ""
     pretrained: dict[str, str] = dataclasses.field(default_factory=dict)

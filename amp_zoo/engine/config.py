@@ -27,6 +27,7 @@ class TrainerConfig(Settings):
     log_every: PositiveInt = 10
     shadow_every: NonNegativeInt = 0
     deterministic: bool = False
+    compile: bool = False
 
 
 class RunConfig(Settings):

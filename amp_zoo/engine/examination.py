@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from amp_zoo.engine import ranks
 from amp_zoo.engine.checkpoint import RunState
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.inference import Inference
@@ -40,21 +41,28 @@ class Repairer:
     def __call__(self, step: Step, batches: Sequence[Any], progress: Progress, why: str) -> bool:
         """Return whether the set has grown."""
         log.info("Diagnosing step %d, %s.", progress.step, why)
-        try:
-            diagnosis = self.diagnoser(step, batches, progress, self.infer.check_for_stop)
-        except UserError as error:
-            log.warning("Step %d cannot be diagnosed: %s", progress.step, error)
-            return False
-        log.info("%s", diagnosis)
-        added = [name for name in diagnosis.keep_fp32 if name not in step.policy.keep_fp32]
+        known, added, findings = set(step.policy.keep_fp32), [], []
+        for cure, found in ranks.gather(lambda: self._diagnose(step, batches, progress)):
+            if new := [name for name in cure if name not in known]:
+                added, findings, known = added + new, findings + found, known | set(new)
         if added:
             step.policy.keep_in_fp32(added)
-            findings = diagnosis.to_dict()["findings"]
             self.state.repairs.append(
                 {"step": progress.step, "keep_fp32": added, "findings": findings}
             )
             log.warning("From step %d on, kept in fp32: %s.", progress.step, ", ".join(added))
         return bool(added)
+
+    def _diagnose(
+        self, step: Step, batches: Sequence[Any], progress: Progress
+    ) -> tuple[list[str], list[Any]]:
+        try:
+            diagnosis = self.diagnoser(step, batches, progress, self.infer.check_for_stop)
+        except UserError as error:
+            log.warning("Step %d cannot be diagnosed: %s", progress.step, error)
+            return [], []
+        log.info("%s", diagnosis)
+        return diagnosis.keep_fp32, diagnosis.to_dict()["findings"]
 
 
 def diagnose_next_step(
@@ -74,8 +82,9 @@ def diagnose_next_step(
         begin_stage(infer, config.seed, name)
 
     progress = Progress(number, stage, number - plan[stage].start, len(plan[stage]))
-    start = progress.stage_step * options.accumulate
-    loader = stage_batches(task, config, stage).load(range(start, start + options.accumulate), 0)
+    count = options.accumulate * state.ranks
+    start = progress.stage_step * count
+    loader = stage_batches(task, config, stage).load(range(start, start + count), 0)
     batches = [batch.values for batch in loader]
     scaler = torch.amp.GradScaler(enabled=False)
     step = Step(task, infer.policy, task.optimizers(stage), scaler, config.seed, None)

@@ -2,11 +2,13 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.step import Step, StepResult
 from amp_zoo.engine.task import Progress, Task
 from amp_zoo.errors import UserError, first_few
@@ -16,6 +18,7 @@ log = logging.getLogger(__name__)
 # GradScaler has no floor: left alone it halves the scale to 0, and then the weights turn NaN.
 SCALE_FLOOR = 2.0**-14
 MAX_SKIPS_IN_A_ROW = 32
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc|_ALLOC_FAILED")
 
 
 def stall_reason(
@@ -77,13 +80,26 @@ def _not_finite(tensors: Iterable[tuple[str, Tensor | None]]) -> list[str]:
     return [name for name, x in tensors if x is not None and not x.isfinite().all()]
 
 
-def describe_error(error: Exception, step: int, precision: str) -> dict[str, Any]:
+def describe_error(error: Exception, step: int, config: RunConfig) -> dict[str, Any]:
     if isinstance(error, UserError):
         return {"step": step, "message": str(error)}
     log.debug("Traceback of the failure:", exc_info=error)
     message = f"Stopped by {type(error).__name__}: {error} (traceback in run.log)."
-    if precision == "half" and "Half" in str(error):
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        message = f"Out of memory at step {step}. {_memory_advice(config)}"
+    elif config.precision.name == "half" and "Half" in str(error):
         message += (
             " The model makes fp32 tensors that model.half() cannot reach. Use precision=amp."
         )
     return {"step": step, "message": message}
+
+
+def _memory_advice(config: RunConfig) -> str:
+    size, accumulate = config.trainer.batch_size, config.trainer.accumulate
+    if size == 1 or config.mode != "train":
+        return "Use smaller pictures (data.crop, data.max_side or data.size), or a smaller model."
+    smaller = max(divisor for divisor in range(1, size) if size % divisor == 0)
+    return (
+        f"trainer.batch_size={smaller} trainer.accumulate={accumulate * size // smaller} keeps the "
+        "samples in a step, in less memory."
+    )

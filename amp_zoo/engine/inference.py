@@ -1,5 +1,6 @@
 """Run a task without gradients, in the run's precision, and score it."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from amp_zoo.engine import ranks
 from amp_zoo.engine.batches import Batches
 from amp_zoo.engine.task import Samples, Task
 from amp_zoo.precision.policy import Policy
@@ -32,25 +34,34 @@ class Inference:
         self.check_for_stop()
         if self.task.training:
             self.task.eval()
-        with torch.no_grad(), self.policy.autocast():
+        # Samples differ in size, and each size would be compiled anew.
+        with torch.no_grad(), self.policy.autocast(), torch.compiler.set_stance("force_eager"):
             outputs = (function or self.task)(self.policy.place(batch, self.task.network_inputs))
         return map_tensors(Tensor.cpu, upcast(outputs))
 
     @torch.no_grad()
     def evaluate(self, samples: Samples, workers: int) -> Evaluation:
         """Score each sample once. No seed enters, so that all runs meet the same samples."""
-        count = len(samples)
-        if count == 0:
+        if len(samples) == 0:
             return Evaluation({}, {})
+        shares = ranks.gather(lambda: self._score_own_share(samples, workers))
+        scored = [row for _, row in sorted(collections.ChainMap(*shares).items())]
+        metrics = self.task.summarize([measurement for measurement, _ in scored])
+        pictures = {name: picture for _, own in scored for name, picture in own.items()}
+        return Evaluation({name: float(value) for name, value in metrics.items()}, pictures)
+
+    def _score_own_share(
+        self, samples: Samples, workers: int
+    ) -> dict[int, tuple[Any, dict[str, Tensor]]]:
+        """By index, a measurement and any pictures."""
+        count, scored = len(samples), {}
         pictured = {i * (count - 1) // (PICTURED_SAMPLES - 1) for i in range(PICTURED_SAMPLES)}
         batches = Batches(samples, self.task.collate, size=1, key=("validation",), shuffle=False)
-        measurements, pictures = [], {}
-        with contextlib.closing(batches.load(range(count), workers)) as loader:
-            for index, (batch, _) in enumerate(loader):
-                outputs = self(batch)
-                measurements.append(self.task.measure(batch, outputs))
-                if index in pictured:
-                    for name, picture in self.task.pictures(batch, outputs).items():
-                        pictures[f"{name}/sample_{index}"] = picture
-        metrics = self.task.summarize(measurements)
-        return Evaluation({name: float(value) for name, value in metrics.items()}, pictures)
+        indices = range(ranks.own(), count, ranks.count())
+        with contextlib.closing(batches.load(indices, workers)) as loader:
+            for index, batch in zip(indices, loader, strict=True):
+                outputs = self(batch.values)
+                measurement = self.task.measure(batch.values, outputs)
+                pictures = self.task.pictures(batch.values, outputs) if index in pictured else {}
+                scored[index] = measurement, {f"{k}/sample_{index}": x for k, x in pictures.items()}
+        return scored

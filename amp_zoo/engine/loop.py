@@ -1,6 +1,7 @@
 """The training loop: stages, steps, evaluations and checkpoints, until the run ends."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import math
@@ -14,10 +15,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from amp_zoo.engine import failure, restore
+from amp_zoo.engine import failure, ranks, restore
 from amp_zoo.engine.batches import Batch
 from amp_zoo.engine.board import Board
 from amp_zoo.engine.checkpoint import Checkpoint, RunState
+from amp_zoo.engine.compiling import Compiled
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.examination import Repairer
 from amp_zoo.engine.hashing import chain_sha256
@@ -26,11 +28,12 @@ from amp_zoo.engine.memory import PeakMemory, SavedBytes
 from amp_zoo.engine.run_folder import RunFolder
 from amp_zoo.engine.shadow import measure_shadow
 from amp_zoo.engine.signals import Interrupted
-from amp_zoo.engine.stages import begin_stage, plan_stages, stage_batches
+from amp_zoo.engine.stages import begin_stage, own_batch_numbers, plan_stages, stage_batches
 from amp_zoo.engine.step import Step, StepResult
 from amp_zoo.engine.task import Progress
 from amp_zoo.engine.terminal import ProgressDisplay
 from amp_zoo.errors import UserError
+from amp_zoo.precision.torch_private import is_compiler_error
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +72,7 @@ class Loop:
         self._step_seconds: deque[float] = deque(maxlen=1000)
         self._state_is_whole = True  # false while the task may be half-way through a change
         self._peak = PeakMemory(self.policy.device, state.peak_memory_bytes)
+        self._compiled = Compiled(self.task, self.policy, self.options.compile)
         self._shadow_every = (
             self.options.shadow_every if self.policy.precision.autocast_dtype else 0
         )
@@ -83,14 +87,9 @@ class Loop:
         Whatever ends the run, the state is saved if it is whole.
         """
         state = self.state
-        self.folder.summary_file.unlink(missing_ok=True)
-        self.folder.write_config(self.config)
-        if self._resumed and state.best is None and (best := self.folder.best_checkpoint).exists():
-            best.replace(best.with_stem(f"best-before-step-{state.steps}"))
-        self.board = Board(self.folder.path, state.steps if self._resumed else None)
-        self.board.add_hparams(self.config)
-        self.display = ProgressDisplay(state.steps, self.total_steps)
-        with contextlib.closing(self.board), self.display:
+        if ranks.is_first():
+            self._prepare_folder()
+        with self.reporting():
             try:
                 self._run_stages()
             except Stalled as stall:
@@ -99,8 +98,25 @@ class Loop:
                 self._save_if_whole()
                 raise
             except Exception as error:
-                state.failure = failure.describe_error(error, state.steps, self.policy.name)
+                state.failure = failure.describe_error(error, state.steps, self.config)
             self._save_if_whole()
+
+    def _prepare_folder(self) -> None:
+        self.folder.summary_file.unlink(missing_ok=True)
+        self.folder.write_config(self.config)
+        best = self.folder.best_checkpoint
+        if self._resumed and self.state.best is None and best.exists():
+            best.replace(best.with_stem(f"best-before-step-{self.state.steps}"))
+
+    @contextlib.contextmanager
+    def reporting(self, show_bar: bool = True) -> Iterator[None]:
+        """Steps can be taken inside this block."""
+        self.board = Board(self.folder.path, self.state.steps if self._resumed else None)
+        self.board.add_hparams(self.config)
+        self.display = ProgressDisplay(self.state.steps, self.total_steps, show_bar)
+        self._compiled.start()
+        with contextlib.closing(self.board), contextlib.closing(self._compiled), self.display:
+            yield
 
     def _run_stages(self) -> None:
         state, stages = self.state, list(self.plan)
@@ -129,25 +145,23 @@ class Loop:
     def _take_steps(self, stage: str, steps: range) -> None:
         state, options = self.state, self.options
         self.task.train()
-        first_step, per_step = state.steps, options.accumulate
-        numbers = range((first_step - steps.start) * per_step, len(steps) * per_step)
+        first_step = state.steps
+        numbers = own_batch_numbers(range(first_step - steps.start, len(steps)), options.accumulate)
         loader = self.batches.load(numbers, options.workers, self.policy.device.type == "cuda")
         with contextlib.closing(loader):
             for number in range(first_step, steps.stop):
-                self.infer.check_for_stop()
                 progress = Progress(number, stage, number - steps.start, len(steps))
-                self._take_step(loader, progress, measure_memory=number == first_step)
+                self.take_step(loader, progress, measure_memory=number == first_step)
                 if number == first_step and steps.stop == self.total_steps:
                     self.policy.warn_of_idle_patterns()
                 self._evaluate_if_due()
                 if _is_multiple(state.steps, options.checkpoint_every):
                     self._save(self.folder.last_checkpoint)
 
-    def _take_step(self, loader: Iterator[Batch], progress: Progress, measure_memory: bool) -> None:
+    def take_step(self, loader: Iterator[Batch], progress: Progress, measure_memory: bool) -> None:
         state = self.state
         asked = time.perf_counter()
-        batches = list(itertools.islice(loader, self.options.accumulate))
-        values = [batch.values for batch in batches]
+        values, hashes = self._next_batches(loader)
         waited = time.perf_counter() - asked
         if not self.task.training:
             self.task.train()
@@ -156,7 +170,7 @@ class Loop:
             self._had_failed = False
             with self._peak.paused():
                 self._repair(self.step, values, progress, why)
-        if _is_multiple(progress.step + 1, self._shadow_every):
+        if _is_multiple(progress.step + 1, self._shadow_every) and ranks.is_first():
             self._shadow(values, progress)
         with self._measuring_memory() if measure_memory else contextlib.nullcontext():
             result = self._attempt(values, progress)
@@ -164,16 +178,37 @@ class Loop:
         state.steps += 1
         state.skipped_steps += not result.finite
         state.skips_in_a_row = 0 if result.finite else state.skips_in_a_row + 1
-        for batch in batches:
-            state.batches_sha256 = chain_sha256(state.batches_sha256, batch.sha256)
+        state.batches_sha256 = functools.reduce(chain_sha256, hashes, state.batches_sha256)
         state.data_wait_seconds += waited
         state.training_seconds += waited + self._step_seconds[-1]
         self._report(progress, result)
 
+    def _next_batches(self, loader: Iterator[Batch]) -> tuple[list[Any], list[str]]:
+        """This rank's micro-batches, and the hashes of all ranks'. Here all ranks stop, or none."""
+        values = []
+
+        def load() -> list[str]:
+            self.infer.check_for_stop()
+            batches = list(itertools.islice(loader, self.options.accumulate))
+            values.extend(batch.values for batch in batches)
+            return [batch.sha256 for batch in batches]
+
+        return values, list(itertools.chain(*ranks.gather(load)))
+
+    def _step_or_uncompile(self, batches: list[Any], progress: Progress) -> StepResult:
+        try:
+            return self.step(batches, progress)
+        except Exception as error:
+            if not (self._compiled.names and is_compiler_error(error)):
+                raise
+            self._compiled.give_up(error)
+        self.step.buffers.restore()
+        return self.step(batches, progress)
+
     def _attempt(self, batches: list[Any], progress: Progress) -> StepResult:
         started = time.perf_counter()
         with self._changing_state():
-            result = self.step(batches, progress)
+            result = self._step_or_uncompile(batches, progress)
             stall = None if result.finite else self._check_for_stall(batches, progress, result)
         if not stall:
             self._step_seconds.append(time.perf_counter() - started)
@@ -284,9 +319,12 @@ class Loop:
             self._save(self.folder.last_checkpoint)
 
     def _save(self, path: Path, with_optimizers: bool = True) -> None:
+        self.state.compiled = self._compiled.names
         if self._step_seconds:
             self.state.step_seconds = statistics.median(self._step_seconds)
         self.state.peak_memory_bytes = self._peak.bytes()
+        if not ranks.is_first():
+            return
         self.board.flush()
         Checkpoint(
             config=self.config.to_dict(),

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from amp_zoo.engine import restore
+from amp_zoo.engine import ranks, restore
 from amp_zoo.engine.board import Board
 from amp_zoo.engine.checkpoint import Checkpoint, RunState
 from amp_zoo.engine.config import RunConfig
@@ -17,8 +17,10 @@ from amp_zoo.engine.examination import Diagnoser, Repairer, diagnose_next_step
 from amp_zoo.engine.failure import describe_error
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.loop import Loop
+from amp_zoo.engine.replicas import copy_state_from_first
 from amp_zoo.engine.run_folder import RunFolder
 from amp_zoo.engine.signals import Interrupted, StopRequest
+from amp_zoo.engine.small_maps import small_maps_as_products
 from amp_zoo.engine.summary import summarize
 from amp_zoo.engine.task import Task
 from amp_zoo.errors import UserError, require_path
@@ -32,7 +34,8 @@ def build_policy(config: RunConfig) -> Policy:
     if config.mode == "diagnose" and not PRECISIONS[name].autocast_dtype:
         name = "amp_naive" if name == "half" else "amp"
         log.warning("precision=%s has no autocast to diagnose, so %s is.", precision.name, name)
-    return Policy(name, find_device(config.device), precision.backend, precision.keep_fp32)
+    device = find_device(ranks.own_device(config.device))
+    return Policy(name, device, precision.backend, precision.keep_fp32)
 
 
 def find_checkpoint(config: RunConfig, folder: RunFolder) -> Checkpoint | None:
@@ -52,7 +55,7 @@ class Run:
     diagnoser: Diagnoser
 
     def execute(self) -> dict[str, Any]:
-        stop, config, status = StopRequest(), self.config, "finished"
+        stop, config, status, signal = StopRequest(), self.config, "finished", None
         infer = Inference(self.task, self.policy, stop.check)
         goes_on = config.mode == "train" and self.folder.last_checkpoint.exists()
         resumed = self.checkpoint if goes_on else None
@@ -62,44 +65,47 @@ class Run:
             state = restore.start(self.task, config, self.checkpoint)
         with self._precision_applied(state), stop.listening():
             try:
+                copy_state_from_first(self.task)
                 if config.mode == "train":
-                    Loop(
-                        infer, config, self.folder, state, resumed, self._repairer(infer, state)
-                    ).run()
+                    repairer = self._repairer(infer, state)
+                    Loop(infer, config, self.folder, state, resumed, repairer).run()
                 elif config.mode == "evaluate":
                     self._evaluate(infer, state)
                 elif config.mode == "diagnose":
                     self._diagnose(infer, state)
                 else:
                     self._predict(infer)
-            except Interrupted:
-                status = "interrupted"
+            except Interrupted as interruption:
+                status, signal = "interrupted", interruption.args[0]
             except UserError:
                 raise
             except Exception as error:
-                state.failure = describe_error(error, state.steps, self.policy.name)
+                state.failure = describe_error(error, state.steps, config)
             if state.failure:
                 status = "failed"
                 log.error(state.failure["message"])
             summary = summarize(status, self.task, self.policy, config, state)
-            signal = stop.signal.name if stop.signal and status == "interrupted" else None
             return self.folder.write_summary(summary | {"signal": signal})
 
     @contextlib.contextmanager
     def _precision_applied(self, state: RunState) -> Iterator[None]:
         policy = self.policy
         with (
+            small_maps_as_products(self.task, policy.device),
             policy.applied_to(self.task, self.task.keep_fp32),
             deterministic_kernels(self.config.trainer.deterministic),
         ):
             if policy.precision.autocast_dtype:
                 repaired = [name for repair in state.repairs for name in repair["keep_fp32"]]
                 policy.keep_in_fp32([name for name in repaired if name not in policy.keep_fp32])
+            where = (
+                policy.device if ranks.count() == 1 else f"{ranks.count()} × {policy.device.type}"
+            )
             emulated = ", emulating CUDA's numerics" if policy.backend == "emulated" else ""
             kept = f" Kept in fp32: {', '.join(policy.keep_fp32) or 'nothing'}."
             log.info(
                 "%s: %s in %s on %s%s.%s",
-                *(self.config.mode, self.config.task["name"], policy.name, policy.device, emulated),
+                *(self.config.mode, self.config.task["name"], policy.name, where, emulated),
                 kept if policy.precision.autocast_dtype else "",
             )
             yield

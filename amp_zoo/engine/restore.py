@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from amp_zoo.engine import ranks
 from amp_zoo.engine.checkpoint import Checkpoint, RunState, load_weights
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.hashing import tensors_sha256
@@ -31,9 +32,11 @@ def start(task: Task, config: RunConfig, checkpoint: Checkpoint | None) -> RunSt
                 pretrained=pretrained,
                 primary_metric=trained.primary_metric,
                 stage=trained.stage,
+                ranks=trained.ranks,
                 repairs=trained.repairs,
             )
     return RunState(
+        ranks=ranks.count(),
         pretrained=pretrained,
         primary_metric=task.primary_metric,
         initial_weights_sha256=tensors_sha256(task.state_dict()),
@@ -60,6 +63,8 @@ def resume(task: Task, config: RunConfig, checkpoint: Checkpoint) -> RunState:
         )
     _restore_weights(task, config, checkpoint)
     log.info("Resuming at step %d.", state.steps)
+    if state.ranks != ranks.count():
+        changes["ranks"], state.ranks = (state.ranks, ranks.count()), ranks.count()
     for key, (old, new) in changes.items():
         log.info("Changed on resume: %s from %s to %s.", key, old, new)
         state.config_changes.append({"step": state.steps, "key": key, "old": old, "new": new})

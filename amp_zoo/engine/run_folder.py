@@ -6,12 +6,13 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from amp_zoo.engine import ranks
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.storage import atomic_write, require_format
 from amp_zoo.errors import UserError, first_few
@@ -152,6 +153,24 @@ class RunFolder:
             self.path.rmdir()
 
 
+@contextlib.contextmanager
+def opened_for_all_ranks(
+    choose: Callable[[], Path], config: RunConfig, may_change_config: bool
+) -> Iterator[tuple[RunFolder, dict[str, Any] | None]]:
+    """The first rank chooses and opens the folder. With it comes its `finished_summary`."""
+    with ranks.joined(config.device), contextlib.ExitStack() as stack:
+
+        def open_folder() -> tuple[RunFolder, dict[str, Any] | None]:
+            folder = RunFolder(choose())
+            stack.enter_context(folder.opened(config, may_change_config))
+            return folder, folder.finished_summary(config)
+
+        folder, finished = ranks.on_first(open_folder)
+        if not all(ranks.gather(folder.config_file.exists)):
+            raise UserError(f"Not all ranks see {folder.path}. Use a shared file system.")
+        yield folder, finished
+
+
 def _remove(*files: Path) -> None:
     for file in files:
         file.unlink(missing_ok=True)
@@ -181,8 +200,9 @@ def new_folder(parent: Path, name: str) -> Path:
 
 def _write_json(path: Path, content: dict[str, Any]) -> dict[str, Any]:
     content = _without_nan(content)
-    with atomic_write(path) as file:
-        file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+    if ranks.is_first():
+        with atomic_write(path) as file:
+            file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
     return content
 
 

@@ -1,5 +1,6 @@
 """Shadow steps: one batch in fp32 and in the run's precision, on the same weights."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -26,8 +27,9 @@ def measure_shadow(step: Step, batches: Sequence[Any], progress: Progress) -> Sh
 
     The half pass takes fp32's side of each near tie, or an R-CNN would sample other regions.
     """
-    choices, exact = Choices(kinks=False), Policy("fp32", step.policy.device)
-    wanted, true = _pass(dataclasses.replace(step, policy=exact), batches, progress, choices.record)
+    choices, exact = Choices(kinks=False), copy.copy(step)
+    exact.policy = Policy("fp32", step.policy.device)
+    wanted, true = _pass(exact, batches, progress, choices.record)
     found, gradients = _pass(step, batches, progress, choices.follower())
     product = sum(float(true[name].dot(gradients[name])) for name in true.keys() & gradients.keys())
     norms = math.prod(math.hypot(*(float(x.norm()) for x in y.values())) for y in (true, gradients))

@@ -8,7 +8,10 @@ from types import FrameType
 
 
 class Interrupted(BaseException):
-    """The user or a scheduler asked the run to stop. Like Ctrl-C, it is no error to catch."""
+    """The user or a scheduler asked the run to stop. Like Ctrl-C, it is no error to catch.
+
+    Its argument is the signal's name.
+    """
 
 
 class StopRequest:
@@ -17,7 +20,7 @@ class StopRequest:
 
     def check(self) -> None:
         if self.signal is not None:
-            raise Interrupted
+            raise Interrupted(self.signal.name)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """The training step, the same for every task and precision. Start reading at `Step.__call__`."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
+from amp_zoo.engine import ranks
 from amp_zoo.engine.buffers import BufferSnapshot
+from amp_zoo.engine.replicas import copy_from_first, gradient_averager
 from amp_zoo.engine.seeding import seed_generators
 from amp_zoo.engine.task import Losses, Part, Progress, Task
 from amp_zoo.precision.policy import Policy
@@ -43,7 +46,7 @@ class Step:
     def __call__(self, batches: Sequence[Any], progress: Progress) -> StepResult:
         """Attempt one update. If anything is not finite, nothing changes but the loss scale."""
         self.buffers.save()
-        losses = self.backpropagate(batches, progress)
+        losses = self.backpropagate(batches, progress, averager=self._averager)
         norms = {}
         for name, optimizer in self.optimizers.items():
             self.scaler.unscale_(optimizer)
@@ -55,11 +58,12 @@ class Step:
             self._set_learning_rates(progress)
             # Not scaler.step(): it decides for each optimiser alone, and never sees the losses.
             for name, optimizer in self.optimizers.items():
-                if self.clip_norm is not None:
+                if self.clip_norm is not None and result.gradient_norms[name] > self.clip_norm:
                     clip_grads_with_norm_(self._parameters[name], self.clip_norm, norms[name])
                 optimizer.step()
             with torch.no_grad():
                 self.task.after_step(progress)
+            copy_from_first(self.task.buffers())
         else:
             self.buffers.restore()
         # The scaler sees only gradients. If a loss alone spoiled the step, the scale must not grow.
@@ -67,45 +71,63 @@ class Step:
         return result
 
     def backpropagate(
-        self, batches: Sequence[Any], progress: Progress, only_term: str | None = None
+        self,
+        batches: Sequence[Any],
+        progress: Progress,
+        only_term: str | None = None,
+        averager: Callable[[], Tensor] | None = None,
     ) -> dict[str, Tensor]:
         """Leave scaled gradients in `.grad`; return each loss term's mean over micro-batches."""
         for parameter in self._all_parameters:
             parameter.grad = None
         means: dict[str, Tensor] = {}
-        for losses, inputs in self.parts(batches, progress, self.policy.autocast):
+        for losses, inputs, is_last in self.parts(batches, progress, self.policy.autocast):
             terms = [loss for name, loss in losses.items() if only_term in (None, name)]
             total = sum(terms, start=torch.zeros(())) / len(batches)
+            if averager and is_last:  # the all-reduce then overlaps with this backward pass
+                total, averager = total + averager(), None
             if total.requires_grad and inputs != []:
                 self.scaler.scale(total).backward(inputs=inputs)
             for name, loss in losses.items():
                 means[name] = means.get(name, 0) + loss.detach().float() / len(batches)
+        if averager:  # a generator does not say beforehand which part is its last
+            averager().backward()
         return means
 
     def parts(
         self, batches: Sequence[Any], progress: Progress, autocast: Callable[[], torch.autocast]
-    ) -> Iterator[tuple[Losses, list[nn.Parameter] | None]]:
-        """Compute each part under autocast, and yield it outside, where backward belongs."""
+    ) -> Iterator[tuple[Losses, list[nn.Parameter] | None, bool]]:
+        """Compute each part under autocast, and yield it outside, where backward belongs.
+
+        With its losses come the parameters that they may change, and whether it is surely the last.
+        """
         for index, batch in enumerate(batches):
-            seed_generators(self.seed, "model", progress.step, index, device=self.policy.device)
+            number = ranks.own() * len(batches) + index  # among the micro-batches of all ranks
+            seed_generators(self.seed, "model", progress.step, number, device=self.policy.device)
             placed = self.policy.place(batch, self.task.network_inputs)
             with autocast():
                 given = self.task.losses(placed, progress)
-            parts = iter([Part(given)]) if isinstance(given, Mapping) else given
+            if isinstance(given, Mapping):
+                yield given, None, index == len(batches) - 1
+                continue
             while True:
                 with autocast():
-                    part = next(parts, None)
+                    part = next(given, None)
                 if part is None:
                     break
-                yield part.losses, _trainable(part)
+                yield part.losses, _trainable(part), False
 
     def _read(self, losses: dict[str, Tensor], norms: dict[str, Tensor]) -> StepResult:
         """Fetch all that the host needs from the device: the step's one synchronisation."""
         scale = self.scaler.scale(self._one)  # get_scale() would synchronise again
         scalars = [*losses.values(), *norms.values(), scale]
         values = torch.stack([x.to(self._one).reshape(()) for x in scalars]).tolist()
+        each_rank = ranks.gather(lambda: dict(zip(losses, values, strict=False)))
         return StepResult(
-            losses=dict(zip(losses, values[: len(losses)], strict=True)),
+            losses={
+                name: sum(own.get(name, 0.0) for own in each_rank) / len(each_rank)
+                for name in itertools.chain(*each_rank)
+            },
             gradient_norms=dict(zip(norms, values[len(losses) : -1], strict=True)),
             scale=values[-1],
         )
@@ -129,6 +151,7 @@ class Step:
             for name in groups
         }
         self._all_parameters = list(self.task.parameters())
+        self._averager = gradient_averager(list(itertools.chain(*self._parameters.values())))
         self._one = torch.ones((), device=self.policy.device)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
+from amp_zoo.engine.replicas import from_all_ranks
 from amp_zoo.errors import UserError
 
 Losses = Mapping[str, Tensor]
@@ -72,11 +73,13 @@ class Task(nn.Module):
     """
 
     Part = Part
+    from_all_ranks = staticmethod(from_all_ranks)
 
     primary_metric: str | None = None
     higher_is_better: bool = False
     keep_fp32: Sequence[str] = ()  # module names or globs
     network_inputs: Sequence[str] | None = None  # the batch's keys that `half` casts; None is all
+    compiled_modules: Sequence[str] = ()  # what `trainer.compile` compiles; by default each child
 
     # Training
 
@@ -109,7 +112,11 @@ class Task(nn.Module):
         raise NotImplementedError
 
     def after_step(self, progress: Progress) -> None:
-        """Update what follows only an applied step, such as an EMA. Autocast and grad are off."""
+        """Update what follows only an applied step, such as an EMA. Autocast and grad are off.
+
+        Under torchrun, all ranks then get the first one's buffers. To let each rank's batch count,
+        combine `self.from_all_ranks(tensor)` here.
+        """
 
     # Evaluation and prediction
 

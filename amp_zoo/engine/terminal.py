@@ -13,6 +13,8 @@ from pathlib import Path
 from rich import progress
 from rich.console import Console
 
+from amp_zoo.engine import ranks
+
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
@@ -20,6 +22,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 def say(text: str, is_problem: bool = False) -> None:
     """Looks the stream up each time, as a live progress bar swaps it to print above itself."""
+    if not (is_problem or ranks.is_first()):
+        return
     stream = sys.stderr if is_problem else sys.stdout
     try:
         print(text, file=stream, flush=True)
@@ -39,14 +43,15 @@ def short_path(path: Path) -> str:
 class _PrintHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_problem = record.levelno >= logging.WARNING
-        label = f"{record.levelname.capitalize()}: " if is_problem else ""
+        where = "" if ranks.is_first() else f" on rank {ranks.own()}"
+        label = f"{record.levelname.capitalize()}{where}: " if is_problem else ""
         say(label + record.getMessage().rstrip(), is_problem)
 
 
 @contextlib.contextmanager
 def printing_log() -> Iterator[None]:
     """Print the log, and Python's warnings with it. Tracebacks go to the log file alone."""
-    handler = _PrintHandler(logging.INFO)
+    handler = _PrintHandler(logging.INFO if ranks.is_first() else logging.ERROR)
     loggers = logging.getLogger("amp_zoo"), logging.getLogger("py.warnings")
     with contextlib.ExitStack() as undo:
         if not any(isinstance(x, _PrintHandler) for x in loggers[0].handlers):
@@ -59,7 +64,7 @@ def printing_log() -> Iterator[None]:
 
 
 class ProgressDisplay:
-    def __init__(self, done: int, total: int) -> None:
+    def __init__(self, done: int, total: int, show_bar: bool) -> None:
         self._first, self._total = done + 1, total
         self._started = self._last_line = 0.0
         self._bar = progress.Progress(
@@ -69,7 +74,7 @@ class ProgressDisplay:
             expand=True,
             transient=True,
             refresh_per_second=4,
-            disable=not sys.stdout.isatty(),
+            disable=not (show_bar and sys.stdout.isatty() and ranks.is_first()),
         )
         self._row = self._bar.add_task("", total=total, completed=done)
 

@@ -54,6 +54,7 @@ class Fp32Set:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # so that the hooks on a copy of the model fall idle together with ours
 
+    @torch.compiler.disable
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         autocast_on = torch.is_autocast_enabled(self._device_type)
         self._outer_autocast.append(autocast_on)
@@ -65,6 +66,7 @@ class Fp32Set:
         torch.set_autocast_enabled(self._device_type, False)
         return upcast(args), upcast(kwargs)
 
+    @torch.compiler.disable
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._outer_autocast:  # empty if an earlier hook raised before ours ran
             torch.set_autocast_enabled(self._device_type, self._outer_autocast.pop())

@@ -178,6 +178,7 @@ def test_tensorboard_gets_the_same_tags_and_steps_in_each_precision():
         board = read_board(precision)
         assert set(board.Tags()["scalars"]) == {
             *("loss/total", "loss/class", "loss/size", "learning_rate/model", "metrics/error"),
+            "Score/error",
             *("gradient_norm/model", "amp/loss_scale", "amp/skipped_steps", "time/step_seconds"),
         }
         rates = {x.step: x.value for x in board.Scalars("learning_rate/model")}

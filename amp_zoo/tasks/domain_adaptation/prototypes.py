@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from amp_zoo.engine.replicas import from_all_ranks
 from amp_zoo.tasks.domain_adaptation.model import Segmentation
 from amp_zoo.tasks.domain_adaptation.views import IGNORED
 
@@ -18,9 +19,8 @@ class ClassMeans(nn.Module):
         features, logits = (x.flatten(2) for x in segmentation)
         members = torch.zeros_like(logits).scatter_(1, logits.argmax(1, keepdim=True), 1)
         counts = members.sum(2, keepdim=True)
-        return (members / counts.clamp(min=1)) @ features.transpose(1, 2), counts[
-            ..., 0
-        ] >= _FEWEST_PIXELS
+        means = (members / counts.clamp(min=1)) @ features.transpose(1, 2)
+        return means, counts[..., 0] >= _FEWEST_PIXELS
 
 
 class Prototypes(nn.Module):
@@ -62,10 +62,13 @@ class Prototypes(nn.Module):
             self._kept.copy_((self._kept * momentum).where(has_class, self._kept))
 
     def apply_observed(self) -> None:
+        """The ranks' moves follow each other, as the pictures of one process would."""
+        kept, added = torch.ones_like(self._kept), torch.zeros_like(self._added)
+        for move in from_all_ranks(torch.cat([self._kept, self._added], dim=1)):
+            kept, added = move[:, :1] * kept, move[:, :1] * added + move[:, 1:]
         # A class that appears for the first time has no old centre to keep a share of.
-        is_new = (self._kept < 1) & ~self.is_known[:, None]
-        moved = self._kept * self.centres + self._added
-        self.centres.copy_((self._added / (1 - self._kept)).where(is_new, moved))
+        is_new = (kept < 1) & ~self.is_known[:, None]
+        self.centres.copy_((added / (1 - kept)).where(is_new, kept * self.centres + added))
         self.initial_centres.copy_(self.centres.where(is_new, self.initial_centres))
         self.is_known |= is_new[:, 0]
         self._kept.fill_(1)

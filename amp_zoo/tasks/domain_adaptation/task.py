@@ -42,8 +42,10 @@ class DomainAdaptation(Task):
     primary_metric = "miou"
     higher_is_better = True
     network_inputs = ("source", "weak", "strong", "whole")
+    compiled_modules = ("student", "teacher", "labeller")
     class_weights: Tensor
     label_counts: Tensor  # the pseudo-labels that rectification changed, and all that were made
+    step_label_counts: Tensor  # likewise, for this rank's share of the step
 
     def __init__(self, config: AdaptationConfig) -> None:
         super().__init__()
@@ -60,10 +62,9 @@ class DomainAdaptation(Task):
         self.rectifier = Rectifier(config.stage1.temperature, config.stage1.threshold)
         self.register_buffer("class_weights", torch.ones(class_count))
         self.register_buffer("label_counts", torch.zeros(2, dtype=torch.int64))
+        self.register_buffer("step_label_counts", self.label_counts.clone(), persistent=False)
         self.prepared: list[str] = []  # those of `_STAGE1_NEEDS` that are in place
-        self.restart_origin: dict[
-            str, str
-        ] = {}  # the `setting` that `restart` follows, its `source`
+        self.restart_origin: dict[str, str] = {}  # the `setting` that it follows, its `source`
 
     def _frozen_student(self) -> Segmenter:
         return copy.deepcopy(self.student).requires_grad_(False).eval()
@@ -215,10 +216,12 @@ class DomainAdaptation(Task):
 
     def count_rectified(self, labels: Tensor, raw: Tensor) -> None:
         made = labels != IGNORED
-        self.label_counts += torch.stack([(made & (labels != raw)).sum(), made.sum()])
+        self.step_label_counts += torch.stack([(made & (labels != raw)).sum(), made.sum()])
 
     def after_step(self, progress: Progress) -> None:
         if progress.stage == "stage1":
+            self.label_counts += self.from_all_ranks(self.step_label_counts).sum(0)
+            self.step_label_counts.zero_()
             self.prototypes.apply_observed()
             move_average(self.teacher, self.student, self.config.stage1.teacher_momentum)
 

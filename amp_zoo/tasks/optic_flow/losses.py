@@ -46,6 +46,7 @@ class Ssim(nn.Module):
         self.radius = radius
         offsets = torch.arange(-radius, radius + 1.0)
         window = torch.exp(-(offsets**2) / (2 * sigma**2)) if sigma else torch.ones_like(offsets)
+        window = torch.outer(window, window)
         self.register_buffer("window", window / window.sum(), persistent=False)
 
     def forward(self, image: Tensor, warped: Tensor) -> Tensor:
@@ -57,10 +58,10 @@ class Ssim(nn.Module):
         return 1 - (luminance * structure).mean(1, keepdim=True)
 
     def _blur(self, x: Tensor) -> Tensor:
-        channels = x.shape[1]
-        row = self.window.expand(channels, 1, 1, -1)
-        x = F.conv2d(F.pad(x, [self.radius] * 4, mode="replicate"), row, groups=channels)
-        return F.conv2d(x, row.transpose(2, 3), groups=channels)
+        """All maps as channels of one picture, and in one pass: depthwise kernels favour both."""
+        maps = F.pad(x, [self.radius] * 4, mode="replicate").flatten(0, 1)
+        window = self.window.expand(len(maps), 1, -1, -1)
+        return F.conv2d(maps, window, groups=len(maps)).view(x.shape)
 
 
 class Smoothness(nn.Module):

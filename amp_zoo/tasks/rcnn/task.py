@@ -45,6 +45,7 @@ class Rcnn(Task):
     head: ClassVar[Head]
     higher_is_better = True
     network_inputs = ("image",)
+    compiled_modules = ("model.backbone",)  # the shapes in the heads depend on the data
     collate = staticmethod(datasets.collate)
     # Random weights need every layer trained and live BatchNorm. A resumed run must know which.
     backbone_is_trained: Tensor

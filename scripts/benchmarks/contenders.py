@@ -1,0 +1,137 @@
+"""Our loop, and the one that a user would write."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from amp_zoo.engine.checkpoint import RunState
+from amp_zoo.engine.inference import Inference
+from amp_zoo.engine.loop import Loop
+from amp_zoo.engine.modes import build_policy
+from amp_zoo.engine.run_folder import RunFolder
+from amp_zoo.engine.small_maps import small_maps_as_products
+from amp_zoo.engine.task import Part
+from amp_zoo.precision.fp32_set import Fp32Set
+from amp_zoo.precision.policy import find_device
+from amp_zoo.precision.tensors import map_tensors
+from benchmarks.workloads import Workload
+
+
+class Contender(Protocol):
+    def turn(self) -> contextlib.AbstractContextManager[Any]:
+        """Sets the process up as a whole run would once. It is not timed."""
+
+    def step(self, number: int) -> None: ...
+
+
+class Ours:
+    """The real loop's step, with its guards, bookkeeping, progress line and TensorBoard."""
+
+    def __init__(
+        self, stack: contextlib.ExitStack, workload: Workload, precision: str, backend: str = "auto"
+    ) -> None:
+        changed = workload.config.precision.model_copy(
+            update={"name": precision, "backend": backend}
+        )
+        config = workload.config.model_copy(update={"precision": changed})
+        self.workload, self.task, self.policy = (
+            workload,
+            workload.fresh_task(),
+            build_policy(config),
+        )
+        self.state = RunState(stage=workload.stage)
+        folder = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        infer = Inference(self.task, self.policy, lambda: None)
+        with self.turn():
+            self.loop = Loop(infer, config, folder, self.state, None, None)
+        stack.enter_context(self.loop.reporting(show_bar=False))
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        with (
+            small_maps_as_products(self.task, self.policy.device),
+            self.policy.applied_to(self.task, self.task.keep_fp32),
+        ):
+            yield
+
+    def step(self, number: int, measure_memory: bool = False) -> None:
+        batches = iter([self.workload.batch(number)])
+        self.loop.take_step(batches, self.workload.progress(number), measure_memory)
+
+
+class UsersModel:
+    """What the plain loop and the peers share: the same task, and how a user would set it up.
+
+    If not `tuned`, memory format, optimiser and kernels are torch's defaults. The fp32 set stands
+    in for the `autocast(enabled=False)` blocks that any of them would need to learn in half.
+    """
+
+    def __init__(self, workload: Workload, amp: bool, tuned: bool) -> None:
+        self.workload, self.amp, self.clip_norm = workload, amp, workload.config.trainer.clip_norm
+        self.tuned, self.device = tuned, find_device(workload.config.device)
+        self.task = workload.fresh_task().to(self.device)
+        if not tuned:
+            self.task.to(memory_format=torch.contiguous_format)
+        if amp:
+            Fp32Set(self.task, self.task.keep_fp32, self.device.type)
+        (optimizer,) = self.task.optimizers(workload.stage).values()
+        self.optimizer = optimizer if tuned else not_fused(optimizer)
+
+    def schedule(self) -> LambdaLR:
+        progress = self.workload.progress
+        return LambdaLR(self.optimizer, lambda n: self.task.learning_rate_factor(progress(n)))
+
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        if not self.tuned:
+            return contextlib.nullcontext()
+        return small_maps_as_products(self.task, self.device)
+
+    def on_device(self, number: int) -> Any:
+        values = self.workload.batch(number).values
+        return map_tensors(lambda x: x.to(self.device, non_blocking=True), values)
+
+
+def not_fused(optimizer: Optimizer) -> Optimizer:
+    groups = [group | {"fused": None} for group in optimizer.param_groups]
+    return type(optimizer)(groups, lr=optimizer.defaults["lr"])  # type: ignore[call-arg]
+
+
+class Plain(UsersModel):
+    """PyTorch's AMP recipe, with its section on clipping. It logs and guards nothing."""
+
+    def __init__(self, workload: Workload, amp: bool, tuned: bool) -> None:
+        super().__init__(workload, amp, tuned)
+        scale = workload.config.precision.initial_scale
+        self.scaler = torch.amp.GradScaler(self.device.type, scale, enabled=amp)
+        self.scheduler = self.schedule()
+        self.parameters = [x for group in self.optimizer.param_groups for x in group["params"]]
+
+    def step(self, number: int) -> None:
+        for loss in self._losses(number):
+            self.scaler.scale(loss).backward()
+        if self.clip_norm:
+            self.scaler.unscale_(self.optimizer)
+            torch.nn.utils.clip_grad_norm_(self.parameters, self.clip_norm)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        self.scheduler.step()
+        with torch.no_grad():
+            self.task.after_step(self.workload.progress(number))
+
+    def _losses(self, number: int) -> Iterator[Any]:
+        autocast = torch.autocast(self.device.type, torch.float16, enabled=self.amp)
+        with autocast:
+            given = self.task.losses(self.on_device(number), self.workload.progress(number))
+        parts = iter([Part(given)]) if isinstance(given, Mapping) else given
+        while True:
+            with autocast:
+                if (part := next(parts, None)) is None:
+                    return
+            yield sum(part.losses.values())

@@ -1,0 +1,89 @@
+"""A task with its starting weights and batches, the same for every contender."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+from amp_zoo.cli.compose import import_name, load_job
+from amp_zoo.cli.configs import hydra_initialised
+from amp_zoo.engine.batches import Batch
+from amp_zoo.engine.config import RunConfig
+from amp_zoo.engine.inference import Inference
+from amp_zoo.engine.modes import build_policy
+from amp_zoo.engine.seeding import seed_generators
+from amp_zoo.engine.stages import begin_stage, stage_batches
+from amp_zoo.engine.task import Progress, Task
+
+_STAGE1 = "task.stages=[soft_labels,prototypes,stage1]"  # ProDA's most costly step
+_AT_800 = ("data.short_sides=[800]", "trainer.accumulate=1")
+
+DEFAULT_SIZE: dict[str, Sequence[str]] = {
+    "optic_flow": ("task=optic_flow", "task.loss.occlusion.start=0"),
+    "perceptual": ("task=perceptual",),
+    "mask_rcnn": ("task=mask_rcnn",),
+    "keypoint_rcnn": ("task=keypoint_rcnn",),
+    "domain_adaptation": ("task=domain_adaptation", _STAGE1),
+}
+# The networks, losses and shapes of the published recipes, on synthetic pictures.
+FULL_SIZE: dict[str, Sequence[str]] = {
+    "optic_flow": ("experiment=sintel", "data=samples", "trainer.batch_size=4"),
+    "perceptual": ("task=perceptual", "data.crop=[224,224]", "trainer.batch_size=16"),
+    "mask_rcnn": ("experiment=coco_mask", "data=shapes", *_AT_800),
+    "keypoint_rcnn": ("experiment=coco_keypoint", "data=figures", *_AT_800),
+    "domain_adaptation": (
+        *("experiment=gta5_cityscapes", "data=streets", "data.size=[512,896]"),
+        *("data.crop=[512,896]", "task.model.restart_weights=null", _STAGE1),
+    ),
+}
+_RANDOM_WEIGHTS = {
+    "perceptual": ("task.model.weights=random", "task.loss.weights=random"),
+    "mask_rcnn": ("task.model.backbone_weights=random",),
+    "keypoint_rcnn": ("task.model.backbone_weights=random",),
+    "domain_adaptation": ("task.model.weights=random",),
+}
+_DISTINCT_BATCHES = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    config: RunConfig
+    task: Task
+    stage: str
+    batches: list[Batch]
+
+    @classmethod
+    def build(cls, name: str, overrides: Sequence[str], device: str) -> Self:
+        """Weights are random, so that nothing is downloaded and all machines do the same work."""
+        # A scale that no step overflows at: a skipped step would look fast.
+        fixed = ("precision=fp32", "precision.initial_scale=64", f"device={device}")
+        with hydra_initialised():
+            job = load_job([*overrides, *_RANDOM_WEIGHTS.get(name, ()), *fixed])
+        seed_generators(job.config.seed, "weights")
+        task = import_name(job.task_class)(job.task_config)
+        stage = list(task.stages())[-1]
+        loader = stage_batches(task, job.config, stage).load(
+            range(_DISTINCT_BATCHES), workers=0, pin=device != "cpu"
+        )
+        workload = cls(job.config, task, stage, list(loader))
+        if name == "domain_adaptation":
+            workload._prepare_prototypes()
+        return workload
+
+    def _prepare_prototypes(self) -> None:
+        """On two target pictures: where the prototypes lie costs no time."""
+        domains = self.task.data
+        self.task.data = dataclasses.replace(domains, target=[domains.target[x] for x in (0, 1)])
+        policy = build_policy(self.config)
+        with policy.applied_to(self.task, ()):
+            for stage in self.task.stages():
+                begin_stage(Inference(self.task, policy, lambda: None), self.config.seed, stage)
+
+    def fresh_task(self) -> Task:
+        return copy.deepcopy(self.task).train()
+
+    def batch(self, step: int) -> Batch:
+        return self.batches[step % len(self.batches)]
+
+    def progress(self, step: int) -> Progress:
+        return Progress(step, self.stage, step, self.config.trainer.steps)
