@@ -25,7 +25,9 @@ def test_a_convolution_is_torchs(kernel, stride, padding, size, bias):
     layer = nn.Conv2d(width, width + 2, kernel, stride, padding, bias=bias)
     layer.to(memory_format=torch.channels_last)
     x = torch.randn(2, width, *size, requires_grad=True)
-    assert convolution.forward(x.detach(), layer.weight.detach(), None, *geometry(layer)) is not None
+    assert (
+        convolution.forward(x.detach(), layer.weight.detach(), None, *geometry(layer)) is not None
+    )
     wanted = with_gradients(lambda: layer(x), x, *layer.parameters())
     with small_maps_as_products(layer, CPU):
         found = with_gradients(lambda: layer(x), x, *layer.parameters())

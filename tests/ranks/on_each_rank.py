@@ -1,0 +1,121 @@
+"""What `test_ranks.py` starts under torchrun. Each rank saves what it saw, in rank<N>.pt."""
+
+import os
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from amp_zoo.cli.main import main
+from amp_zoo.engine import modes, ranks, step
+from amp_zoo.errors import UserError
+from amp_zoo.networks.imagenet import freeze_statistics
+from tests.engine.toys import Adversarial, Classifier, NoisyImages, fit, nan_gradient
+
+BRIEF = ("device=cpu", "trainer.batch_size=1", "data.val_samples=3", "precision.initial_scale=64")
+FLOW = (*BRIEF, "data.crop=[32,32]", "trainer.steps=80", "trainer.checkpoint_every=5")
+TASKS = {
+    "optic_flow": ("trainer.steps=2",),
+    "perceptual": (
+        *("trainer.steps=2", "task.freeze_statistics_from=0", "data.max_side=64"),
+        *("task.model.weights=random", "task.loss.weights=random", "task.loss.layers=[relu1_2]"),
+    ),
+    "mask_rcnn": ("trainer.steps=2", "task.model.backbone_weights=random"),
+    "keypoint_rcnn": ("trainer.steps=2", "task.model.backbone_weights=random"),
+    "domain_adaptation": (
+        *("trainer.steps=6", "task.model.weights=random", "data.size=[48,48]", "data.crop=[48,48]"),
+        *("task.stages=[warmup,soft_labels,prototypes,stage1,distil1]",),
+        *(f"task.{stage}.statistics=frozen" for stage in ("warmup", "stage1", "distil")),
+        "task.warmup.adversarial_start=0",
+    ),
+}
+
+
+class FrozenStatistics:
+    """Also keeps the gradients of each step, and an unused parameter."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.unused, self.gradients = torch.nn.Parameter(torch.ones(1)), []
+
+    def train(self, mode=True):
+        super().train(mode)
+        freeze_statistics(self)
+        return self
+
+    def after_step(self, progress):
+        super().after_step(progress)
+        named = self.named_parameters()
+        self.gradients.append({k: x.grad.clone() for k, x in named if x.grad is not None})
+
+
+class Whole(FrozenStatistics, Classifier):
+    pass
+
+
+class InParts(FrozenStatistics, Adversarial):
+    pass
+
+
+class BrokenSample(NoisyImages):
+    def __getitem__(self, index):
+        if ranks.own() == 1:
+            raise UserError("Cannot read x.jpg.")
+        return super().__getitem__(index)
+
+
+def toys(seen):
+    reductions, build = [], step.gradient_averager
+
+    def counted(state, bucket):
+        reductions.append(bucket.index())
+        return allreduce_hook(state, bucket)
+
+    def build_counted(parameters):
+        averager = build(parameters)
+        averager.register_comm_hook(None, counted)
+        return averager
+
+    step.gradient_averager = build_counted
+    for task in (Whole(), InParts()):
+        name = type(task).__name__
+        reductions.clear()
+        summary = fit(task, name, precision="fp32", steps=3, accumulate=2)
+        seen[name] = {
+            "gradients": task.gradients,
+            "summary": summary,
+            "reductions": len(reductions),
+        }
+    step.gradient_averager = build
+
+    spoilers = {2: nan_gradient, 4: lambda loss: loss + torch.inf}
+    task = Adversarial(spoilers if ranks.own() == 1 else {})
+    task.head.bias.data += ranks.own()  # the first rank's starting weights must win
+    options = {"precision": {"name": "amp", "initial_scale": 64, "repair": True}, "shadow_every": 3}
+    seen["poisoned"] = {"summary": fit(task, "poisoned", **options), "state": task.state_dict()}
+
+    task = Classifier()
+    task.train_data = lambda stage: BrokenSample()
+    seen["broken"] = fit(task, "broken")
+
+
+def tasks(seen):
+    summarize = modes.summarize
+
+    def remember(status, task, policy, config, state):
+        seen[config.task["name"]] = summarize(status, task, policy, config, state)
+        return seen[config.task["name"]]
+
+    modes.summarize = remember
+    for name, overrides in TASKS.items():
+        assert main([f"task={name}", *BRIEF, *overrides]) == 0
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    results = {}
+    assert main([*FLOW, "output_dir=unbroken"]) == 0
+    toys(results)
+    tasks(results)
+    torch.save(results, f"rank{os.environ['RANK']}.pt")
+    dist.destroy_process_group()
