@@ -7,12 +7,12 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-mode: train       # train, evaluate, predict or diagnose
+mode: train       # train, evaluate, predict, diagnose or export
 seed: 0
 device: auto      # CUDA if there is one, else the CPU; or a name, like cuda:1
 output_dir: null  # the run folder, or a sweep's root; by default a new one under outputs/
 resume: null      # a run folder to go on with, in place
-checkpoint: null  # a run folder or file to evaluate, predict with, diagnose, or start a new run from
+checkpoint: null  # a run folder or file to evaluate, predict with, diagnose, export or start a new run from
 input: null       # a file or folder to predict on
 
 precision:
@@ -34,6 +34,7 @@ trainer:
   shadow_every: 0        # steps between repeats of a batch in fp32, to measure AMP's error; 0 is never
   deterministic: false   # on a GPU, use deterministic kernels and name the ops that have none
   compile: false         # torch.compile the networks; a warning says so where that cannot be done
+  skip_broken_files: false  # leave out and count the files that cannot be read, and go on
 
 hydra:  # amp_zoo makes the run folder and the log itself
   output_subdir: null

@@ -32,7 +32,7 @@ def test_a_plain_install_has_every_module_and_config_and_runs_from_anywhere(tmp_
         / path.relative_to(source / "amp_zoo" if "conf" not in path.parts else source)
         for path in source.rglob("*.*")
     }
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target"]
     subprocess.run([sys.executable, "-m", "pip", *install, site, source], check=True)
@@ -53,6 +53,7 @@ def test_imports_point_one_way(package):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("amp_zoo."):
                 parts = node.module.split(".")
                 allowed = MAY_IMPORT.get(package, {"data", "engine", "networks"}) | {
+                    "broken_files",
                     "errors",
                     "settings",
                     package,

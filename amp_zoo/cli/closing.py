@@ -18,7 +18,9 @@ _SAFER = {"half": "amp", "amp_naive": "amp", "amp": "amp_bf16", "amp_bf16": "fp3
 def print_closing(summary: Mapping[str, Any], folder: RunFolder, suggest_next: bool) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     emulated = " (emulated)" if summary["backend"] == "emulated" else ""
-    results = folder.predictions if summary["mode"] == "predict" else folder.path
+    results = {"predict": folder.predictions, "export": folder.weights_file}.get(
+        summary["mode"], folder.path
+    )
     lines = [f"\n{summary['task']} in {summary['precision']}{emulated}: {summary['status']}"]
     if summary["metrics"]:
         with console.capture() as table:
@@ -29,6 +31,8 @@ def print_closing(summary: Mapping[str, Any], folder: RunFolder, suggest_next: b
         lines.append(f"{metric} after each stage: {', '.join(scores)}")
     if added := [name for repair in summary.get("repairs", ()) for name in repair["keep_fp32"]]:
         lines.append(f"Repaired by keeping in fp32: {', '.join(added)}")
+    if left_out := summary.get("skipped_files"):
+        lines.append(f"Broken files left out: {len(left_out)}, listed in summary.json")
     if summary["mode"] == "diagnose" and summary["status"] == "finished":
         lines.append(f"Each module's dtypes and range: {short_path(folder.modules_file)}")
         results = folder.diagnosis_file

@@ -2,9 +2,10 @@
 
 import dataclasses
 import importlib
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
@@ -30,9 +31,10 @@ _NOT_INHERITED = ("mode", "checkpoint", "input", "device", "precision.backend")
 class Job:
     config: RunConfig
     task_class: str  # always from the task's YAML: a stored config never names code to run
-    task_config: Settings
+    task_config: Settings | dict[str, Any]  # without a schema, the keywords of the class
     output_dir: Path | None
     is_resume: bool
+    steps_back: bool  # from the previous checkpoint
     implied_groups: list[str]  # the choices that a stored config made
 
 
@@ -55,6 +57,13 @@ def load_job(texts: Sequence[str]) -> Job:
     typed = {key: x for key, x in typed.items() if not key.startswith(("hydra.", "hydra/"))}
     groups = {key: str(typed.pop(key).value()) for key in GROUPS if key in typed}
     resume, checkpoint = (_typed_path(typed, key) for key in ("resume", "checkpoint"))
+    steps_back = False
+    if resume and resume.is_file():
+        folder = RunFolder(resume.parent.parent)
+        if resume not in (folder.last_checkpoint, folder.previous_checkpoint):
+            raise UserError("resume= takes a run folder. To start from a file, use checkpoint=.")
+        resume, steps_back = folder.path, resume == folder.previous_checkpoint
+    _allow_imports_from(search_path)
 
     inherited: dict[str, Any] = {}
     implied: dict[str, str] = {}
@@ -62,6 +71,8 @@ def load_job(texts: Sequence[str]) -> Job:
         inherited, implied = _inherit(resume, checkpoint, groups)
     for group, option in (implied | groups).items():
         if option not in (options := group_options(group, search_path)):
+            if group in implied:
+                raise UserError(f"The run has {group}={option}. Give the --config-dir that has it.")
             raise UserError(not_a_choice(group, option, options, _OTHER_NAMES.get(option)))
     if "experiment" in groups and "task" in implied | groups:
         _require_same_task(groups["experiment"], (implied | groups)["task"], search_path)
@@ -75,33 +86,45 @@ def load_job(texts: Sequence[str]) -> Job:
     for key, value in inherited.items():
         if key not in typed_keys:
             _assign(tree, key, value)
-    return _check(tree, resume, [f"{group}={option}" for group, option in implied.items()])
+    return _check(tree, resume, steps_back, [f"{group}={x}" for group, x in implied.items()])
 
 
-def _check(tree: dict[str, Any], resume: Path | None, implied_groups: list[str]) -> Job:
+def _allow_imports_from(search_path: Sequence[str]) -> None:
+    """A user's task may lie in their `--config-dir`, beside the YAML that names it."""
+    for override in parse_overrides(search_path):
+        for entry in map(str, cast(list[Any], override.value())):
+            if entry.startswith("file://") and entry.removeprefix("file://") not in sys.path:
+                sys.path.append(entry.removeprefix("file://"))
+
+
+def _check(
+    tree: dict[str, Any], resume: Path | None, steps_back: bool, implied_groups: list[str]
+) -> Job:
     output_dir, _ = tree.pop("output_dir"), tree.pop("resume")
     output_dir = absolute(output_dir) if output_dir else None
     if resume and output_dir not in (None, resume):
         raise UserError("resume= goes on in place. For a new folder use checkpoint= instead.")
     task, data = tree["task"], tree.get("data", {})
     name, task_class, schema = (task.pop(key, None) for key in _TASK_WIRING)
-    if not (name and task_class and schema):
-        raise UserError(f"A task's YAML needs the keys {', '.join(_TASK_WIRING)} under `task`.")
-    task_config = parse(import_name(schema), task | ({"data": data} if data else {}), "task")
-    checked = task_config.model_dump(mode="json")
+    if not (name and task_class):
+        raise UserError("A task's YAML needs the keys name and _target_ under `task`.")
+    values = task | ({"data": data} if data else {})
+    task_config = parse(import_name(schema), values, "task") if schema else values
+    checked = dict(values) if isinstance(task_config, dict) else task_config.model_dump(mode="json")
     tree |= {"data": checked.pop("data", {}), "task": {"name": name, **checked}}
     config = parse(RunConfig, tree)
     if config.mode != "train" and resume:
         raise UserError(f"resume= goes on training. With mode={config.mode} use checkpoint=.")
-    if config.mode in ("evaluate", "predict"):
+    if config.mode in ("evaluate", "predict", "export"):
         require_path(config.checkpoint, "checkpoint")
     if config.mode == "predict":
         require_path(config.input, "input")
     elif config.input:
         raise UserError("input= is for mode=predict. To train on your files, set data.root=.")
-    if config.mode != "predict" and config.data.get("root"):
+    if config.mode not in ("predict", "export") and config.data.get("root"):
         require_path(Path(config.data["root"]), "data.root")
-    return Job(config, task_class, task_config, resume or output_dir, bool(resume), implied_groups)
+    folder = resume or output_dir
+    return Job(config, task_class, task_config, folder, bool(resume), steps_back, implied_groups)
 
 
 def _inherit(

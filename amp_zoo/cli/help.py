@@ -11,8 +11,9 @@ Usage: python -m amp_zoo [-m] [--cfg job] [--config-dir DIR] key=value ...
 
 _KEYS_AND_EXAMPLES = """\
 Common keys (--cfg job prints them all, with the values that a command would use):
-  mode=train|evaluate|predict|diagnose   seed=0   device=auto   output_dir=   resume=   checkpoint=
-  input=   data.root=   precision.keep_fp32=[module,glob]   trainer.steps=   trainer.batch_size=
+  mode=train|evaluate|predict|diagnose|export   seed=0   device=auto   output_dir=   resume=
+  checkpoint=   input=   data.root=   precision.keep_fp32=[module,glob]   trainer.steps=
+  trainer.batch_size=   trainer.compile=true   trainer.skip_broken_files=true
 
 Examples:
   python -m amp_zoo task=optic_flow precision=amp

@@ -1,5 +1,6 @@
 """Run one job of the command line, and turn its outcome into an exit code."""
 
+import inspect
 import logging
 import re
 import signal
@@ -11,6 +12,7 @@ from amp_zoo.cli.closing import print_closing
 from amp_zoo.cli.compose import Job, import_name
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.run_folder import OUTPUTS, RunFolder, new_folder, opened_for_all_ranks
+from amp_zoo.errors import UserError
 from amp_zoo.settings import flatten
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,10 @@ def run_job(job: Job, path: Path | None, suggest_next: bool = True) -> int:
     def choose() -> Path:
         return path or new_folder(OUTPUTS, run_name(job.config))
 
-    with opened_for_all_ranks(choose, job.config, job.is_resume) as (folder, summary):
+    with opened_for_all_ranks(choose, job.config, job.is_resume, job.steps_back) as (
+        folder,
+        summary,
+    ):
         if summary:
             log.info("This run has already finished, and is left as it is.")
         else:
@@ -56,8 +61,20 @@ def _execute(job: Job, folder: RunFolder) -> dict[str, Any]:
     checkpoint = find_checkpoint(config, folder)
     task_class = import_name(job.task_class)
     seed_generators(config.seed, "weights")
-    if config.mode != "train" and checkpoint:
+    if isinstance(job.task_config, dict):
+        task = _with_keywords(task_class, job.task_config)
+    elif config.mode != "train" and checkpoint:
         task = task_class.restore(job.task_config, checkpoint.facts)
     else:
         task = task_class(job.task_config)
     return Run(task, policy, config, folder, checkpoint, diagnose_step).execute()
+
+
+def _with_keywords(task_class: Any, keywords: dict[str, Any]) -> Any:
+    try:
+        inspect.signature(task_class).bind(**keywords)
+    except TypeError as error:
+        raise UserError(
+            f"The keys under `task` do not fit {task_class.__name__}: {error}."
+        ) from None
+    return task_class(**keywords)

@@ -12,7 +12,7 @@ from amp_zoo.cli.arguments import Arguments
 from amp_zoo.cli.compose import load_job
 from amp_zoo.cli.configs import hydra_initialised
 from amp_zoo.cli.help import help_text
-from amp_zoo.cli.jobs import REFUSED, SIGNALLED, run_job
+from amp_zoo.cli.jobs import FAILED, REFUSED, SIGNALLED, run_job
 from amp_zoo.cli.sweep import sweep
 from amp_zoo.engine import ranks
 from amp_zoo.engine.terminal import printing_log
@@ -31,6 +31,9 @@ def main(argv: Sequence[str]) -> int:
         except UserError as error:
             log.error("%s", error)
             return REFUSED
+        except OSError as error:
+            log.error("%s", f"{error.filename}: {error.strerror}." if error.filename else error)
+            return FAILED
         except KeyboardInterrupt:
             log.error("Stopped at once. A run keeps its last checkpoint.")
             return SIGNALLED + signal.SIGINT

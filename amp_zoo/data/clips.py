@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from amp_zoo.broken_files import check_early, skippable
 from amp_zoo.data.files import find_files, output_names
-from amp_zoo.data.images import IMAGE_SUFFIXES, read_image, shrink
+from amp_zoo.data.images import IMAGE_SUFFIXES, read_image, shrink, stored_size
 from amp_zoo.data.video import VIDEO_SUFFIXES, Video
 from amp_zoo.errors import UserError
 
@@ -59,9 +60,11 @@ def find_clips(root: Path) -> list[Clip]:
     clips, folders = [], defaultdict(list)
     for file in find_files(root, IMAGE_SUFFIXES | VIDEO_SUFFIXES):
         if file.suffix.lower() in VIDEO_SUFFIXES:
-            clips.append(Clip(file, Video(file)))
+            with skippable():
+                clips.append(Clip(file, Video(file)))
         else:
             folders[file.parent].append(file)
+    check_early(list(itertools.chain(*folders.values())), stored_size)
     return clips + [Clip(folder, files) for folder, files in folders.items()]
 
 

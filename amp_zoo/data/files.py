@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from amp_zoo.errors import UserError, first_few
+from amp_zoo.broken_files import leave_out_missing
+from amp_zoo.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +55,11 @@ def match_files(
         for partner, name in output_names(partners, partner_root).items()
     }
     names = output_names(files, root)
-    if alone := [file for file, name in names.items() if name not in by_name]:
-        raise UserError(f"{partner_root} has no file for {first_few(alone, 3)}.")
-    if unused := len(by_name) - len(names):
+    alone = [file for file, name in names.items() if name not in by_name]
+    leave_out_missing(alone, len(names), f"{partner_root} has no file for")
+    if unused := len(by_name) - len(names) + len(alone):
         log.warning("Left out %d files in %s that match none in %s.", unused, partner_root, root)
-    return [(file, by_name[name]) for file, name in names.items()]
+    return [(file, by_name[name]) for file, name in names.items() if name in by_name]
 
 
 def _is_hidden(name: str) -> bool:

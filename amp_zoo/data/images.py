@@ -2,7 +2,8 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,19 +12,29 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
 
-from amp_zoo.data.files import find_files
+from amp_zoo.broken_files import check_early, skippable
+from amp_zoo.data.files import find_files, output_names
 from amp_zoo.errors import UserError, require_path
 
 IMAGE_SUFFIXES = frozenset(
     {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"}
 )
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")  # not EPS, which Pillow executes
+MAX_PIXELS = 160_000_000  # of any picture, frame, mask or flow; cameras reach 151 million
+
+
+def require_pixel_limit(height: int, width: int, what: object) -> None:
+    if height * width > MAX_PIXELS:
+        raise UserError(f"{what} claims {width}×{height} pixels. The limit is {MAX_PIXELS:,}.")
 
 
 @contextlib.contextmanager
 def open_image(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(path, formats=_FORMATS)
+        with image:
+            require_pixel_limit(image.height, image.width, path)
             yield image
     except UserError:
         raise
@@ -31,6 +42,12 @@ def open_image(path: Path) -> Iterator[Image.Image]:
         raise UserError(f"{path} is not a picture, or its header is damaged.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', '') or error}") from error
+
+
+def stored_size(path: Path) -> tuple[int, int]:
+    """Height and width, from the header alone, so before any EXIF turn."""
+    with open_image(path) as image:
+        return image.height, image.width
 
 
 def read_image(path: Path, upright: bool = True) -> Tensor:
@@ -63,7 +80,17 @@ def find_images(root: Path, key: str) -> list[Path]:
     files = find_files(require_path(root, key), IMAGE_SUFFIXES)
     if not files:
         raise UserError(f"{key}: {root} holds no picture ({', '.join(sorted(IMAGE_SUFFIXES))}).")
+    check_early(files, stored_size)
     return files
+
+
+def named_pictures(
+    source: Path, read: Callable[[Path], Tensor] = read_image
+) -> Iterator[tuple[Path, Path, Tensor]]:
+    """For `input=`: each picture's file, the name of its outputs, and its pixels."""
+    for file, name in output_names(find_images(source, "input"), source).items():
+        with skippable():
+            yield file, name, read(file)
 
 
 def write_png(path: Path, picture: Tensor) -> None:

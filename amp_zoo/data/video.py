@@ -11,6 +11,7 @@ import av
 import torch
 from torch import Tensor
 
+from amp_zoo.data.images import MAX_PIXELS, require_pixel_limit
 from amp_zoo.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -115,9 +116,11 @@ class Video:
         options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
         try:
             with av.open(f"file:{self.path}", options=options, metadata_errors="ignore") as file:
-                stream = file.streams.best("video")
+                stream: Any = file.streams.best("video")
                 if stream is None:
                     raise UserError(f"{self.path} holds no video stream.")
+                require_pixel_limit(stream.height, stream.width, self.path)
+                stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}  # of later frames
                 yield stream
         except av.FFmpegError as error:
             raise UserError(f"Cannot read the video {self.path}: {error.strerror}.") from error

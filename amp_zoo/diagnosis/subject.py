@@ -81,7 +81,7 @@ class Subject:
         return outcome
 
     def _backpropagate(self, outcome: Outcome, autocast: Autocast, scale: float) -> None:
-        trained = dict(self.model.named_parameters())
+        trained: dict[str, Tensor] = dict(self.model.named_parameters())
         with contextlib.ExitStack() as undo:
             others: list[Tensor] = []
             with intercepted(outcome.trace):

@@ -12,15 +12,19 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch.utils.data import DataLoader, Dataset
 
+from amp_zoo import broken_files
 from amp_zoo.engine.hashing import tensors_sha256
 from amp_zoo.engine.seeding import derive_seed, seed_generators
 from amp_zoo.engine.task import Samples
 from amp_zoo.errors import UserError
 
+_MOST_STAND_INS = 100
+
 
 class Batch(NamedTuple):
-    values: Any
+    values: Any  # None if its one validation sample was left out
     sha256: str
+    left_out: Sequence[str] = ()
 
 
 @dataclasses.dataclass
@@ -32,20 +36,37 @@ class Batches(Dataset[Batch | UserError]):
     size: int
     key: tuple[object, ...]
     shuffle: bool
+    may_skip: bool = dataclasses.field(default_factory=broken_files.may_skip)
     _epoch: int = -1
     _order: torch.Tensor | None = None
 
     def __getitem__(self, number: int) -> Batch | UserError:
-        samples = []
+        left_out: list[str] = []
         try:
             with _one_thread():
-                for position in range(number * self.size, (number + 1) * self.size):
-                    seed_generators(*self.key, "sample", position)
-                    samples.append(self.samples[self._index_at(position)])
-                values = self.collate(samples)
+                positions = range(number * self.size, (number + 1) * self.size)
+                samples = [self._sample_at(position, left_out) for position in positions]
+                values = None if left_out and not self.shuffle else self.collate(samples)
         except UserError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
-        return Batch(values, tensors_sha256(values))
+        return Batch(values, tensors_sha256(values), left_out)
+
+    def _sample_at(self, position: int, left_out: list[str]) -> Any:
+        """In training, another sample stands in for a broken one, so batches keep their size."""
+        index, key = self._index_at(position), (*self.key, "sample", position)
+        for _ in range(_MOST_STAND_INS):
+            seed_generators(*key)
+            try:
+                return self.samples[index]
+            except UserError as error:
+                if not self.may_skip:
+                    raise broken_files.with_hint(error) from error
+                left_out.append(str(error))
+            if not self.shuffle:
+                return None
+            key = (*key, "instead")
+            index = derive_seed(*key) % len(self.samples)
+        raise UserError(f"{_MOST_STAND_INS} samples in a row are broken. The last: {left_out[-1]}")
 
     def _index_at(self, position: int) -> int:
         epoch, offset = divmod(position, len(self.samples))
@@ -74,6 +95,7 @@ class Batches(Dataset[Batch | UserError]):
         for batch in loader:
             if isinstance(batch, UserError):
                 raise batch
+            broken_files.note(batch.left_out)
             yield batch
 
 

@@ -1,6 +1,8 @@
 """The checkpoint file: tensors and plain values only, so it loads with `weights_only=True`."""
 
 import dataclasses
+import shlex
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -43,6 +45,7 @@ class RunState:
     peak_memory_bytes: int | None = None
     config_changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     repairs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    skipped_files: list[str] = dataclasses.field(default_factory=list)  # each with its reason
     failure: dict[str, Any] | None = None
 
 
@@ -63,11 +66,29 @@ class Checkpoint:
     @classmethod
     def load(cls, path: Path) -> Self:
         """Read a checkpoint file, or the last checkpoint of a run folder."""
-        if require_path(path, "checkpoint").is_dir():
-            folder, path = path, RunFolder(path).last_checkpoint
-            if not path.exists():
-                raise UserError(f"{folder} holds no checkpoints/last.pt.")
+        if not require_path(path, "checkpoint").is_dir():
+            return cls._read(path)
+        folder = RunFolder(path)
         try:
+            if not folder.last_checkpoint.exists():
+                raise UserError(f"{path} holds no checkpoints/last.pt.")
+            return cls._read(folder.last_checkpoint)
+        except UserError as error:
+            try:
+                steps = cls._read(folder.previous_checkpoint).state.steps
+            except UserError:
+                raise error from None
+            raise UserError(
+                f"{error} The one before, of step {steps}, is whole: "
+                f"resume={shlex.quote(str(folder.previous_checkpoint))}"
+            ) from error
+
+    @classmethod
+    def _read(cls, path: Path) -> Self:
+        try:
+            with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
+                if archive.testzip():
+                    raise zipfile.BadZipFile
             content = torch.load(path, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged archive can raise nearly anything
             raise UserError(

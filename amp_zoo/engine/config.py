@@ -28,12 +28,13 @@ class TrainerConfig(Settings):
     shadow_every: NonNegativeInt = 0
     deterministic: bool = False
     compile: bool = False
+    skip_broken_files: bool = False
 
 
 class RunConfig(Settings):
     """All that decides a run's result. It is stored in the run folder and in each checkpoint."""
 
-    mode: Literal["train", "evaluate", "predict", "diagnose"] = "train"
+    mode: Literal["train", "evaluate", "predict", "diagnose", "export"] = "train"
     experiment: str | None = None
     seed: int = Field(default=0, ge=0, lt=2**63)
     device: str = "auto"

@@ -41,10 +41,11 @@ class Repairer:
     def __call__(self, step: Step, batches: Sequence[Any], progress: Progress, why: str) -> bool:
         """Return whether the set has grown."""
         log.info("Diagnosing step %d, %s.", progress.step, why)
-        known, added, findings = set(step.policy.keep_fp32), [], []
+        added: list[str] = []
+        findings: list[Any] = []
         for cure, found in ranks.gather(lambda: self._diagnose(step, batches, progress)):
-            if new := [name for name in cure if name not in known]:
-                added, findings, known = added + new, findings + found, known | set(new)
+            if new := [name for name in cure if name not in step.policy.keep_fp32 + added]:
+                added, findings = added + new, findings + found
         if added:
             step.policy.keep_in_fp32(added)
             self.state.repairs.append(

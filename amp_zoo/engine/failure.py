@@ -1,5 +1,6 @@
 """Notice that a run cannot progress, and say why."""
 
+import errno
 import logging
 import math
 import re
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 # GradScaler has no floor: left alone it halves the scale to 0, and then the weights turn NaN.
 SCALE_FLOOR = 2.0**-14
 MAX_SKIPS_IN_A_ROW = 32
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc|_ALLOC_FAILED")
 
 
@@ -87,6 +89,8 @@ def describe_error(error: Exception, step: int, config: RunConfig) -> dict[str, 
     message = f"Stopped by {type(error).__name__}: {error} (traceback in run.log)."
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
         message = f"Out of memory at step {step}. {_memory_advice(config)}"
+    elif isinstance(error, OSError) and error.errno in _DISK_FULL:
+        message = f"Cannot write to the run folder: {error.strerror}."
     elif config.precision.name == "half" and "Half" in str(error):
         message += (
             " The model makes fp32 tensors that model.half() cannot reach. Use precision=amp."

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from amp_zoo import broken_files
 from amp_zoo.engine import ranks
 from amp_zoo.engine.batches import Batches
 from amp_zoo.engine.task import Samples, Task
+from amp_zoo.errors import UserError
 from amp_zoo.precision.policy import Policy
 from amp_zoo.precision.tensors import map_tensors, upcast
 
@@ -46,6 +48,8 @@ class Inference:
             return Evaluation({}, {})
         shares = ranks.gather(lambda: self._score_own_share(samples, workers))
         scored = [row for _, row in sorted(collections.ChainMap(*shares).items())]
+        if not scored:
+            raise UserError(f"No validation sample can be read. {broken_files.reasons()[-1]}")
         metrics = self.task.summarize([measurement for measurement, _ in scored])
         pictures = {name: picture for _, own in scored for name, picture in own.items()}
         return Evaluation({name: float(value) for name, value in metrics.items()}, pictures)
@@ -60,6 +64,8 @@ class Inference:
         indices = range(ranks.own(), count, ranks.count())
         with contextlib.closing(batches.load(indices, workers)) as loader:
             for index, batch in zip(indices, loader, strict=True):
+                if batch.values is None:
+                    continue
                 outputs = self(batch.values)
                 measurement = self.task.measure(batch.values, outputs)
                 pictures = self.task.pictures(batch.values, outputs) if index in pictured else {}

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from amp_zoo import broken_files
 from amp_zoo.engine import failure, ranks, restore
 from amp_zoo.engine.batches import Batch
 from amp_zoo.engine.board import Board
@@ -67,7 +68,7 @@ class Loop:
         self.total_steps = max(steps.stop for steps in self.plan.values())
         self.optimizers: Mapping[str, Optimizer] = {}
         self._prepare_stage(state.stage if state.stage in self.plan else next(iter(self.plan)))
-        self._resumed = resumed is not None
+        self._resumed, self._saved_step = resumed is not None, state.steps
         self._repair, self._had_failed = repair, state.failure is not None
         self._step_seconds: deque[float] = deque(maxlen=1000)
         self._state_is_whole = True  # false while the task may be half-way through a change
@@ -185,7 +186,7 @@ class Loop:
 
     def _next_batches(self, loader: Iterator[Batch]) -> tuple[list[Any], list[str]]:
         """This rank's micro-batches, and the hashes of all ranks'. Here all ranks stop, or none."""
-        values = []
+        values: list[Any] = []
 
         def load() -> list[str]:
             self.infer.check_for_stop()
@@ -319,13 +320,16 @@ class Loop:
             self._save(self.folder.last_checkpoint)
 
     def _save(self, path: Path, with_optimizers: bool = True) -> None:
-        self.state.compiled = self._compiled.names
+        self.state.compiled, self.state.skipped_files = self._compiled.names, broken_files.reasons()
         if self._step_seconds:
             self.state.step_seconds = statistics.median(self._step_seconds)
         self.state.peak_memory_bytes = self._peak.bytes()
         if not ranks.is_first():
             return
-        self.board.flush()
+        if path == self.folder.last_checkpoint:
+            if self._saved_step != self.state.steps:
+                self.folder.keep_last_as_previous()
+            self._saved_step = self.state.steps
         Checkpoint(
             config=self.config.to_dict(),
             facts=self.task.facts(),
@@ -334,6 +338,7 @@ class Loop:
             scaler=self.scaler.state_dict(),
             state=self.state,
         ).save(path)
+        self.board.flush()
 
     @contextlib.contextmanager
     def _changing_state(self) -> Iterator[None]:

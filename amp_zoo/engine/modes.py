@@ -1,4 +1,4 @@
-"""The four modes: each takes a task and an opened folder, and writes a summary."""
+"""The modes: each takes a task and an opened folder, and writes a summary."""
 
 import contextlib
 import dataclasses
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from amp_zoo import broken_files
 from amp_zoo.engine import ranks, restore
 from amp_zoo.engine.board import Board
 from amp_zoo.engine.checkpoint import Checkpoint, RunState
@@ -21,6 +22,7 @@ from amp_zoo.engine.replicas import copy_state_from_first
 from amp_zoo.engine.run_folder import RunFolder
 from amp_zoo.engine.signals import Interrupted, StopRequest
 from amp_zoo.engine.small_maps import small_maps_as_products
+from amp_zoo.engine.storage import atomic_write
 from amp_zoo.engine.summary import summarize
 from amp_zoo.engine.task import Task
 from amp_zoo.errors import UserError, require_path
@@ -34,14 +36,18 @@ def build_policy(config: RunConfig) -> Policy:
     if config.mode == "diagnose" and not PRECISIONS[name].autocast_dtype:
         name = "amp_naive" if name == "half" else "amp"
         log.warning("precision=%s has no autocast to diagnose, so %s is.", precision.name, name)
+    if config.mode == "export":
+        return Policy("fp32", torch.device("cpu"))
     device = find_device(ranks.own_device(config.device))
     return Policy(name, device, precision.backend, precision.keep_fp32)
 
 
 def find_checkpoint(config: RunConfig, folder: RunFolder) -> Checkpoint | None:
     """The folder's own checkpoint if training goes on there, else the one that the config names."""
-    if config.mode == "train" and folder.last_checkpoint.exists():
-        return Checkpoint.load(folder.last_checkpoint)
+    if config.mode == "train" and (
+        folder.last_checkpoint.exists() or folder.previous_checkpoint.exists()
+    ):
+        return Checkpoint.load(folder.path)
     return Checkpoint.load(config.checkpoint) if config.checkpoint else None
 
 
@@ -73,6 +79,8 @@ class Run:
                     self._evaluate(infer, state)
                 elif config.mode == "diagnose":
                     self._diagnose(infer, state)
+                elif config.mode == "export":
+                    self._export()
                 else:
                     self._predict(infer)
             except Interrupted as interruption:
@@ -84,6 +92,7 @@ class Run:
             if state.failure:
                 status = "failed"
                 log.error(state.failure["message"])
+            state.skipped_files = broken_files.reasons()
             summary = summarize(status, self.task, self.policy, config, state)
             return self.folder.write_summary(summary | {"signal": signal})
 
@@ -137,3 +146,9 @@ class Run:
         with torch.no_grad():
             count = self.task.predict(source, self.folder.predictions, infer)
         log.info("Wrote %d predictions.", count)
+
+    def _export(self) -> None:
+        weights = self.task.exported().state_dict().items()
+        plain = {name: x.contiguous() for name, x in weights if isinstance(x, torch.Tensor)}
+        with atomic_write(self.folder.weights_file) as file:
+            torch.save(plain, file)

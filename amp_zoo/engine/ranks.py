@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from amp_zoo import broken_files
 from amp_zoo.engine.signals import Interrupted
 from amp_zoo.errors import UserError
 
@@ -79,11 +80,12 @@ def gather(work: Callable[[], T]) -> list[T]:
         log.debug("Traceback on rank %d:", own(), exc_info=error)
         problem = RuntimeError(f"on rank {own()}: {type(error).__name__}: {error}")
     outcomes: list[Any] = [None] * count()
-    dist.all_gather_object(outcomes, (result, problem))
-    for _, raised in outcomes:
+    dist.all_gather_object(outcomes, (result, problem, broken_files.take_unshared()))
+    for _, raised, left_out in outcomes:
+        broken_files.note(left_out)
         if raised is not None:
             raise raised
-    return [result for result, _ in outcomes]
+    return [result for result, _, _ in outcomes]
 
 
 def on_first(work: Callable[[], T]) -> T:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from amp_zoo import broken_files
 from amp_zoo.engine import ranks
 from amp_zoo.engine.checkpoint import Checkpoint, RunState, load_weights
 from amp_zoo.engine.config import RunConfig
@@ -62,6 +63,7 @@ def resume(task: Task, config: RunConfig, checkpoint: Checkpoint) -> RunState:
             f"{task.primary_metric}. Use checkpoint= to start a new run from its weights."
         )
     _restore_weights(task, config, checkpoint)
+    broken_files.remember(state.skipped_files)
     log.info("Resuming at step %d.", state.steps)
     if state.ranks != ranks.count():
         changes["ranks"], state.ranks = (state.ranks, ranks.count()), ranks.count()

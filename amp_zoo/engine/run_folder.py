@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import itertools
 import json
-import logging
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,9 +11,11 @@ from typing import Any
 
 import yaml
 
+from amp_zoo import broken_files
 from amp_zoo.engine import ranks
 from amp_zoo.engine.config import RunConfig
-from amp_zoo.engine.storage import atomic_write, require_format
+from amp_zoo.engine.log_file import logging_to
+from amp_zoo.engine.storage import atomic_write, duplicate, require_format
 from amp_zoo.errors import UserError, first_few
 from amp_zoo.settings import changed_keys
 
@@ -31,14 +32,27 @@ class RunFolder:
         self.summary_file = path / "summary.json"
         self.log_file = path / "run.log"
         self.last_checkpoint = path / "checkpoints" / "last.pt"
+        self.previous_checkpoint = path / "checkpoints" / "previous.pt"
         self.best_checkpoint = path / "checkpoints" / "best.pt"
         self.predictions = path / "predictions"
         self.diagnosis_file = path / "diagnosis.json"
         self.modules_file = path / "modules.txt"
+        self.weights_file = path / "weights.pth"
         self._lock_file = path / ".lock"
 
     def stage_checkpoint(self, stage: str) -> Path:
         return self.last_checkpoint.with_stem(f"after-{stage}")
+
+    def keep_last_as_previous(self) -> None:
+        if self.last_checkpoint.exists():
+            duplicate(self.last_checkpoint, self.previous_checkpoint)
+
+    def step_back(self) -> None:
+        """Make the previous checkpoint the last. The one that it replaces is kept."""
+        if self.last_checkpoint.exists():
+            duplicate(self.last_checkpoint, self.last_checkpoint.with_stem("set-aside"))
+        self.summary_file.unlink(missing_ok=True)
+        duplicate(self.previous_checkpoint, self.last_checkpoint)
 
     def read_config(self) -> dict[str, Any]:
         try:
@@ -96,7 +110,7 @@ class RunFolder:
             elif not may_change_config:
                 self._refuse_another_config(config)
             try:
-                with _logging_to(self.log_file):
+                with logging_to(self.log_file):
                     yield
             except UserError:
                 results = (self.summary_file, self.last_checkpoint.parent, self.predictions)
@@ -134,7 +148,13 @@ class RunFolder:
             yield
 
     def _refuse_foreign_files(self) -> None:
-        for path in (self.summary_file, self.log_file, self.last_checkpoint, self.best_checkpoint):
+        for path in (
+            self.summary_file,
+            self.log_file,
+            self.last_checkpoint,
+            self.best_checkpoint,
+            self.weights_file,
+        ):
             if path.exists():
                 raise UserError(f"A new run would overwrite {path}. Choose another output_dir.")
 
@@ -155,14 +175,17 @@ class RunFolder:
 
 @contextlib.contextmanager
 def opened_for_all_ranks(
-    choose: Callable[[], Path], config: RunConfig, may_change_config: bool
+    choose: Callable[[], Path], config: RunConfig, may_change_config: bool, step_back: bool = False
 ) -> Iterator[tuple[RunFolder, dict[str, Any] | None]]:
     """The first rank chooses and opens the folder. With it comes its `finished_summary`."""
     with ranks.joined(config.device), contextlib.ExitStack() as stack:
+        stack.enter_context(broken_files.counted(config.trainer.skip_broken_files))
 
         def open_folder() -> tuple[RunFolder, dict[str, Any] | None]:
             folder = RunFolder(choose())
             stack.enter_context(folder.opened(config, may_change_config))
+            if step_back:
+                folder.step_back()
             return folder, folder.finished_summary(config)
 
         folder, finished = ranks.on_first(open_folder)
@@ -212,17 +235,3 @@ def _without_nan(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-@contextlib.contextmanager
-def _logging_to(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    with contextlib.ExitStack() as undo:
-        undo.callback(handler.close)
-        for logger in (logging.getLogger("amp_zoo"), logging.getLogger("py.warnings")):
-            undo.callback(logger.setLevel, logger.level)
-            undo.callback(logger.removeHandler, handler)
-            logger.setLevel(logging.DEBUG)
-            logger.addHandler(handler)
-        yield

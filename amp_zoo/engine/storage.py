@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -26,6 +27,19 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def duplicate(source: Path, target: Path) -> None:
+    """As a hard link where the file system has them, which takes no space and no time."""
+    link = target.with_name(f".{target.name}.link")
+    try:
+        link.unlink(missing_ok=True)
+        link.hardlink_to(source)
+        link.replace(target)
+        link.unlink(missing_ok=True)  # still there if both were the same file already
+    except OSError:
+        with atomic_write(target) as copy, source.open("rb") as original:
+            shutil.copyfileobj(original, copy)
 
 
 def require_format(content: Any, newest: int, path: Path, kind: str) -> dict[str, Any]:

@@ -144,6 +144,10 @@ class Task(nn.Module):
         """Write predictions for the file or folder `source` into `folder`, and count them."""
         raise UserError(f"{type(self).__name__} does not implement predict().")
 
+    def exported(self) -> nn.Module:
+        """The network whose `state_dict` `mode=export` writes, for use without amp_zoo."""
+        return self
+
     # Starting and restoring
 
     def load_pretrained(self) -> Mapping[str, str]:

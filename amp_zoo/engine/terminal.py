@@ -6,6 +6,7 @@ import logging
 import os
 import shlex
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,6 +49,12 @@ class _PrintHandler(logging.Handler):
         say(label + record.getMessage().rstrip(), is_problem)
 
 
+def _log_thread_error(event: threading.ExceptHookArgs) -> None:
+    """TensorBoard writes in a thread, which a full disk ends."""
+    log.debug("Traceback of the thread:", exc_info=event.exc_value)
+    log.warning("A background thread stopped: %s", event.exc_value)
+
+
 @contextlib.contextmanager
 def printing_log() -> Iterator[None]:
     """Print the log, and Python's warnings with it. Tracebacks go to the log file alone."""
@@ -57,6 +64,8 @@ def printing_log() -> Iterator[None]:
         if not any(isinstance(x, _PrintHandler) for x in loggers[0].handlers):
             logging.captureWarnings(True)
             undo.callback(logging.captureWarnings, False)
+            undo.callback(setattr, threading, "excepthook", threading.excepthook)
+            threading.excepthook = _log_thread_error
             for logger in loggers:
                 logger.addHandler(handler)
                 undo.callback(logger.removeHandler, handler)

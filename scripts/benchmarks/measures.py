@@ -72,7 +72,6 @@ def saved_bytes(workload: Workload, precision: str) -> int:
 def throughput(workload: Workload, precision: str, rounds: int) -> dict[str, Any]:
     """Alone on the device, so that the peak is this precision's."""
     on_gpu = workload.config.device != "cpu"
-    workload.task.cpu()
     gc.collect()
     with contextlib.ExitStack() as stack:
         ours = Ours(stack, workload, precision)

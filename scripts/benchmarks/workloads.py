@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 from amp_zoo.cli.compose import import_name, load_job
 from amp_zoo.cli.configs import hydra_initialised
@@ -68,16 +68,20 @@ class Workload:
         workload = cls(job.config, task, stage, list(loader))
         if name == "domain_adaptation":
             workload._prepare_prototypes()
+        task.cpu()  # only the contenders' copies take the device's memory
         return workload
 
     def _prepare_prototypes(self) -> None:
         """On two target pictures: where the prototypes lie costs no time."""
-        domains = self.task.data
+        domains: Any = self.task.data
         self.task.data = dataclasses.replace(domains, target=[domains.target[x] for x in (0, 1)])
         policy = build_policy(self.config)
         with policy.applied_to(self.task, ()):
             for stage in self.task.stages():
                 begin_stage(Inference(self.task, policy, lambda: None), self.config.seed, stage)
+
+    def on(self, device: str) -> Self:
+        return dataclasses.replace(self, config=self.config.model_copy(update={"device": device}))
 
     def fresh_task(self) -> Task:
         return copy.deepcopy(self.task).train()

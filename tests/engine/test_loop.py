@@ -157,7 +157,7 @@ def test_a_bad_file_fails_the_run_with_its_own_message(workers):
     task = Classifier()
     task.train_data = lambda stage: Broken()
     summary = fit(task, workers=workers, batch_size=2)
-    assert summary["failure"]["message"] == "7.jpg is damaged."
+    assert summary["failure"]["message"].startswith("7.jpg is damaged. To leave")
     assert read_checkpoint("run")["state"]["steps"] == summary["steps"]
 
 

@@ -80,3 +80,31 @@ def test_two_processes_cannot_share_a_folder_and_the_lock_dies_with_its_process(
             fit(Classifier())
         process.kill()
     assert fit(Classifier())["status"] == "finished"
+
+
+def test_one_flipped_bit_is_noticed():
+    fit(Classifier())
+    content = bytearray(LAST.read_bytes())
+    content[content.index(read_checkpoint("run")["model"]["head.weight"].numpy().tobytes())] ^= 1
+    LAST.write_bytes(content)
+    with pytest.raises(UserError, match=r"last.pt is damaged"):
+        Checkpoint.load(LAST)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_log_on_a_full_disk_is_reported_once(capsys):
+    fit(Classifier(), steps=2)
+    Path("run/run.log").unlink()
+    Path("run/run.log").symlink_to("/dev/full")
+    assert fit(Classifier(), steps=4, resume=True)["status"] == "finished"
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "run.log: No space left" in line
+
+
+@pytest.mark.parametrize(
+    ("size", "advice"), [(6, "batch_size=3 trainer.accumulate=4"), (1, "smaller pictures")]
+)
+def test_running_out_of_memory_suggests_a_cure(size, advice):
+    task = Classifier()
+    task.losses = lambda batch, progress: torch.empty(2**60, dtype=torch.uint8)
+    assert advice in fit(task, batch_size=size, accumulate=2)["failure"]["message"]

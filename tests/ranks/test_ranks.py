@@ -57,7 +57,7 @@ def test_what_one_rank_spoils_is_skipped_by_both(seen, folder):
 
 
 def test_a_file_that_one_rank_cannot_read_is_named_by_all(seen):
-    assert [rank["broken"]["failure"]["message"] for rank in seen] == ["Cannot read x.jpg."] * 2
+    assert all("Cannot read x.jpg" in rank["broken"]["failure"]["message"] for rank in seen)
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -6,11 +6,13 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from amp_zoo import broken_files
 from amp_zoo.data import draws
 from amp_zoo.data.images import resize, to_float
 from amp_zoo.data.splits import evenly_spaced
@@ -21,7 +23,7 @@ from amp_zoo.tasks.domain_adaptation.layouts import Domains, LabelledPictures
 
 log = logging.getLogger(__name__)
 
-_CHECKED_PICTURES = 300
+_COUNTED_PICTURES = 300
 
 
 def class_names(config: DataConfig) -> list[str]:
@@ -40,9 +42,18 @@ def load_domains(config: DataConfig) -> Domains:
         return synthetic.drawn_domains(config.size, config.val_samples)
     domains = layouts.find_domains(config)
     for pictures in (domains.source, domains.validation):
-        for index in evenly_spaced(range(len(pictures)), _CHECKED_PICTURES):
-            pictures.labels(index)  # refuses colours and unknown ids now, and not hours from now
-    height, width = domains.target[0].shape[1:]
+        # Refuse colours and unknown ids now, and not hours from now. GTA5's are known to be right.
+        indices = evenly_spaced(
+            range(len(pictures)), None if config.name == "label_folders" else 20
+        )
+        if len(indices) > _COUNTED_PICTURES:
+            log.info("Checking %d label maps.", len(indices))
+        if not sum(1 for _ in readable(pictures.labels, indices)):
+            raise UserError(f"No label map can be read. {broken_files.reasons()[-1]}")
+    first = next(readable(domains.target.__getitem__, range(len(domains.target))), None)
+    if first is None:
+        raise UserError(f"No target picture can be read. {broken_files.reasons()[-1]}")
+    height, width = first.shape[1:]
     if not 0.9 < (fitting := round(config.size[1] * height / width)) / config.size[0] < 1.1:
         log.warning(
             "data.size=%s distorts the target's %d×%d pictures for the teachers. "
@@ -56,11 +67,17 @@ def load_domains(config: DataConfig) -> Domains:
     return domains
 
 
+def readable(read: Callable[[int], Tensor], indices: Iterable[int]) -> Iterator[Tensor]:
+    for index in indices:
+        with broken_files.skippable():
+            yield read(index)
+
+
 def class_weights(source: LabelledPictures, class_count: int, balance: float) -> Tensor:
     """Each class's share of the source's pixels, to the power of −`balance`."""
     counts = torch.zeros(class_count)
-    for index in evenly_spaced(range(len(source)), _CHECKED_PICTURES):
-        counts += source.labels(index).flatten().bincount(minlength=class_count)[:class_count]
+    for labels in readable(source.labels, evenly_spaced(range(len(source)), _COUNTED_PICTURES)):
+        counts += labels.flatten().bincount(minlength=class_count)[:class_count]
     return (counts / counts.sum().clamp(min=1)).clamp(min=1e-3) ** -balance
 
 

@@ -2,17 +2,17 @@
 
 import copy
 import functools
+import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from amp_zoo.data.files import output_names
-from amp_zoo.data.images import find_images, read_image, to_float, write_png
+from amp_zoo.data.images import named_pictures, to_float, write_png
 from amp_zoo.engine.optim import build_optimizer, move_average, schedule_factor
 from amp_zoo.engine.task import Infer, Parts, Progress, Samples, Task
 from amp_zoo.errors import UserError, first_few
@@ -144,28 +144,28 @@ class DomainAdaptation(Task):
             balance, count = self.config.class_balance, len(self.class_names)
             self.class_weights.copy_(datasets.class_weights(self.data.source, count, balance))
 
-    def _whole_targets(self, indices: Sequence[int]) -> Batch:
-        images = [datasets.whole_image(self.data.target[x], self.config.data) for x in indices]
-        return {"whole": torch.stack(images)}
+    def _whole_targets(self, indices: Iterable[int], size: int) -> Iterator[Batch]:
+        pictures = datasets.readable(self.data.target.__getitem__, indices)
+        while images := list(itertools.islice(pictures, size)):
+            yield {
+                "whole": torch.stack([datasets.whole_image(x, self.config.data) for x in images])
+            }
 
     def _estimate_statistics(self, infer: Infer) -> None:
         order = torch.randperm(len(self.data.target))  # neighbours in a video are too much alike
-        for number, indices in enumerate(order.split(_STATISTICS_BATCH)):
+        for number, targets in enumerate(self._whole_targets(order.tolist(), _STATISTICS_BATCH)):
 
             def observe(batch: Batch, before: int = number) -> None:
                 with averaging(self.student, before):
                     self.student(batch["whole"])
 
-            infer(self._whole_targets(indices.tolist()), observe)
+            infer(targets, observe)
 
     def _initialise_prototypes(self, infer: Infer) -> None:
         self.teacher.load_state_dict(self.student.state_dict())
-        sums, counts = (
-            torch.zeros(self.prototypes.centres.shape),
-            torch.zeros(len(self.class_names)),
-        )
-        for index in range(len(self.data.target)):
-            batch = self._whole_targets([index])
+        sums = torch.zeros(self.prototypes.centres.shape)
+        counts = torch.zeros(len(self.class_names))
+        for batch in self._whole_targets(range(len(self.data.target)), 1):
             means, present = infer(batch, lambda x: self.class_means(self.teacher(x["whole"])))
             sums += means[0].where(present[0, :, None], 0)
             counts += present[0]
@@ -268,17 +268,20 @@ class DomainAdaptation(Task):
             pictures["raw_and_rectified"] = torch.cat(list(colours.values()), dim=2)
         return pictures
 
+    def exported(self) -> nn.Module:
+        return self.student
+
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        names = output_names(find_images(source, "input"), source)
-        for file, name in names.items():
-            image = read_image(file)
+        count = 0
+        for file, name, image in named_pictures(source):
             scores = infer({"whole": datasets.network_image(image, self.config.data)[None]})
             if not scores["student"].isfinite().all():
                 log.warning("The scores for %s are not finite everywhere.", file)
             labels = _classes(scores["student"], image.shape[1:])
             write_labels(folder / "labels" / f"{name}.png", labels)
             write_png(folder / "overlays" / f"{name}.png", overlay(to_float(image), labels))
-        return len(names)
+            count += 1
+        return count
 
 
 def _require_preparation(done: Sequence[str]) -> None:

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from amp_zoo.data.images import open_image, write_output
+from amp_zoo.data.images import MAX_PIXELS, open_image, require_pixel_limit, write_output
 from amp_zoo.errors import UserError
 
 FLOW_SUFFIXES = (".flo", ".png", ".pfm")
 
 _FLO_HEADER = struct.Struct("<4sii")
+_LARGEST_FILE = 3 * 4 * MAX_PIXELS + 100  # a .pfm with its header
 _FLO_TAG = b"PIEH"
 _UNKNOWN_ABOVE, _UNKNOWN_WRITTEN = 1e9, 1e10
 _PFM_HEADER = re.compile(rb"(P[Ff])\s+(\d{1,9})\s+(\d{1,9})\s+([-+]?[\d.]+(?:[eE][-+]?\d+)?)\r?\s")
@@ -26,6 +27,8 @@ _PFM_HEADER = re.compile(rb"(P[Ff])\s+(\d{1,9})\s+(\d{1,9})\s+([-+]?[\d.]+(?:[eE
 def read_flow(path: Path) -> Tensor:
     parser = {".flo": _parse_flo, ".png": _parse_kitti, ".pfm": _parse_pfm}[path.suffix.lower()]
     try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise UserError(f"{path} is larger than a flow of {MAX_PIXELS:,} pixels, the limit.")
         flow = parser(path.read_bytes(), path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
@@ -61,6 +64,7 @@ def _parse_pfm(content: bytes, path: Path) -> Tensor:
 def _floats(content: bytes, dtype: str, shape: tuple[int, int, int], path: Path) -> Tensor:
     """The header's claim is checked against the file before anything is allocated for it."""
     height, width, channels = shape
+    require_pixel_limit(height, width, path)
     if min(shape) < 1 or len(content) != 4 * height * width * channels:
         raise UserError(
             f"{path} claims {width}×{height} pixels but has {len(content)} bytes of them."

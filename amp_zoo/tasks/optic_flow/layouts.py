@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from amp_zoo.broken_files import check_early
 from amp_zoo.data.clips import Clip, find_clips
 from amp_zoo.data.files import find_files
-from amp_zoo.data.images import IMAGE_SUFFIXES
+from amp_zoo.data.images import IMAGE_SUFFIXES, stored_size
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.tasks.optic_flow.config import DataConfig
 from amp_zoo.tasks.optic_flow.formats import FLOW_SUFFIXES
@@ -122,7 +123,9 @@ def _stem_before_underscore(file: Path) -> Path:
 
 def _group(folder: Path, clip_of: Callable[[Path], Path]) -> list[list[Path]]:
     groups = defaultdict(list)
-    for file in find_files(folder, IMAGE_SUFFIXES) if folder.is_dir() else ():
+    files = find_files(folder, IMAGE_SUFFIXES) if folder.is_dir() else []
+    check_early(files, stored_size)
+    for file in files:
         groups[clip_of(file)].append(file)
     return list(groups.values())
 

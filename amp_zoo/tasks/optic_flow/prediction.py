@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from amp_zoo.broken_files import skippable
 from amp_zoo.data.clips import Clip, find_clips
 from amp_zoo.data.images import to_float, write_png
 from amp_zoo.engine.task import Infer
@@ -29,22 +30,39 @@ def predict_clips(source: Path, folder: Path, infer: Infer, frame_count: int) ->
         for name in names[clip]:
             if (owner := owners.setdefault(name, clip)) is not clip:
                 raise UserError(f"{owner.path} and {clip.path} would both write {name}.flo.")
+    count = 0
     for clip in clips:
         if len(clip) < 2:
             log.warning("Left out %s: flow needs two frames.", clip.path)
             continue
         log.info("%s: %d pairs.", clip.path, len(clip) - 1)
         for name, flow in zip(names[clip], _flows(clip, infer, frame_count), strict=True):
+            if flow is None:
+                continue
             if not flow.isfinite().all():
                 log.warning("The flow for %s is not finite everywhere: marked as unknown.", name)
             write_flo(folder / f"{name}.flo", flow)
             write_png(folder / f"{name}.png", flow_colours(flow, longest(flow)))
-    return len(owners)
+            count += 1
+    return count
 
 
-def _flows(clip: Clip, infer: Infer, frame_count: int) -> Iterator[Tensor]:
+def _flows(clip: Clip, infer: Infer, frame_count: int) -> Iterator[Tensor | None]:
+    """One for each pair, and None for those that a broken frame spoils."""
+    done = 0
+    while done < len(clip) - 1:
+        with skippable():
+            for flow in _flows_from(clip, done, infer, frame_count):
+                done += 1
+                yield flow
+        if done < len(clip) - 1:
+            done += 1
+            yield None
+
+
+def _flows_from(clip: Clip, start: int, infer: Infer, frame_count: int) -> Iterator[Tensor]:
     """Decode the clip once. The last stack reaches back, so that it is full of real frames."""
-    frames = clip.frames()
+    frames = clip.frames(start)
     stack = [next(frames)]
     while new := list(itertools.islice(frames, frame_count - 1)):
         stack = (stack + new)[-frame_count:]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_zoo.data.images import shrink
@@ -88,6 +88,9 @@ class OpticFlow(Task):
             "warped": torch.cat([first, warp(second[None], flow)[0]], dim=2),
             "occlusion": 1 - visible[0].expand(3, -1, -1),
         }
+
+    def exported(self) -> nn.Module:
+        return getattr(self.model, "raft", self.model)
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         return predict_clips(source, folder, infer, self.model.frame_count)

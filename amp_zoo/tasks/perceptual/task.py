@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from amp_zoo.data.files import output_names
-from amp_zoo.data.images import find_images, read_image, to_float, write_png
+from amp_zoo.data.images import named_pictures, to_float, write_png
 from amp_zoo.engine.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.networks.imagenet import freeze_statistics
@@ -77,11 +76,15 @@ class Perceptual(Task):
             "error_times_4": (4 * (output - target).abs()).clamp(max=1),
         }
 
+    def exported(self) -> nn.Module:
+        return self.model.net
+
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        names = output_names(find_images(source, "input"), source)
-        for file, name in names.items():
-            output = infer({"input": to_float(read_image(file))[None]})[0]
+        count = 0
+        for file, name, image in named_pictures(source):
+            output = infer({"input": to_float(image)[None]})[0]
             if not output.isfinite().all():
                 log.warning("The result for %s is not finite everywhere.", file)
             write_png(folder / f"{name}.png", output)
-        return len(names)
+            count += 1
+        return count

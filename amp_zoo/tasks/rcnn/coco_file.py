@@ -12,10 +12,14 @@ from typing import Any
 
 from pycocotools import mask as coco_mask
 
+from amp_zoo.data.images import require_pixel_limit
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.rcnn.scenes import Classes, Head, Instance, Rle
 
 log = logging.getLogger(__name__)
+
+MAX_JSON_BYTES = 4 * 2**30  # COCO's largest has 0.44 GiB. Parsing takes several times as much.
+_LONGEST_OUTLINE = 10**7  # pixels; pycocotools allocates for each
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -50,6 +54,7 @@ def read_coco(path: Path, head: Head, classes: Classes | None = None) -> CocoFil
             size = int(image["height"]), int(image["width"])
             if min(size) < 1 or str(image["id"]) in images:
                 raise ValueError("its size is empty, or its id is used twice")
+            require_pixel_limit(*size, "it")
             name = image["file_name"].replace("\\", "/")
             images[str(image["id"])] = ImageEntry(image["id"], name, size, [])
 
@@ -73,11 +78,17 @@ def read_coco(path: Path, head: Head, classes: Classes | None = None) -> CocoFil
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise UserError(f"{path} is over the limit of {MAX_JSON_BYTES >> 30} GiB. Split it.")
         # Bytes, so that a BOM and UTF-16 are recognised.
         content = json.loads(path.read_bytes(), parse_float=_whole_if_possible)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
+    except UserError:
+        raise
+    except RecursionError:
+        raise UserError(f"{path} is nested hundreds of levels deep. COCO's has five.") from None
+    except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from error
     for key in ("images", "annotations", "categories"):
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
@@ -97,8 +108,8 @@ def _blaming(path: Path, place: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise UserError(f"{path}: no {error} in {place}.") from error
-    except (AttributeError, OverflowError, TypeError, ValueError) as error:
-        raise UserError(f"{path}: cannot read {place}: {error}.") from error
+    except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
+        raise UserError(f"{path}: cannot read {place}: {str(error).rstrip('.')}.") from error
 
 
 def _read_classes(categories: list[Any], head: Head) -> Classes:
@@ -182,6 +193,11 @@ def _read_outline(segmentation: Any, size: tuple[int, int]) -> list[list[float]]
         raise _Unusable("no polygon of three points or more")
     if any(len(x) % 2 or max(map(abs, x)) > 100 * max(size) for x in polygons):
         raise ValueError("a polygon has an odd number of values, or lies far outside the picture")
+    if (
+        sum(abs(a - b) for x in polygons for a, b in zip(x, x[-2:] + x, strict=False))
+        > _LONGEST_OUTLINE
+    ):
+        raise ValueError(f"its outline is longer than {_LONGEST_OUTLINE:,} pixels")
     return polygons
 
 
@@ -192,6 +208,8 @@ def _run_lengths(text: str) -> list[int]:
     for character in text:
         bits = ord(character) - 48
         value, shift = value | (bits & 31) << shift, shift + 5
+        if shift > 64:
+            raise ValueError("its mask has a run that is longer than any picture")
         if not bits & 32:
             value -= (1 << shift) if bits & 16 else 0
             runs.append(value + (runs[-2] if len(runs) > 2 else 0))

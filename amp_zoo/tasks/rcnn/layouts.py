@@ -6,8 +6,9 @@ from pathlib import Path, PurePosixPath
 
 from torch import Tensor
 
+from amp_zoo.broken_files import check_early, leave_out_missing, skippable
 from amp_zoo.data.files import match_files
-from amp_zoo.data.images import find_images, open_image, read_image, read_label_map
+from amp_zoo.data.images import find_images, read_image, read_label_map, stored_size
 from amp_zoo.data.splits import evenly_spaced, seeded_split
 from amp_zoo.errors import UserError, first_few, require_path
 from amp_zoo.tasks.rcnn.coco_file import ImageEntry, read_coco
@@ -115,13 +116,21 @@ def _path_of(entry: ImageEntry, root: Path) -> Path | None:
 
 def _locate(entries: list[ImageEntry], root: Path, key: str) -> list[CocoPicture]:
     located = [(_path_of(entry, root), entry) for entry in entries]
-    if missing := [entry.file_name for path, entry in located if path is None]:
-        raise UserError(f"{key}: {root} lacks {first_few(missing, 3)}.")
-    names: dict[Path | None, str] = {}
-    for path, entry in located:
+    pictures = [(path, entry) for path, entry in located if path]
+    leave_out_missing(
+        [x.file_name for path, x in located if not path], len(located), f"{key}: {root} lacks"
+    )
+    names: dict[Path, str] = {}
+    for path, entry in pictures:
         if (name := names.setdefault(path, entry.file_name)) != entry.file_name:
             raise UserError(f"{key}: {name} and {entry.file_name} would both be read from {path}.")
-    return [(path, entry) for path, entry in located if path]
+    check_early(pictures, _check_stated_size)
+    return pictures
+
+
+def _check_stated_size(picture: CocoPicture) -> None:
+    if stored_size(picture[0]) != picture[1].size:
+        read_as_labelled(*picture)  # it may fit once it is turned
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,10 +150,11 @@ class InstanceMapScenes:
         return Scene(image, [Instance.from_mask(1, (ids == x).numpy()) for x in ids.unique() if x])
 
     def aspect_ratios(self) -> list[float]:
-        ratios = []
-        for _, path in self.files:
-            with open_image(path) as image:
-                ratios.append(image.width / image.height)
+        ratios = [1.0] * len(self.files)
+        for index, (_, path) in enumerate(self.files):
+            with skippable():
+                height, width = stored_size(path)
+                ratios[index] = width / height
         return ratios
 
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_zoo.data.files import output_names
 from amp_zoo.data.images import (
     find_images,
+    named_pictures,
     read_image,
     resize,
     shrink,
@@ -124,17 +125,23 @@ class Rcnn(Task):
         sides = self._overlay(image, results), overlay(image, truth_as_results(truth), self.classes)
         return {"found_and_true": shrink(torch.cat(sides, dim=2), 1600)}
 
+    def exported(self) -> nn.Module:
+        return self.model
+
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        data, everything = self.config.data, []
+        data, everything, count = self.config.data, [], 0
         names = output_names(find_images(source, "input"), source)
         listed = find_listed(data, self.head, self.classes, list(names))
         image_ids = _ids_from_names(names) | {file: entry.id for file, (entry, _) in listed.items()}
         if len(set(image_ids.values())) < len(names):
             log.warning("Some pictures share an image_id. Tell their results apart by file_name.")
-        for file, name in names.items():
-            entry, own_ids = listed.get(file, (None, {}))
+
+        def read(file: Path) -> Tensor:
+            return read_as_labelled(file, listed[file][0]) if file in listed else read_image(file)
+
+        for file, name, image in named_pictures(source, read):
+            own_ids = listed[file][1] if file in listed else {}
             category_ids = dict(enumerate(self.classes.ids, 1)) | own_ids
-            image = read_as_labelled(file, entry) if entry else read_image(file)
             seen = datasets.network_image(image, data.test_short_side, data.max_side)
             results = to_results(infer({"image": [seen]})[0], seen.shape[1:], image.shape[1:])
             write_png(folder / f"{name}.png", self._overlay(image, results))
@@ -142,8 +149,9 @@ class Rcnn(Task):
             everything += [
                 origin | x | {"category_id": category_ids[x["category_id"]]} for x in results
             ]
+            count += 1
         write_output(folder / "results.json", json.dumps(everything, allow_nan=False).encode())
-        return len(names)
+        return count
 
     def _overlay(self, image: Tensor, results: list[dict[str, Any]]) -> Tensor:
         sure = [result for result in results if result["score"] >= self.config.overlay_score]
