@@ -1,7 +1,10 @@
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+
+from amp_zoo.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -15,6 +18,36 @@ EXAMPLES = {
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_python_examples_run(name):
     exec(EXAMPLES[name], {"__name__": "example"})
+
+
+def commands_in(text):
+    blocks = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)).replace("\\\n", " ")
+    return re.findall(
+        r"^(?:python -m amp_zoo|scripts/run) (.*?)(?:  # (.*))?$", blocks, re.MULTILINE
+    )
+
+
+SYMPTOMS = {
+    section.splitlines()[0]: commands_in(section)
+    for section in (ROOT / "docs/troubleshooting.md").read_text().split("\n## ")
+    if commands_in(section)
+}
+
+
+@pytest.mark.parametrize("symptom", SYMPTOMS)
+def test_troubleshooting_commands_print_what_their_comments_say(symptom, capsys):
+    for command, comment in SYMPTOMS[symptom]:
+        main(["device=cpu", *shlex.split(command)])
+        assert comment
+        assert comment in " ".join("".join(capsys.readouterr()).split()), command
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_keys_and_choices_of_each_command_exist(page, capsys):
+    Path("examples").symlink_to(ROOT / "examples")
+    for command, _ in commands_in(page.read_text()):
+        if main(["--cfg", "job", *shlex.split(command)]):
+            assert "does not exist" in capsys.readouterr().err, command  # it names the user's files
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

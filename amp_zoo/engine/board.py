@@ -74,7 +74,7 @@ class Board:
         for name, value in evaluation.metrics.items():
             self._writer.add_scalar(f"metrics/{name}", value, done)
         for name, picture in evaluation.pictures.items():
-            self._writer.add_image(name, picture, done)
+            self._writer.add_image(name, picture.nan_to_num(), done)
 
     def flush(self) -> None:
         self._writer.flush()

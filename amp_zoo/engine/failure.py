@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from amp_zoo.engine.checkpoint import RunState
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.step import Step, StepResult
 from amp_zoo.engine.task import Progress, Task
@@ -36,12 +37,15 @@ def stall_reason(
     return "no step can be finite" if _not_finite(task.named_parameters()) else None
 
 
-def check_last_weights(task: Task, steps: int) -> dict[str, Any] | None:
+def check_last_weights(task: Task, state: RunState) -> dict[str, Any] | None:
     """No later step would notice that the last update ruined the weights."""
-    if not (weights := _not_finite(task.named_parameters())):
+    if weights := _not_finite(task.named_parameters()):
+        message = f"After the last step, weights are not finite: {first_few(weights)}."
+    elif math.isnan(state.metrics.get(state.primary_metric or "", 0.0)):
+        message = f"After the last step, {state.primary_metric} is NaN."
+    else:
         return None
-    message = f"After the last step, weights are not finite: {first_few(weights)}."
-    return {"step": steps, "message": message, "loss_terms": [], "parameters": weights}
+    return {"step": state.steps, "message": message, "loss_terms": [], "parameters": weights}
 
 
 def explain(

@@ -125,7 +125,7 @@ class Loop:
         remaining = stages[stages.index(state.stage) if state.stage else 0 :]
         for stage, following in itertools.zip_longest(remaining, remaining[1:]):
             self._run_stage(stage, following)
-        if ruined := failure.check_last_weights(self.task, state.steps):
+        if ruined := failure.check_last_weights(self.task, state):
             raise Stalled(ruined)
         if state.skipped_steps == state.steps > 0:
             log.warning("Every step was skipped. Train longer, or lower precision.initial_scale.")

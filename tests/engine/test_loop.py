@@ -205,3 +205,10 @@ def test_fit_on_a_finished_run_says_so_and_hands_back_its_weights(capsys):
     assert fit(trained) == fit(fresh)
     assert_identical(fresh.state_dict(), trained.state_dict())
     assert "nothing is trained" in capsys.readouterr().err
+
+
+def test_a_run_that_ends_on_a_nan_score_has_failed():
+    task = Classifier()
+    task.measure = lambda batch, outputs: {"error": torch.nan}
+    summary = fit(task)
+    assert (summary["status"], summary["metrics"]) == ("failed", {"error": None})
