@@ -40,5 +40,5 @@ def jitter_colours(pictures: Tensor, strength: float) -> Tensor:
     if not strength:
         return pictures
     gains, offsets = (2 * torch.rand(2, 3, 1, 1) - 1) * strength
-    shuffled = pictures[..., torch.randperm(3), :, :]
-    return ((shuffled - 0.5) * (1 + gains) + 0.5 + offsets / 2).clamp(0, 1)
+    shuffled = pictures.index_select(-3, torch.randperm(3))
+    return shuffled.sub_(0.5).mul_(1 + gains).add_(0.5).add_(offsets / 2).clamp_(0, 1)

@@ -26,7 +26,7 @@ from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.config import DataConfig
 from amp_zoo.tasks.optic_flow.formats import read_flow
 from amp_zoo.tasks.optic_flow.layouts import Span, find_split
-from amp_zoo.tasks.optic_flow.synthetic import draw_scene
+from amp_zoo.tasks.optic_flow.synthetic import Scene, draw_scene
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Scenes:
         self.photos = [to_float(photo).contiguous() for photo in sample_photos(split, _PHOTO_SIDE)]
         self.config, self.frame_count = config, frame_count
 
-    def draw(self) -> tuple[Tensor, Tensor]:
+    def draw(self) -> Scene:
         return draw_scene(self.photos, self.config.crop, self.frame_count, self.config.max_motion)
 
 
@@ -78,8 +78,7 @@ class TrainScenes(Scenes):
         return _SYNTHETIC_EPOCH
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        frames, _ = self.draw()
-        return _training_sample(frames, self.config.colour_jitter)
+        return _training_sample(self.draw().frames, self.config.colour_jitter)
 
 
 class ValidationScenes(Scenes):
@@ -95,9 +94,8 @@ class ValidationScenes(Scenes):
     def __getitem__(self, index: int) -> dict[str, Any]:
         if index == self.scene_count:
             return _stereo_sample()
-        frames, flows = self.draw()
-        pair = index % len(flows)
-        return {"frames": frames, "pair": pair, "group": "", "flow": flows[pair]}
+        scene, pair = self.draw(), index % (self.frame_count - 1)
+        return {"frames": scene.frames, "pair": pair, "group": "", "flow": scene.flows()[pair]}
 
 
 def _stereo_sample() -> dict[str, Any]:
