@@ -27,7 +27,7 @@ trainer:
   batch_size: 8          # samples in a micro-batch, on each rank
   accumulate: 1          # micro-batches in a step
   clip_norm: null        # the largest gradient norm, for each optimiser
-  workers: 0             # processes that load data; they change no result
+  workers: 0             # processes that load data; null is up to 4 for a GPU, else 0; they change no result
   checkpoint_every: 100  # steps; 0 saves only at the end
   eval_every: 250        # steps; 0 evaluates only at the start and after each stage
   log_every: 10          # steps between points in TensorBoard

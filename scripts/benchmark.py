@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, help="timed steps of each contender")
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
-    rounds = arguments.rounds or (12 if arguments.quick else 60)
+    rounds = arguments.rounds or (12 if arguments.quick else 40)
     if arguments.json and not arguments.json.parent.is_dir():
         parser.error(f"--json: {arguments.json.parent} is not a folder")
     try:

@@ -6,6 +6,9 @@ import torch
 from hypothesis import settings
 
 from amp_zoo.precision.emulation import emulation
+from amp_zoo.precision.policy import supports_bf16
+
+CUDA = torch.device("cuda")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -14,6 +17,8 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("cuda") and "bf16" in item.name and not supports_bf16(CUDA):
+        pytest.skip("needs a GPU with bf16")
 
 
 @pytest.fixture(autouse=True)

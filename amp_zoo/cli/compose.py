@@ -82,6 +82,11 @@ def load_job(texts: Sequence[str]) -> Job:
     # `++` sets a key whether or not it exists, and ours all do.
     tree = _compose([*choices, *(f"++{str(x.input_line).lstrip('+')}" for x in typed.values())])
     typed_keys = flatten({key: x.value() for key, x in typed.items()})
+    if (chosen := groups.get("task")) and tree["task"].get("name") != chosen:
+        raise UserError(
+            f"task/{chosen}.yaml must begin with `# @package _global_`, and have "
+            f"`name: {chosen}` under `task`."
+        )
     tree["experiment"] = groups.get("experiment")
     for key, value in inherited.items():
         if key not in typed_keys:

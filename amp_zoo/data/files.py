@@ -1,5 +1,6 @@
 """Find a user's files, in the order in which a person would count them."""
 
+import itertools
 import logging
 import os
 import re
@@ -7,9 +8,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from amp_zoo.broken_files import leave_out_missing
-from amp_zoo.errors import UserError
+from amp_zoo.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
+
+_UNREAD_PICTURES = {".avif", ".dng", ".exr", ".heic", ".heif", ".jp2", ".jxl"}
 
 
 def natural_key(path: Path) -> tuple[list[list[str | int]], str]:
@@ -26,13 +29,34 @@ def find_files(root: Path, suffixes: Collection[str]) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot list {error.filename}: {error.strerror}.")
 
-    found = []
+    found, unread = [], []
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
         here = Path(folder)
         subfolders[:] = [x for x in subfolders if not _is_hidden(x) and not _loops(here / x)]
         paths = [here / name for name in names if not _is_hidden(name)]
         found += [path for path in paths if path.suffix.lower() in suffixes]
+        unread += [path for path in paths if path.suffix.lower() in _UNREAD_PICTURES]
+    if unread:
+        log.warning(
+            "Left out %d pictures in formats that are not read: %s.",
+            len(unread),
+            first_few(unread, 2),
+        )
     return sorted(found, key=natural_key)
+
+
+def split_at_gaps(files: list[Path]) -> list[list[Path]]:
+    """Cut a folder's numbered frames wherever the numbers do not go up by one."""
+    runs = [[files[0]]]
+    for before, file in itertools.pairwise(files):
+        numbers = [re.findall(r"\d+", x.stem) for x in (before, file)]
+        if all(numbers) and int(numbers[1][-1]) != int(numbers[0][-1]) + 1:
+            log.warning(
+                "A frame is missing between %s and %s, so they form no pair.", before, file.name
+            )
+            runs.append([])
+        runs[-1].append(file)
+    return runs
 
 
 def output_names(files: list[Path], root: Path) -> dict[Path, Path]:

@@ -2,13 +2,14 @@
 
 import contextlib
 import io
+import struct
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
 
@@ -17,9 +18,40 @@ from amp_zoo.data.files import find_files, output_names
 from amp_zoo.errors import UserError, require_path
 
 IMAGE_SUFFIXES = frozenset(
-    {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"}
+    {
+        ".bmp",
+        ".jfif",
+        ".jpe",
+        ".jpeg",
+        ".jpg",
+        ".pgm",
+        ".png",
+        ".pnm",
+        ".ppm",
+        ".tif",
+        ".tiff",
+        ".webp",
+    }
 )
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")  # not EPS, which Pillow executes
+_DAMAGE = (
+    OSError,
+    EOFError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+    struct.error,
+    Image.DecompressionBombError,
+)
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 MAX_PIXELS = 160_000_000  # of any picture, frame, mask or flow; cameras reach 151 million
 
 
@@ -40,7 +72,7 @@ def open_image(path: Path) -> Iterator[Image.Image]:
         raise
     except Image.UnidentifiedImageError:
         raise UserError(f"{path} is not a picture, or its header is damaged.") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except _DAMAGE as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', '') or error}") from error
 
 
@@ -53,7 +85,9 @@ def stored_size(path: Path) -> tuple[int, int]:
 def read_image(path: Path, upright: bool = True) -> Tensor:
     """Return uint8 RGB, turned as its EXIF says. 16-bit values are scaled, and alpha is dropped."""
     with open_image(path) as stored:
-        image = ImageOps.exif_transpose(stored) if upright else stored
+        image = _turned(stored) if upright else stored
+        if (stored.format, image.mode) == ("TIFF", "I"):
+            raise UserError(f"{path} holds signed or 32-bit integers, so its white is unknown.")
         if image.mode.startswith(("I", "F")):  # Pillow's convert() would clip these at 255
             values, white = np.asarray(image), 1 if image.mode == "F" else 65535
             if not (values.min() >= 0 and values.max() <= white):
@@ -64,10 +98,19 @@ def read_image(path: Path, upright: bool = True) -> Tensor:
         return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
 
 
+def _turned(image: Image.Image) -> Image.Image:
+    """Not `ImageOps.exif_transpose`: it rewrites all tags, and fails on any that is malformed."""
+    image.load()  # which turns a TIFF, and drops its tag
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
+
+
 def read_label_map(path: Path) -> Tensor:
     """Return the ids (H, W) of a grey or palette picture, as int32."""
     with open_image(path) as stored:
-        image = ImageOps.exif_transpose(stored)
+        if stored.format == "JPEG":
+            raise UserError(f"{path} is a JPEG, which blurs ids. Save label maps as PNG.")
+        image = _turned(stored)
         if image.mode not in ("1", "L", "P") and not image.mode.startswith("I"):
             raise UserError(
                 f"{path} is {image.mode}. A label map is grey or palette: ids, not colours."

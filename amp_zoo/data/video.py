@@ -63,7 +63,8 @@ class Video:
     def _index(self) -> list[int]:
         """The frames' timestamps in order, or none if frames cannot be found by them."""
         with self._open() as stream:
-            stated = stream.frames
+            stated, time_base = stream.frames, stream.time_base
+            seconds = (stream.container.duration or 0) / av.time_base
             packets = [
                 (packet.pts, packet.is_keyframe, packet.is_discard)
                 for packet in _until_damaged(stream.container.demux(stream))
@@ -83,6 +84,10 @@ class Video:
             log.warning(
                 "%s is cut short or has gaps: %d of its %d frames can be read.",
                 *(self.path, len(timestamps), max(stated, len(stamps))),
+            )
+        elif timestamps[1:] and (own := _seconds(timestamps, time_base)) < 0.9 * seconds:
+            log.warning(
+                "%s may be cut short: it has %.1f s of video, of %.1f s.", self.path, own, seconds
             )
         return timestamps
 
@@ -124,6 +129,14 @@ class Video:
                 yield stream
         except av.FFmpegError as error:
             raise UserError(f"Cannot read the video {self.path}: {error.strerror}.") from error
+
+
+def _seconds(timestamps: list[int], time_base: Any) -> float:
+    return (
+        float((timestamps[-1] - timestamps[0]) * time_base)
+        * len(timestamps)
+        / (len(timestamps) - 1)
+    )
 
 
 def _until_damaged(packets: Iterator[Any]) -> Iterator[Any]:

@@ -194,7 +194,9 @@ class _Blur:
 
     def _factors(self, shape: Iterable[int]) -> Tensor:
         with unobserved():
-            return 1 + self._size * torch.randn(tuple(shape), generator=self._generator)
+            return 1 + self._size * torch.randn(
+                tuple(shape), generator=self._generator, device="cpu"
+            )
 
     def _blur_gradients(self, module: nn.Module, args: Any, output: Any) -> None:
         for x in tensors_in(output):

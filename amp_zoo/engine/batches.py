@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import signal
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -97,6 +98,13 @@ class Batches(Dataset[Batch | UserError]):
                 raise batch
             broken_files.note(batch.left_out)
             yield batch
+
+
+def count_workers(setting: int | None, device: torch.device) -> int:
+    """Left open, batches are prefetched for an accelerator. A CPU needs its cores for the step."""
+    if setting is not None:
+        return setting
+    return 0 if device.type == "cpu" else min(4, (os.cpu_count() or 1) // 2)
 
 
 def _in_groups(order: list[int], groups: Sequence[int], size: int, lead: int) -> torch.Tensor:

@@ -79,7 +79,8 @@ class Checkpoint:
             except UserError:
                 raise error from None
             raise UserError(
-                f"{error} The one before, of step {steps}, is whole: "
+                f"{error} The one before, of step {steps}, is whole. Give it as checkpoint=, or "
+                "go on with "
                 f"resume={shlex.quote(str(folder.previous_checkpoint))}"
             ) from error
 

@@ -21,7 +21,7 @@ class TrainerConfig(Settings):
     batch_size: PositiveInt = 8
     accumulate: PositiveInt = 1
     clip_norm: PositiveFloat | None = None
-    workers: NonNegativeInt = 0
+    workers: NonNegativeInt | None = 0
     checkpoint_every: NonNegativeInt = 100
     eval_every: NonNegativeInt = 250
     log_every: PositiveInt = 10

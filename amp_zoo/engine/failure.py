@@ -7,8 +7,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from amp_zoo.engine import ranks
 from amp_zoo.engine.checkpoint import RunState
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.step import Step, StepResult
@@ -83,14 +85,18 @@ def _bad_gradients(task: Task) -> list[str]:
 
 
 def _not_finite(tensors: Iterable[tuple[str, Tensor | None]]) -> list[str]:
-    return [name for name, x in tensors if x is not None and not x.isfinite().all()]
+    flags = {name: x.isfinite().all() for name, x in tensors if x is not None}
+    finite = torch.stack(list(flags.values())).tolist() if flags else []  # one synchronisation
+    return [name for name, is_finite in zip(flags, finite, strict=True) if not is_finite]
 
 
 def describe_error(error: Exception, step: int, config: RunConfig) -> dict[str, Any]:
     if isinstance(error, UserError):
         return {"step": step, "message": str(error)}
     log.debug("Traceback of the failure:", exc_info=error)
-    message = f"Stopped by {type(error).__name__}: {error} (traceback in run.log)."
+    message = f"Stopped by {type(error).__name__}: {error} (traceback in {ranks.log_name()})."
+    if ranks.count() > 1 and ranks.is_first():
+        message += " If another rank failed first, its rank<N>.log says why."
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
         message = f"Out of memory at step {step}. {_memory_advice(config)}"
     elif isinstance(error, OSError) and error.errno in _DISK_FULL:

@@ -26,11 +26,15 @@ class _FileHandler(logging.FileHandler):
 
 
 @contextlib.contextmanager
-def logging_to(path: Path) -> Iterator[None]:
+def logging_to(path: Path, only_failures: bool = False) -> Iterator[None]:
     try:
-        handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        handler = _FileHandler(
+            path, encoding="utf-8", errors="backslashreplace", delay=only_failures
+        )
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+    if only_failures:
+        handler.addFilter(lambda record: bool(record.exc_info) or record.levelno >= logging.ERROR)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     with contextlib.ExitStack() as undo:
         undo.callback(handler.close)

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from amp_zoo import broken_files
 from amp_zoo.engine import failure, ranks, restore
-from amp_zoo.engine.batches import Batch
+from amp_zoo.engine.batches import Batch, count_workers
 from amp_zoo.engine.board import Board
 from amp_zoo.engine.checkpoint import Checkpoint, RunState
 from amp_zoo.engine.compiling import Compiled
@@ -73,6 +73,7 @@ class Loop:
         self._step_seconds: deque[float] = deque(maxlen=1000)
         self._state_is_whole = True  # false while the task may be half-way through a change
         self._peak = PeakMemory(self.policy.device, state.peak_memory_bytes)
+        self._workers = count_workers(self.options.workers, self.policy.device)
         self._compiled = Compiled(self.task, self.policy, self.options.compile)
         self._shadow_every = (
             self.options.shadow_every if self.policy.precision.autocast_dtype else 0
@@ -104,6 +105,8 @@ class Loop:
 
     def _prepare_folder(self) -> None:
         self.folder.summary_file.unlink(missing_ok=True)
+        if self.folder.steps_back:  # only now, when nothing can refuse the run any more
+            self.folder.step_back()
         self.folder.write_config(self.config)
         best = self.folder.best_checkpoint
         if self._resumed and self.state.best is None and best.exists():
@@ -148,7 +151,7 @@ class Loop:
         self.task.train()
         first_step = state.steps
         numbers = own_batch_numbers(range(first_step - steps.start, len(steps)), options.accumulate)
-        loader = self.batches.load(numbers, options.workers, self.policy.device.type == "cuda")
+        loader = self.batches.load(numbers, self._workers, self.policy.device.type == "cuda")
         with contextlib.closing(loader):
             for number in range(first_step, steps.stop):
                 progress = Progress(number, stage, number - steps.start, len(steps))
@@ -265,7 +268,7 @@ class Loop:
         state, metric = self.state, self.task.primary_metric
         if state.metrics_step == state.steps:
             return
-        evaluation = self.infer.evaluate(self.validation, self.options.workers)
+        evaluation = self.infer.evaluate(self.validation, self._workers)
         self.board.add_evaluation(state.steps, evaluation, metric)
         state.metrics, state.metrics_step = evaluation.metrics, state.steps
         if state.stage is None:

@@ -10,6 +10,7 @@ import torch
 
 from amp_zoo import broken_files
 from amp_zoo.engine import ranks, restore
+from amp_zoo.engine.batches import count_workers
 from amp_zoo.engine.board import Board
 from amp_zoo.engine.checkpoint import Checkpoint, RunState
 from amp_zoo.engine.config import RunConfig
@@ -42,11 +43,16 @@ def build_policy(config: RunConfig) -> Policy:
     return Policy(name, device, precision.backend, precision.keep_fp32)
 
 
+def _goes_on(config: RunConfig, folder: RunFolder) -> bool:
+    saved = folder.last_checkpoint.exists() or folder.previous_checkpoint.exists()
+    return config.mode == "train" and saved
+
+
 def find_checkpoint(config: RunConfig, folder: RunFolder) -> Checkpoint | None:
     """The folder's own checkpoint if training goes on there, else the one that the config names."""
-    if config.mode == "train" and (
-        folder.last_checkpoint.exists() or folder.previous_checkpoint.exists()
-    ):
+    if folder.steps_back:
+        return Checkpoint.load(folder.previous_checkpoint)
+    if _goes_on(config, folder):
         return Checkpoint.load(folder.path)
     return Checkpoint.load(config.checkpoint) if config.checkpoint else None
 
@@ -63,8 +69,7 @@ class Run:
     def execute(self) -> dict[str, Any]:
         stop, config, status, signal = StopRequest(), self.config, "finished", None
         infer = Inference(self.task, self.policy, stop.check)
-        goes_on = config.mode == "train" and self.folder.last_checkpoint.exists()
-        resumed = self.checkpoint if goes_on else None
+        resumed = self.checkpoint if _goes_on(config, self.folder) else None
         if resumed:
             state = restore.resume(self.task, config, resumed)
         else:
@@ -91,6 +96,7 @@ class Run:
                 state.failure = describe_error(error, state.steps, config)
             if state.failure:
                 status = "failed"
+                ranks.abandon()
                 log.error(state.failure["message"])
             state.skipped_files = broken_files.reasons()
             summary = summarize(status, self.task, self.policy, config, state)
@@ -120,7 +126,8 @@ class Run:
             yield
 
     def _evaluate(self, infer: Inference, state: RunState) -> None:
-        evaluation = infer.evaluate(self.task.validation_data(), self.config.trainer.workers)
+        workers = count_workers(self.config.trainer.workers, self.policy.device)
+        evaluation = infer.evaluate(self.task.validation_data(), workers)
         if not evaluation.metrics:
             raise UserError("There is no validation data to evaluate on.")
         state.metrics, state.metrics_step = evaluation.metrics, state.steps

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_abandoned = False
+
 
 def count() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
@@ -29,6 +31,16 @@ def own() -> int:
 
 def is_first() -> bool:
     return own() == 0
+
+
+def log_name() -> str:
+    return "run.log" if is_first() else f"rank{own()}.log"
+
+
+def abandon() -> None:
+    """After a failure, other ranks may be inside a collective. NCCL would wait for it to close."""
+    global _abandoned
+    _abandoned = count() > 1
 
 
 def own_device(name: str) -> str:
@@ -54,13 +66,17 @@ def joined(device_name: str) -> Iterator[None]:
 
     from amp_zoo.precision.policy import find_device
 
+    def leave(kind: str) -> None:
+        if kind == "cpu" or not _abandoned:
+            dist.destroy_process_group()
+
     with contextlib.ExitStack() as undo:
         if not dist.is_initialized():
             kind, backend = find_device(own_device(device_name)).type, "gloo"
             if kind != "cpu":
                 backend = f"cpu:gloo,{kind}:{dist.get_default_backend_for_device(kind)}"
             dist.init_process_group(backend)
-            undo.callback(dist.destroy_process_group)
+            undo.callback(leave, kind)
         yield
 
 

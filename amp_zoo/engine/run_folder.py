@@ -26,8 +26,9 @@ OUTPUTS = Path("outputs")
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, steps_back: bool = False) -> None:
         self.path = path
+        self.steps_back = steps_back  # the run goes on from the previous checkpoint
         self.config_file = path / "config.yaml"
         self.summary_file = path / "summary.json"
         self.log_file = path / "run.log"
@@ -50,8 +51,8 @@ class RunFolder:
     def step_back(self) -> None:
         """Make the previous checkpoint the last. The one that it replaces is kept."""
         if self.last_checkpoint.exists():
-            duplicate(self.last_checkpoint, self.last_checkpoint.with_stem("set-aside"))
-        self.summary_file.unlink(missing_ok=True)
+            names = (self.last_checkpoint.with_stem(f"set-aside-{n}") for n in itertools.count(1))
+            duplicate(self.last_checkpoint, next(name for name in names if not name.exists()))
         duplicate(self.previous_checkpoint, self.last_checkpoint)
 
     def read_config(self) -> dict[str, Any]:
@@ -92,7 +93,7 @@ class RunFolder:
 
     def finished_summary(self, config: RunConfig) -> dict[str, Any] | None:
         """The summary, if the folder holds a finished training run of this very config."""
-        if config.mode != "train" or not self.holds(config):
+        if config.mode != "train" or self.steps_back or not self.holds(config):
             return None
         summary = self.read_summary()
         return summary if summary and summary["status"] == "finished" else None
@@ -175,22 +176,22 @@ class RunFolder:
 
 @contextlib.contextmanager
 def opened_for_all_ranks(
-    choose: Callable[[], Path], config: RunConfig, may_change_config: bool, step_back: bool = False
+    choose: Callable[[], Path], config: RunConfig, may_change_config: bool, steps_back: bool = False
 ) -> Iterator[tuple[RunFolder, dict[str, Any] | None]]:
     """The first rank chooses and opens the folder. With it comes its `finished_summary`."""
     with ranks.joined(config.device), contextlib.ExitStack() as stack:
         stack.enter_context(broken_files.counted(config.trainer.skip_broken_files))
 
         def open_folder() -> tuple[RunFolder, dict[str, Any] | None]:
-            folder = RunFolder(choose())
+            folder = RunFolder(choose(), steps_back)
             stack.enter_context(folder.opened(config, may_change_config))
-            if step_back:
-                folder.step_back()
             return folder, folder.finished_summary(config)
 
         folder, finished = ranks.on_first(open_folder)
         if not all(ranks.gather(folder.config_file.exists)):
             raise UserError(f"Not all ranks see {folder.path}. Use a shared file system.")
+        if not ranks.is_first():
+            stack.enter_context(logging_to(folder.path / ranks.log_name(), only_failures=True))
         yield folder, finished
 
 

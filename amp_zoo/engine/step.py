@@ -47,12 +47,12 @@ class Step:
         """Attempt one update. If anything is not finite, nothing changes but the loss scale."""
         self.buffers.save()
         losses = self.backpropagate(batches, progress, averager=self._averager)
-        norms = {}
+        norms, scale = {}, self.scaler.scale(self._one)  # get_scale() would synchronise
         for name, optimizer in self.optimizers.items():
             self.scaler.unscale_(optimizer)
             gradients = [p.grad.float() for p in self._parameters[name] if p.grad is not None]
             norms[name] = get_total_norm(gradients)  # not finite if any gradient is not
-        result = self._read(losses, norms)
+        result = self._read(losses, norms, scale)
 
         if result.finite:
             self._set_learning_rates(progress)
@@ -66,9 +66,14 @@ class Step:
             copy_from_first(self.task.buffers())
         else:
             self.buffers.restore()
-        # The scaler sees only gradients. If a loss alone spoiled the step, the scale must not grow.
-        self.scaler.update(result.scale if result.gradients_finite and not result.finite else None)
+        self._update_scale(result)
         return result
+
+    def _update_scale(self, result: StepResult) -> None:
+        """The scaler sees only gradients. With none, or if a loss alone was spoiled, it stays."""
+        saw_any = any(p.grad is not None for group in self._parameters.values() for p in group)
+        stays = not saw_any or (result.gradients_finite and not result.finite)
+        self.scaler.update(result.scale if stays else None)
 
     def backpropagate(
         self,
@@ -117,9 +122,10 @@ class Step:
                     break
                 yield part.losses, _trainable(part), False
 
-    def _read(self, losses: dict[str, Tensor], norms: dict[str, Tensor]) -> StepResult:
+    def _read(
+        self, losses: dict[str, Tensor], norms: dict[str, Tensor], scale: Tensor
+    ) -> StepResult:
         """Fetch all that the host needs from the device: the step's one synchronisation."""
-        scale = self.scaler.scale(self._one)  # get_scale() would synchronise again
         scalars = [*losses.values(), *norms.values(), scale]
         values = torch.stack([x.to(self._one).reshape(()) for x in scalars]).tolist()
         each_rank = ranks.gather(lambda: dict(zip(losses, values, strict=False)))

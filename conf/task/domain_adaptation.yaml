@@ -71,5 +71,6 @@ task:
 trainer:
   steps: 400
   batch_size: 4
+  workers: null
   checkpoint_every: 250
   eval_every: 0

@@ -55,5 +55,6 @@ trainer:
   steps: 1400
   batch_size: 4
   clip_norm: 5.0
+  workers: null
   checkpoint_every: 175
   eval_every: 350

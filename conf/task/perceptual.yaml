@@ -39,5 +39,6 @@ trainer:
   steps: 600
   batch_size: 4
   clip_norm: 10.0
+  workers: null
   checkpoint_every: 250
   eval_every: 250

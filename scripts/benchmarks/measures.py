@@ -12,7 +12,7 @@ from benchmarks.contenders import Contender, Ours, Plain
 from benchmarks.timing import Times, race, ratio, spread
 from benchmarks.workloads import Workload
 
-WARM_UP = 3
+WARM_UP = 2
 _WITH_PEERS = ("optic_flow", "perceptual")
 # name -> the contender, and the one that it is divided by
 RATIOS = {

@@ -76,7 +76,8 @@ def fit_lightning(
     if amp:
         scaler = torch.amp.GradScaler(user.device.type, workload.config.precision.initial_scale)
         plugins.append(MixedPrecision("16-mixed", user.device.type, scaler))
-        user.optimizer = not_fused(user.optimizer)  # under AMP it refuses to clip for a fused one
+    if amp and user.clip_norm:  # Lightning then refuses a fused optimiser
+        user.optimizer = not_fused(user.optimizer)
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):

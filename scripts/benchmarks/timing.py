@@ -17,6 +17,8 @@ from benchmarks.workloads import Workload
 Times = dict[str, list[float]]  # by contender, the seconds of its step in each round
 Host = Callable[[int, Callable[[], None]], None]
 
+_STEPS_IN_A_TURN = 3
+
 
 def race(
     workload: Workload,
@@ -25,12 +27,15 @@ def race(
     rounds: int,
     lightning: Host | None = None,
 ) -> Times:
-    """In each round, each takes one step on the same batch, in a shuffled order."""
-    device, order = torch.device(workload.config.device), random.Random(0)
-    times: Times = defaultdict(list)
-    total, number, handed_back = warm_up + rounds, 0, 0.0
-    seed = functools.partial(seed_generators, workload.config.seed, "model", device=device)
+    """In each round, each takes a turn on the same batches, in a shuffled order.
 
+    On an accelerator a turn is several steps, so that a loop gains from running ahead of it.
+    """
+    device, order = torch.device(workload.config.device), random.Random(0)
+    block = 1 if device.type == "cpu" else _STEPS_IN_A_TURN
+    times: Times = defaultdict(list)
+    total, number, handed_back = block * (warm_up + rounds), 0, 0.0
+    seed = functools.partial(seed_generators, workload.config.seed, "model", device=device)
     lightnings_turn = contextlib.ExitStack()
 
     def now() -> float:
@@ -39,25 +44,31 @@ def race(
         return time.perf_counter()
 
     def one_round() -> None:
-        nonlocal number, handed_back
-        if lightning and number:
-            times["lightning"].append(now() - handed_back)
-            lightnings_turn.close()
-        for name in order.sample(list(contenders), len(contenders)) if number < total else ():
+        for name in order.sample(list(contenders), len(contenders)):
             seed(number, 0)  # the draws that our step will take
             with contenders[name].turn():
                 started = now()
-                contenders[name].step(number)
-                times[name].append(now() - started)
-        if lightning and number < total:
+                for step in range(number, number + block):
+                    contenders[name].step(step)
+                times[name].append((now() - started) / block)
+
+    def between_lightnings_steps() -> None:
+        nonlocal number, handed_back
+        if number and number % block == 0:
+            times["lightning"].append((now() - handed_back) / block)
+            lightnings_turn.close()
+        if number < total and number % block == 0:
+            one_round()
             seed(number, 0)
             lightnings_turn.enter_context(contenders["plain_tuned"].turn())
-        number, handed_back = number + 1, now()
+            handed_back = now()
+        number += 1
 
     if lightning:
-        lightning(total, one_round)
+        lightning(total, between_lightnings_steps)
     while number < total:
         one_round()
+        number += block
     return {name: seconds[warm_up:] for name, seconds in times.items()}
 
 

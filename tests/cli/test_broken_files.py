@@ -6,7 +6,8 @@ import torch
 from PIL import Image
 
 from amp_zoo.data.images import write_png
-from tests.helpers import read_summary, refusal, run
+from amp_zoo.tasks.optic_flow.formats import write_flo
+from tests.helpers import build_task, read_summary, refusal, run
 
 SKIP = "trainer.skip_broken_files=true"
 BRIEF = ("trainer.steps=4", "trainer.batch_size=2", "precision=fp32", "data.root=d")
@@ -119,3 +120,31 @@ def test_tiny_pictures_train_and_are_predicted_at_their_size(task):
     summary = run(*command(task), "trainer.steps=2")
     folder = run("mode=predict", f"checkpoint={summary['folder']}", "input=d/images")["folder"]
     assert {Image.open(path).size for path in folder.rglob("*.png")} == {size[::-1]}
+
+
+def test_a_mask_of_0_and_255_is_not_read_as_background_alone(capsys):
+    lay_out("domain_adaptation")
+    for path in Path("d/labels").iterdir():
+        write_png(path, 255 * torch.randint(2, (1, 48, 48)).byte())
+    assert "has b." in refusal(capsys, *command("domain_adaptation"))
+
+
+@pytest.mark.parametrize(("name", "mode"), [("1_mask.png", "RGB"), ("1_mask.jpg", "L")])
+def test_an_instance_map_without_exact_ids_is_named_before_training(name, mode, capsys):
+    write_png(Path("d/PNGImages/1.png"), torch.rand(3, 8, 8))
+    Path("d/PedMasks").mkdir()
+    Image.new(mode, (8, 8)).save(f"d/PedMasks/{name}")
+    assert name in refusal(capsys, "experiment=penn_fudan", "data.root=d")
+
+
+def test_no_pair_spans_a_missing_sintel_frame(caplog):
+    for number in (1, 2, 4, 5):
+        write_png(
+            Path(f"d/training/clean/a/frame_000{number}.png"), torch.full((3, 32, 32), 0.1 * number)
+        )
+        write_flo(
+            Path(f"d/training/flow/a/frame_000{number}.FLO"), torch.full((2, 32, 32), 1.0 * number)
+        )
+    samples = build_task("data=sintel", "data.root=d").validation_data()
+    assert [samples[x]["flow"][0, 0, 0] for x in range(len(samples))] == [1, 4]
+    assert "frame_0002.png and frame_0004.png" in caplog.text

@@ -84,3 +84,15 @@ def test_a_full_disk_gives_one_line_and_leaves_the_last_checkpoint(folder):
 def test_a_folder_that_cannot_be_made_is_named(capsys):
     Path("file").touch()
     assert "file/run" in refusal(capsys, "output_dir=file/run")
+
+
+def test_stepping_back_loses_nothing_also_when_refused_or_repeated(folder, capsys):
+    run("resume=run", "trainer.steps=6", folder=folder)
+    before = {path: path.read_bytes() for path in folder.rglob("*.*") if path.suffix != ".log"}
+    back = "resume=run/checkpoints/previous.pt"
+    assert "seed" in refusal(capsys, back, "seed=1")
+    assert {path: path.read_bytes() for path in before} == before
+    for _ in range(2):
+        assert main([back, "trainer.steps=5"]) == 0
+    kept = [path.read_bytes() for path in folder.glob("checkpoints/set-aside-*.pt")]
+    assert before[folder / "checkpoints/last.pt"] in kept

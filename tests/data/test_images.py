@@ -1,9 +1,10 @@
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from amp_zoo.data.files import find_files, output_names
 from amp_zoo.data.images import IMAGE_SUFFIXES, read_image, shrink, write_png
@@ -77,3 +78,28 @@ def test_shrink_keeps_the_aspect_and_never_enlarges(size, shrunk):
 def test_validation_photos_are_held_out():
     train, validation = (sample_photos(split, 64) for split in ("train", "validation"))
     assert not any(torch.equal(a, b) for a in train for b in validation)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_turned_as_pillow_would(orientation, suffix):
+    exif, path = Image.Exif(), Path(f"a.{suffix}")
+    exif[0x0112] = orientation
+    Image.fromarray(GREY).convert("RGB").save(path, exif=exif, lossless=True)
+    with Image.open(path) as stored:
+        wanted = np.array(ImageOps.exif_transpose(stored))
+    assert_identical(read_image(path), torch.from_numpy(wanted).permute(2, 0, 1))
+
+
+def test_a_malformed_tag_beside_the_orientation_does_no_harm():
+    turned = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + turned + resolution_as_text + bytes(4)
+    Image.fromarray(GREY).save("a.jfif", "JPEG", exif=exif)
+    assert read_image(*find_files(Path(), IMAGE_SUFFIXES)).shape == (3, 6, 4)
+
+
+def test_integers_of_unknown_range_are_refused():
+    Image.fromarray(GREY.astype(np.int32)).save("a.tif")
+    with pytest.raises(UserError, match=r"a\.tif.*white"):
+        read_image(Path("a.tif"))

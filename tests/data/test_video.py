@@ -120,3 +120,11 @@ def test_the_cache_returns_the_same_frames_and_forgets_beyond_its_budget(tmp_pat
     assert_identical(cache.read(clip, 3, 3), frames[3:])
     with pytest.raises(UserError):
         cache.read(clip, 0, 2)
+
+
+def test_a_matroska_file_cut_short_says_so(tmp_path, caplog):
+    path = write_video(tmp_path / "a.mkv", torch.randint(256, (40, 3, 32, 32), dtype=torch.uint8))
+    assert (len(Video(path)), caplog.text) == (40, "")
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert len(Video(path)) < 30
+    assert "cut short" in caplog.text

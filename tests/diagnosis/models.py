@@ -321,7 +321,7 @@ def bce_is_banned():
 
 @case(BF16, suspect="dtype_error")
 def numpy_has_no_bf16():
-    return around(lambda _, x: x / float(x.detach().numpy().std()))
+    return around(lambda _, x: x / float(x.detach().cpu().numpy().std()))
 
 
 class _Product(torch.autograd.Function):

@@ -41,5 +41,7 @@ def test_cases_from_outside(name):
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", CASES)
 def test_a_gpu_gives_the_same_answers(name):
+    if CASES[name].dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
+        pytest.skip("needs a GPU with bf16")
     with torch.device("cuda"):
         check(*CASES[name].build(), CASES[name].dtype, CASES[name].faults)

@@ -59,3 +59,10 @@ def test_emulation_is_not_compiled(capsys):
 def test_inductor_compiles_each_task(task):
     brief = ("precision=fp32", "trainer.steps=4", "data.val_samples=1", "trainer.compile=true")
     assert run(f"task={task}", *brief)["compiled"]
+
+
+@pytest.mark.cuda
+def test_inductor_compiles_around_the_fp32_set_on_a_gpu():
+    precision = {"name": "amp", "keep_fp32": ["body.1"], "initial_scale": 64}
+    summary = fit(Classifier(), device="cuda", precision=precision, compile=True)
+    assert (summary["compiled"], summary["skipped_steps"]) == (["body", "head"], 0)

@@ -212,3 +212,15 @@ def test_a_run_that_ends_on_a_nan_score_has_failed():
     task.measure = lambda batch, outputs: {"error": torch.nan}
     summary = fit(task)
     assert (summary["status"], summary["metrics"]) == ("failed", {"error": None})
+
+
+@pytest.mark.parametrize("empty_step", [0, 2])
+def test_a_step_without_any_gradient_passes_in_amp_too(empty_step):
+    task = Classifier()
+    task.losses = lambda batch, progress: (
+        {"none": torch.zeros(())}
+        if progress.step == empty_step
+        else Classifier.losses(task, batch, progress)
+    )
+    summary = fit(task, precision={"name": "amp", "initial_scale": 64})
+    assert (summary["status"], summary["skipped_steps"]) == ("finished", 0)

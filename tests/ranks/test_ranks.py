@@ -121,3 +121,12 @@ def test_what_needs_one_process_is_refused(typed, monkeypatch, capsys):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "without torchrun" in refusal(capsys, *typed)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_train_over_nccl():
+    task = "domain_adaptation"
+    typed = (f"task={task}", *BRIEF[1:], *TASKS[task], "output_dir=run")
+    assert torchrun("amp_zoo", *typed).wait(150) == 0
+    assert (read_summary("run")["ranks"], read_summary("run")["backend"]) == (2, "native")

@@ -16,7 +16,7 @@ from amp_zoo import broken_files
 from amp_zoo.data import draws
 from amp_zoo.data.images import resize, to_float
 from amp_zoo.data.splits import evenly_spaced
-from amp_zoo.errors import UserError
+from amp_zoo.errors import UserError, first_few
 from amp_zoo.tasks.domain_adaptation import layouts, synthetic, views
 from amp_zoo.tasks.domain_adaptation.config import DataConfig
 from amp_zoo.tasks.domain_adaptation.layouts import Domains, LabelledPictures
@@ -41,15 +41,8 @@ def load_domains(config: DataConfig) -> Domains:
         log.info("Data: synthetic streets. The source is by day, the target in fog at dusk.")
         return synthetic.drawn_domains(config.size, config.val_samples)
     domains = layouts.find_domains(config)
-    for pictures in (domains.source, domains.validation):
-        # Refuse colours and unknown ids now, and not hours from now. GTA5's are known to be right.
-        indices = evenly_spaced(
-            range(len(pictures)), None if config.name == "label_folders" else 20
-        )
-        if len(indices) > _COUNTED_PICTURES:
-            log.info("Checking %d label maps.", len(indices))
-        if not sum(1 for _ in readable(pictures.labels, indices)):
-            raise UserError(f"No label map can be read. {broken_files.reasons()[-1]}")
+    _require_classes(_classes_in(domains.source, config), config)
+    _classes_in(domains.validation, config)
     first = next(readable(domains.target.__getitem__, range(len(domains.target))), None)
     if first is None:
         raise UserError(f"No target picture can be read. {broken_files.reasons()[-1]}")
@@ -65,6 +58,31 @@ def load_domains(config: DataConfig) -> Domains:
         *(len(domains.source), len(domains.target), len(domains.validation)),
     )
     return domains
+
+
+def _classes_in(pictures: LabelledPictures, config: DataConfig) -> set[int]:
+    """Refuses colours and unknown ids now, and not hours from now. GTA5's are known to be right."""
+    indices = evenly_spaced(range(len(pictures)), None if config.name == "label_folders" else 20)
+    if len(indices) > _COUNTED_PICTURES:
+        log.info("Checking %d label maps.", len(indices))
+    found: set[int] = set()
+    for labels in readable(pictures.labels, indices):
+        found.update(labels.flatten().bincount().nonzero()[:, 0].tolist())
+    if not found:
+        raise UserError(f"No label map can be read. {broken_files.reasons()[-1]}")
+    return found
+
+
+def _require_classes(found: set[int], config: DataConfig) -> None:
+    absent = [name for label, name in enumerate(config.class_names) if label not in found]
+    if absent and config.name == "label_folders":
+        problem = f"No label map in data.source has {first_few(absent)}."
+        if len(config.class_names) - len(absent) < 2:
+            raise UserError(
+                f"{problem} Ids count from 0 and {config.ignore_index} is data.ignore_index, so "
+                "save a mask of 0 and 255 as 0 and 1."
+            )
+        log.warning(problem)
 
 
 def readable(read: Callable[[int], Tensor], indices: Iterable[int]) -> Iterator[Tensor]:

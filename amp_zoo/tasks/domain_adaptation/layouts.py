@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from amp_zoo.broken_files import leave_out_missing
 from amp_zoo.data.files import match_files
 from amp_zoo.data.images import find_images, read_image, read_label_map
 from amp_zoo.data.splits import evenly_spaced
@@ -141,5 +142,7 @@ def _cityscapes_validation(root: Path) -> list[tuple[Path, Path]]:
     for image in find_images(images, "data.validation"):
         name = f"{image.stem.removesuffix('_leftImg8bit')}_gtFine_labelIds.png"
         labels = root / "gtFine/val" / image.relative_to(images).with_name(name)
-        pairs.append((image, require_path(labels, "data.validation")))
-    return pairs
+        pairs.append((image, labels))
+    missing = {labels for _, labels in pairs if not labels.exists()}
+    leave_out_missing(sorted(missing), len(pairs), "data.validation lacks")
+    return [pair for pair in pairs if pair[1] not in missing]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from amp_zoo.broken_files import check_early
 from amp_zoo.data.clips import Clip, find_clips
-from amp_zoo.data.files import find_files
+from amp_zoo.data.files import find_files, split_at_gaps
 from amp_zoo.data.images import IMAGE_SUFFIXES, stored_size
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.tasks.optic_flow.config import DataConfig
@@ -61,6 +61,11 @@ def _find(layout: str, root: Path, key: str, frame_count: int) -> list[Span]:
         raise UserError(
             f"{key}: no clip in {root} has the {frame_count} frames that the model takes."
         )
+    if lacking := [
+        x for x in spans if layout == "sintel" and 0 < len(x.truths) < len(x.frames) - 1
+    ]:
+        count = sum(len(x.frames) - 1 - len(x.truths) for x in lacking)
+        log.warning("%d pairs lack their true flow, the first in %s.", count, lacking[0].clip.path)
     if short:
         log.warning(
             "Left out %d clips of fewer than %d frames, the first at %s.",
@@ -127,13 +132,15 @@ def _group(folder: Path, clip_of: Callable[[Path], Path]) -> list[list[Path]]:
     check_early(files, stored_size)
     for file in files:
         groups[clip_of(file)].append(file)
-    return list(groups.values())
+    return [run for group in groups.values() for run in split_at_gaps(group)]
 
 
 def _span(files: list[Path], truth_stems: list[Path], group: str = "") -> Span:
     truths: dict[int, Path] = {}
     for number, stem in enumerate(truth_stems[: len(files) - 1]):
-        candidates = (Path(f"{stem}{suffix}") for suffix in FLOW_SUFFIXES)
+        candidates = (
+            Path(f"{stem}{suffix}") for known in FLOW_SUFFIXES for suffix in (known, known.upper())
+        )
         if truth := next(filter(Path.is_file, candidates), None):
             truths[number] = truth
     return Span(Clip(files[0].parent, files), range(len(files)), truths, group)

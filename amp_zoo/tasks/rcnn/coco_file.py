@@ -67,10 +67,13 @@ def read_coco(path: Path, head: Head, classes: Classes | None = None) -> CocoFil
                 if image is None or label is None:
                     raise _Unusable(f"an unknown {'image' if image is None else 'category'}_id")
                 image.instances.append(_read_instance(annotation, label, image, head, classes))
+                if isinstance(outline := image.instances[-1].outline, list):
+                    given = sum(isinstance(x, list) for x in annotation["segmentation"])
+                    left_out["polygons of under three points"] += max(0, given - len(outline))
             except _Unusable as reason:
-                left_out[str(reason)] += 1
-    for reason_text, count in left_out.items():
-        log.warning("%s: left out %d annotations with %s.", path, count, reason_text)
+                left_out[f"annotations with {reason}"] += 1
+    for reason_text, count in (+left_out).items():
+        log.warning("%s: left out %d %s.", path, count, reason_text)
     if not any(image.instances for image in images.values()):
         raise UserError(f"{path} has no usable {head} annotation.")
     return CocoFile(classes, list(images.values()), {labels[str(x)]: x for x in own.ids})

@@ -175,4 +175,6 @@ def find_penn_fudan(config: DataConfig, classes: Classes | None) -> Split:
 
 def _pair_with_maps(root: Path, key: str) -> list[tuple[Path, Path]]:
     images, maps = root / "PNGImages", root / "PedMasks"
-    return match_files(find_images(images, key), images, find_images(maps, key), maps, "_mask")
+    pairs = match_files(find_images(images, key), images, find_images(maps, key), maps, "_mask")
+    check_early([path for _, path in pairs], read_label_map)
+    return pairs

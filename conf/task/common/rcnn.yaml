@@ -26,5 +26,6 @@ trainer:
   steps: 800
   batch_size: 2
   clip_norm: 10.0
+  workers: null
   checkpoint_every: 400
   eval_every: 400
