@@ -81,6 +81,9 @@ def sweep(arguments: Arguments, jobs: Sequence[Job]) -> int:
         from amp_zoo.compare.publish import publish  # matplotlib is slow to import
 
         own = [folders[x.config.model_dump_json()] for x in jobs if _has_run(x, folders)]
+        if len(own) < len(jobs):
+            say("Nothing is compared, as some jobs found their folders taken by other runs.")
+            return code
         publish(list(dict.fromkeys(own)), root, {})
         python = short_path(Path(sys.executable))
         say(f"Curves: {python} -m tensorboard.main --logdir {short_path(root)}")

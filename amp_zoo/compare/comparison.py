@@ -84,6 +84,9 @@ def compare(
     elif judgement.verdict == "equivalent" and any(map(_mostly_skipped, ours)):
         judgement = dataclasses.replace(judgement, verdict="inconclusive")
         notes.append("A run skipped most of its steps, so equal scores prove nothing.")
+    elif judgement.verdict in ("equivalent", "better") and any(map(_was_cut_off, arm.runs)):
+        judgement = dataclasses.replace(judgement, verdict="inconclusive")
+        notes.append("A run did not finish, and may have been the one that goes wrong.")
     return Comparison(
         task=group.task,
         precision=arm.precision,
@@ -99,6 +102,10 @@ def compare(
         notes=notes,
         **vars(judgement),
     )
+
+
+def _was_cut_off(run: Run) -> bool:
+    return run.summary.status != "finished"
 
 
 def _cautions(judgement: Judgement, baseline: Sequence[Run], margin: float) -> list[str]:

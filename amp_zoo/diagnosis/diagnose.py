@@ -74,6 +74,7 @@ def _report(subject: Subject, dtype: torch.dtype) -> Report:
     if first.symptom:
         search = Search(trials)
         causes, spared = search.causes(first)
+        causes += search.hidden(causes, first, spared)
         final = search.cure(spared)
     needs_scale = trials.scales_loss and not 0 <= final.setup.exponent <= USUAL_EXPONENT
     notes = _advice(trials, causes, final, rows) + _limits(reference, final, needs_scale)

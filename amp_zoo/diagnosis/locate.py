@@ -7,13 +7,11 @@ fp32 would merely hide the fault, are harmless in such a pass, and so are the op
 
 import bisect
 import dataclasses
-import functools
 import inspect
 import linecache
 import re
 import traceback
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +20,6 @@ from amp_zoo.diagnosis import values
 from amp_zoo.diagnosis.measure import Symptom
 from amp_zoo.diagnosis.trace import Call, Line, is_inside, users_line
 from amp_zoo.diagnosis.trials import Trial, Trials
-from amp_zoo.precision.tensors import HALF_DTYPES, map_tensors
 
 _FRIENDLY = {"_to_copy": "to", "addmm": "linear", "native_batch_norm": "batch_norm"}
 
@@ -156,21 +153,12 @@ def _in_python(trials: Trials, trial: Trial) -> Damage:
 def _module_that_acts_on_dtype(trials: Trials, trial: Trial) -> str | None:
     """The first to return whose fp32 helps, even if its outputs are then cast back to half."""
     assert trial.symptom is not None
-    symptom, exits, modules = trial.symptom, trial.outcome.trace.exits, trials.subject.modules
-
-    def cast_back(name: str, module: nn.Module, args: Any, output: Any) -> Any:
-        dtypes = iter(exits[name] if torch.is_autocast_enabled(trials.subject.device.type) else ())
-        return map_tensors(
-            lambda x: x.to(trials.dtype) if next(dtypes, 0) in HALF_DTYPES else x, output
-        )
+    symptom, exits = trial.symptom, trial.outcome.trace.exits
 
     def helps(names: Sequence[str]) -> bool:
-        def prepare() -> None:
-            for name in names:
-                modules[name].register_forward_hook(functools.partial(cast_back, name))
-
-        setup = trial.setup.with_(keep=(*trial.setup.keep, *names))
-        return not trials.shows(symptom, trials.run(setup, wide_from=0, prepare=prepare))
+        rounded = tuple((name, tuple(exits[name])) for name in names)
+        setup = trial.setup.with_(keep=(*trial.setup.keep, *names), rounded=rounded)
+        return not trials.shows(symptom, trials.run(setup, wide_from=0))
 
     order = list(exits)
     first = bisect.bisect_left(range(len(order)), True, key=lambda k: helps(order[: k + 1]))

@@ -2,12 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from amp_zoo.diagnosis.locate import Damage, locate
 from amp_zoo.diagnosis.measure import fatal_symptom
-from amp_zoo.diagnosis.trace import is_inside
+from amp_zoo.diagnosis.trace import Call, Value, is_inside
 from amp_zoo.diagnosis.trials import USUAL_EXPONENT, Setup, Trial, Trials
 
 Name = TypeVar("Name", bound=str | None)
@@ -52,6 +52,28 @@ class Search:
                 return causes, trial
             trial = spared
         return self._needed(causes, trial) if trial.symptom is None else (causes, trial)
+
+    def hidden(self, causes: list[Cause], first: Trial, cured: Trial) -> list[Cause]:
+        """Faults that only the fp32 outputs of kept modules hide. Make those outputs half again."""
+        exits, setup = first.outcome.trace.exits, cured.setup
+        found: list[Cause] = []
+        known = {x.module for cause in causes for x in cause.damages}
+        while cured.symptom is None and len(found) < _MOST_ROUNDS:
+            rounded = tuple((x, tuple(exits.get(x, ()))) for x in setup.keep if x in known)
+            if not any(self._trials.dtype in dtypes for _, dtypes in rounded):
+                break
+            trial = self._trials.examine(setup.with_(rounded=rounded))
+            damage = locate(self._trials, trial) if trial.symptom else None
+            if not damage or not damage.call or not damage.module or damage.module in known:
+                break
+            if damage.call.in_backward or any(is_inside(damage.module, x) for x in setup.keep):
+                break
+            if damage.kind == "rounding" and _descends(damage.call, known, set(), lambda _: True):
+                break  # values that were too delicate for half before still are
+            found.append(Cause([damage]))
+            known.add(damage.module)
+            setup = setup.with_(keep=(*setup.keep, damage.module))
+        return found
 
     def cure(self, trial: Trial) -> Trial:
         """Put real fp32 sets in the place of widening, and return the trial that checks them."""
@@ -153,15 +175,35 @@ def _is_sequel(damage: Damage, cause: Cause) -> bool:
     if damage.kind != last.kind:
         return False
     if call is None or last.call is None:  # autocast's own cache loses many layers' gradients
-        return damage.kind == "lost_gradient" and damage.op == last.op != "to"
-    if call.in_backward or last.call.in_backward:
-        return call.in_backward == last.call.in_backward and damage.kind != "nan_gradient"
+        is_cached = damage.op == last.op and damage.op not in ("to", "forward")
+        return damage.kind == "lost_gradient" and is_cached
+    if call.in_backward != last.call.in_backward or (
+        damage.kind == "nan_gradient" and call.in_backward
+    ):
+        return False
     modules = {x.module for x in cause.damages}
-    for earlier in reversed(damage.earlier[:-1] if call.is_cast else ()):
-        if earlier.module in modules:
+    if call.in_backward:
+        return _descends(call, modules, set(), lambda maker: maker.in_backward)
+    read = {
+        x for earlier in damage.earlier[:-1] if earlier.module in modules for x in earlier.inputs
+    }
+    return call.is_cast and _descends(call, modules, read, lambda x: x.is_cast or not x.makes_half)
+
+
+def _descends(
+    call: Call, modules: set[str | None], read: set[Value], passes: Callable[[Call], bool]
+) -> bool:
+    """Whether the call takes what `modules` made, or a value in `read`, through calls that pass."""
+    waiting, seen = list(call.inputs), set()
+    while waiting:
+        if (value := waiting.pop()) in seen:
+            continue
+        seen.add(value)
+        maker = value.maker
+        is_same_way = maker is not None and maker.in_backward == call.in_backward
+        if value in read or (maker and is_same_way and maker.module in modules):
             return True
-        if earlier.makes_half and not earlier.is_cast:
-            break
+        waiting += maker.inputs if maker and passes(maker) else ()
     return False
 
 

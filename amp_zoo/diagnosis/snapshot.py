@@ -15,7 +15,8 @@ class Snapshot:
         # A module's tables of parameters, buffers and hooks are among these, and so are its caches.
         self._containers = [(x, copy.copy(x)) for x in values if isinstance(x, dict | list | set)]
         tensors = [*model.parameters(), *model.buffers()]
-        tensors += [x for x in values if isinstance(x, Tensor) and x.layout == torch.strided]
+        tensors += [x for x in values if isinstance(x, Tensor)]
+        tensors = [x for x in tensors if x.layout == torch.strided]
         self._tensors = [(x, x.data, x.detach().clone()) for x in tensors if not x.is_inference()]
         self._gradients = [(x, x.grad, x.requires_grad) for x in model.parameters()]
         self._python, self._numpy = random.getstate(), np.random.get_state()

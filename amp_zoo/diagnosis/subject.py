@@ -16,7 +16,7 @@ from amp_zoo.diagnosis.trace import Handler, Trace
 from amp_zoo.errors import UserError
 from amp_zoo.precision.fp32_set import Fp32Set
 from amp_zoo.precision.tensors import model_device
-from amp_zoo.precision.torch_private import intercepted, unobserved
+from amp_zoo.precision.torch_private import intercepted, is_transformed, unobserved
 
 LAYERS = (
     *(nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase),
@@ -124,7 +124,8 @@ def whole_loss(model: nn.Module, loss_fn: Callable[[Any], Any]) -> Objective:
 
 
 def _sample(outcome: Outcome, name: str, module: nn.Module, args: Any) -> None:
-    if name not in outcome.layer_inputs and args and isinstance(args[0], Tensor):
+    is_plain = bool(args) and isinstance(args[0], Tensor) and not is_transformed(args[0])
+    if is_plain and name not in outcome.layer_inputs:
         with unobserved():
             flat = args[0].detach().to_dense().flatten()
             outcome.layer_inputs[name] = flat[:: len(flat) // _SAMPLED | 1].to(

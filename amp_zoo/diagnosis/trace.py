@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import inspect
 import linecache
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import FrameType
@@ -35,7 +37,14 @@ class Line(NamedTuple):
         return linecache.getline(self.file, self.number).strip()
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
+class Value:
+    """The content of one block of memory, by which data flow is followed."""
+
+    maker: "Call | None"  # None if it was there before the pass
+
+
+@dataclasses.dataclass(eq=False)
 class Call:
     """In backward, `module` and `line` are those of `origin`, the call that is differentiated."""
 
@@ -48,6 +57,7 @@ class Call:
     makes_half: bool = False  # it computes a half tensor, and so may round
     detaches: bool = False  # it casts or detaches a tensor that needs a gradient, without a graph
     flops: int = 0
+    inputs: list[Value] = dataclasses.field(default_factory=list)
 
     @property
     def is_cast(self) -> bool:
@@ -72,6 +82,8 @@ class Trace:
         self._handler = handler
         self._stack: list[str] = []
         self._by_node: dict[int, Call] = {}
+        self._modules_at: dict[tuple[Line | None, str], set[str]] = defaultdict(set)  # and by op
+        self._values: weakref.WeakKeyDictionary[Any, Value] = weakref.WeakKeyDictionary()
 
     def follow(self, modules: Mapping[str, nn.Module]) -> None:
         for name, module in hookable(modules).items():
@@ -90,6 +102,9 @@ class Trace:
         self.calls.append(call)
         result = self._handler(call, op, args, kwargs)
         self.raised = None
+        if not torch_private.only_views(op):
+            call.inputs = [self._values.setdefault(x, Value(None)) for x in _storages(args)]
+            self._values.update((x, Value(call)) for x in _storages(result))
         call.makes_half = not torch_private.only_views(op) and any(
             x.dtype in HALF_DTYPES for x in tensors_in(args[:1] if result is None else result)
         )
@@ -102,14 +117,23 @@ class Trace:
         index, name = len(self.calls), op.overloadpacket.__name__
         node = torch_private.running_node()
         if node is None or self._stack:  # activation checkpointing runs modules during backward
-            module = self._stack[-1] if self._stack else None
-            call = Call(index, name, module, users_line(_frames(inspect.currentframe())))
-            self._by_node.setdefault(torch_private.newest_node(), call)
-            return call
+            return self._in_forward(index, name, self._stack[-1] if self._stack else None)
         # The first op of a custom Function may add a node of its own, as autocast's casts do.
         origin = self._by_node.get(node) or self._by_node.get(node + 1)
         module, line = (origin.module, origin.line) if origin else (None, None)
-        return Call(index, name, module, line, in_backward=True, origin=origin)
+        if torch.is_grad_enabled():  # it may also run a plain function again, inside its module
+            known = self._modules_at[users_line(_frames(inspect.currentframe())), name]
+            if around := [x for x in known if is_inside(module, x)]:
+                return self._in_forward(index, name, max(around, key=len))
+        written = (x for x in _frames(inspect.currentframe()) if x[0].f_code.co_name == "backward")
+        return Call(index, name, module, users_line(written) or line, True, origin)
+
+    def _in_forward(self, index: int, op: str, module: str | None) -> Call:
+        call = Call(index, op, module, users_line(_frames(inspect.currentframe())))
+        self._by_node.setdefault(torch_private.newest_node(), call)
+        if module is not None:
+            self._modules_at[call.line, op].add(module)
+        return call
 
     def half_share(self) -> float:
         """The share of the FLOPs of convolutions and products that ran in half."""
@@ -130,6 +154,14 @@ def users_line(innermost_first: Iterable[tuple[FrameType, int]]) -> Line | None:
         if not (file := frame.f_code.co_filename).startswith(_NOT_THE_USERS):
             return Line(file, number)
     return None
+
+
+def _storages(value: Any) -> list[Any]:
+    return [
+        x.untyped_storage()
+        for x in tensors_in(value)
+        if x.layout == torch.strided and not x.is_nested
+    ]
 
 
 def _frames(frame: FrameType | None) -> Iterable[tuple[FrameType, int]]:

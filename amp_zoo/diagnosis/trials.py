@@ -1,8 +1,9 @@
 """Half passes under a given cure, at the loss scale that the scaler would settle on."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from amp_zoo.diagnosis.measure import Reference, Symptom, fatal_symptom
 from amp_zoo.diagnosis.subject import Outcome
 from amp_zoo.diagnosis.trace import Call
 from amp_zoo.diagnosis.widening import Widening
+from amp_zoo.precision.tensors import map_tensors
 
 # Of the loss scale: where GradScaler starts, and the range in which it is searched.
 USUAL_EXPONENT, _LOWEST_EXPONENT, _HIGHEST_EXPONENT = 16, -14, 48
@@ -20,6 +22,7 @@ USUAL_EXPONENT, _LOWEST_EXPONENT, _HIGHEST_EXPONENT = 16, -14, 48
 class Setup:
     keep: tuple[str, ...] = ()  # the fp32 set
     spared: tuple[str | None, ...] = ()  # modules whose own ops are widened; None is loss_fn
+    rounded: tuple[tuple[str, tuple[torch.dtype, ...]], ...] = ()  # the dtypes given to outputs
     exponent: int = 0
     follows: bool = True  # takes fp32's side of near ties
 
@@ -52,9 +55,21 @@ class Trials:
         def is_wide(call: Call) -> bool:
             return call.index >= wide_from or call.module in setup.spared
 
+        def prepare_all() -> None:
+            prepare()
+            for name, dtypes in setup.rounded:
+                hook = functools.partial(self._round_outputs, dtypes)
+                self.subject.modules[name].register_forward_hook(hook)
+
         follower = self.reference.choices.follower() if setup.follows else _plainly
         handler = Widening(follower, is_wide, **options)
-        return self.subject.run(handler, self.dtype, setup.keep, 2.0**setup.exponent, prepare)
+        return self.subject.run(handler, self.dtype, setup.keep, 2.0**setup.exponent, prepare_all)
+
+    def _round_outputs(self, dtypes: Sequence[torch.dtype], _: Any, args: Any, output: Any) -> Any:
+        wanted = iter(dtypes if torch.is_autocast_enabled(self.subject.device.type) else ())
+        return map_tensors(
+            lambda x: x.to(self.dtype) if next(wanted, 0) == self.dtype else x, output
+        )
 
     def examine(self, setup: Setup) -> Trial:
         followed = self._settled(setup.with_(follows=True))

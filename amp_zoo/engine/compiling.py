@@ -34,7 +34,7 @@ class Compiled:
     def give_up(self, error: Exception) -> None:
         log.debug("Traceback of the compiler:", exc_info=error)
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        log.warning("torch cannot compile this task, so it goes on uncompiled: %s", reason)
+        log.warning("The step failed when compiled, so the run goes on uncompiled: %s", reason)
         self.close()
         self.names = []
 

@@ -34,7 +34,6 @@ from amp_zoo.engine.step import Step, StepResult
 from amp_zoo.engine.task import Progress
 from amp_zoo.engine.terminal import ProgressDisplay
 from amp_zoo.errors import UserError
-from amp_zoo.precision.torch_private import is_compiler_error
 
 log = logging.getLogger(__name__)
 
@@ -203,8 +202,9 @@ class Loop:
         try:
             return self.step(batches, progress)
         except Exception as error:
-            if not (self._compiled.names and is_compiler_error(error)):
+            if not self._compiled.names or self.step.is_updating:
                 raise
+            # Compiled code can raise anything. An error of the task's own will come again.
             self._compiled.give_up(error)
         self.step.buffers.restore()
         return self.step(batches, progress)

@@ -27,6 +27,7 @@ class SavedBytes:
         with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
             yield
 
+    @torch.compiler.disable
     def _pack(self, tensor: Tensor) -> Tensor:
         if tensor.layout == torch.strided:
             storage = tensor.untyped_storage()
@@ -36,6 +37,7 @@ class SavedBytes:
                 sizes[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
+    @torch.compiler.disable
     def _unpack(self, tensor: Tensor) -> Tensor:
         """Backward has begun, so this graph is complete."""
         self.activations = max(self.activations, sum(self._activations.values()))

@@ -45,8 +45,10 @@ class Step:
 
     def __call__(self, batches: Sequence[Any], progress: Progress) -> StepResult:
         """Attempt one update. If anything is not finite, nothing changes but the loss scale."""
+        self.is_updating = False
         self.buffers.save()
         losses = self.backpropagate(batches, progress, averager=self._averager)
+        self.is_updating = True  # from here on, the step cannot be taken again
         norms, scale = {}, self.scaler.scale(self._one)  # get_scale() would synchronise
         for name, optimizer in self.optimizers.items():
             self.scaler.unscale_(optimizer)

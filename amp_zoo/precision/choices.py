@@ -3,7 +3,7 @@
 A near tie that falls the other way is no fault of half precision, yet it can change all that
 follows: which regions an R-CNN samples, which expert is asked, which side of a ReLU is taken. So a
 half pass follows the fp32 pass wherever it came to the choice with nearly the same numbers. Where
-its numbers are far off it chooses for itself, and the damage shows.
+its numbers are far off, or many results flip, it chooses for itself, and the damage shows.
 """
 
 import dataclasses
@@ -33,6 +33,7 @@ _TESTS = {
     "searchsorted",
     "bucketize",
 }
+_COUNTED = _TESTS - {"nms"}
 _TO_INTEGERS = {"floor", "ceil", "round", "trunc", "_to_copy"}
 _POOLS = {f"max_pool{n}d_with_indices" for n in (2, 3)} | {f"adaptive_max_pool{n}d" for n in (2, 3)}
 _SIGNS = {"sign", "sgn"}
@@ -49,6 +50,7 @@ _DRAWS = _UNIFORM | {
 
 _NEAR = 0.05  # the relative error of a choice's inputs up to which it can be a near tie
 _NEAR_INTEGER = 0.2  # the same for rounding to integers, as an absolute error
+_FLIPPED, _FLIPPED_CONSTANTS = 0.3, 0.02  # the share of results that near ties can explain
 _TIMES_THE_NOISE = 8
 _MASKED = -6e4  # masks are filled with -inf, or with the lowest number of either dtype
 
@@ -71,6 +73,7 @@ class Choices:
         self._made: dict[_Key, _Choice] = {}
         self._calls: Counter[_Key] = Counter()
         self._noise: dict[_Key, float] = {}
+        self._flips: dict[_Key, int] = {}
 
     def record(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not (name := self._name(op, args, kwargs)):
@@ -109,7 +112,22 @@ class Follower:
             return op(*args, **kwargs)
         if name in _SLOPES:
             return op(args[0], choice.inputs[0].to(args[1]), *args[2:], **kwargs)
-        return _followed(name, op(*args, **kwargs), choice.result, args, kwargs)
+        own = op(*args, **kwargs)
+        if name in _COUNTED and not self._flips_few(key, own, choice.result):
+            return own
+        return _followed(name, own, choice.result, args, kwargs)
+
+    def _flips_few(self, key: _Key, own: Tensor, chosen: Tensor) -> bool:
+        """Near ties are the exception. If many results flip, half cannot tell the values apart."""
+        if own.shape != chosen.shape:
+            return True
+        flips, usual = int((own.cpu().to(chosen.dtype) != chosen).sum()), self._choices._flips
+        if self._always:
+            usual[key] = max(usual.get(key, 0), flips)
+            return True
+        is_constant = self._choices._noise.get(key) == 0  # such as ids or positions
+        share = _FLIPPED_CONSTANTS if is_constant else _FLIPPED
+        return flips <= share * own.numel() + _TIMES_THE_NOISE * max(usual.get(key, 0), 1)
 
     def _is_near(self, key: _Key, name: str, inputs: list[Tensor], choice: _Choice) -> bool:
         if len(inputs) != len(choice.inputs):

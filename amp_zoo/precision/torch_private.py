@@ -171,5 +171,6 @@ def uncompile(module: torch.nn.Module) -> None:
     module._compiled_call_impl = None
 
 
-def is_compiler_error(error: Exception) -> bool:
-    return type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether it lives inside `vmap`, `jacrev` or the like, and must not be taken out."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)

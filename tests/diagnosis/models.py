@@ -84,6 +84,54 @@ def attention(self, x):
     return (q @ k.T / self.divisor).softmax(-1) @ v
 
 
+@case(FP16, first="overflow", second="overflow")
+def two_raw_inputs_overflow_apart():
+    def join(self, x):
+        sides = self.first(3e5 * x[:, :8].abs()), self.second(9e5 * x[:, 8:].abs())
+        return self.back(F.layer_norm(torch.cat(sides, 1), [32]))
+
+    return classifying(
+        Apply(join, first=nn.Linear(8, 16), second=nn.Linear(8, 16), back=mlp(32, 4))
+    )
+
+
+@case(FP16, norm="overflow", log="underflow")
+def one_fault_hides_behind_the_cure_of_another():
+    norm = Apply(lambda _, x: rms_norm(_, x).to(x.dtype))
+    log = Apply(lambda _, x: (x.relu() + 1e-9).log() / 20)
+    return classifying(chain(front=mlp(16, 32, 3000.0), norm=norm, log=log, back=mlp(32, 4)))
+
+
+@case(BF16, suspect="rounding")
+def a_causal_mask_from_half_positions():
+    def average_the_past(_, x):
+        times = torch.arange(4000, 4000 + len(x)).to(x.dtype)
+        return (times[:, None] >= times).to(x.dtype) @ x / 8
+
+    return around(average_the_past)
+
+
+@case(FP16, suspect="overflow")
+def a_checkpointed_function_overflows():
+    def block(self, x):
+        return checkpoint(lambda x: self.layer(rms_norm(self, x)), x, use_reentrant=False)
+
+    return around(block, gain=3000.0, layer=nn.Linear(32, 32))
+
+
+@case(BF16)
+def a_sparse_buffer():
+    graph = Apply(lambda self, x: torch.sparse.mm(self.edges, x))
+    graph.register_buffer("edges", torch.eye(48).to_sparse())
+    return classifying(chain(graph=graph, back=mlp(16, 4)))
+
+
+@case(BF16)
+def a_jacobian_by_torch_func():
+    x = torch.randn(16, 8)
+    return mlp(8, 1), lambda model: torch.func.vmap(torch.func.jacrev(model))(x).square().mean()
+
+
 # Overflow
 
 

@@ -41,7 +41,7 @@ def test_a_compiled_run_keeps_its_names_fp32_set_and_result(backend, precision):
 def test_where_the_compiler_fails_the_run_says_so_and_goes_on(backend, capsys):
     backend(lambda graph: 1 / 0)
     summary = fit(Classifier(), precision="fp32", compile=True)
-    assert "cannot compile" in capsys.readouterr().err
+    assert "goes on uncompiled" in capsys.readouterr().err
     assert summary["compiled"] == []
     wanted = fit(Classifier(), "eager", precision="fp32")
     assert summary["weights_sha256"] == wanted["weights_sha256"]

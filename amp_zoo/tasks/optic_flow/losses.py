@@ -59,7 +59,7 @@ class Ssim(nn.Module):
 
     def _blur(self, x: Tensor) -> Tensor:
         """All maps as channels of one picture, and in one pass: depthwise kernels favour both."""
-        maps = F.pad(x, [self.radius] * 4, mode="replicate").flatten(0, 1)
+        maps = F.pad(x.flatten(0, 1), [self.radius] * 4, mode="replicate")
         window = self.window.expand(len(maps), 1, -1, -1)
         return F.conv2d(maps, window, groups=len(maps)).view(x.shape)
 
