@@ -26,6 +26,10 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc|_ALLOC_FAILED")
 
 
+class Stalled(Exception):
+    """The run cannot progress. Its argument is the summary's `failure`."""
+
+
 def stall_reason(
     task: Task, result: StepResult, skips_in_a_row: int, total_steps: int
 ) -> str | None:

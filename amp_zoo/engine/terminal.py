@@ -73,7 +73,7 @@ def printing_log() -> Iterator[None]:
 
 
 class ProgressDisplay:
-    def __init__(self, done: int, total: int, show_bar: bool) -> None:
+    def __init__(self, done: int, total: int, show_bar: bool = True) -> None:
         self._first, self._total = done + 1, total
         self._started = self._last_line = 0.0
         self._bar = progress.Progress(

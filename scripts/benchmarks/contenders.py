@@ -10,13 +10,14 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from amp_zoo.engine.board import Board
 from amp_zoo.engine.checkpoint import RunState
 from amp_zoo.engine.inference import Inference
-from amp_zoo.engine.loop import Loop
 from amp_zoo.engine.modes import build_policy
-from amp_zoo.engine.run_folder import RunFolder
 from amp_zoo.engine.small_maps import small_maps_as_products
+from amp_zoo.engine.stepper import Stepper
 from amp_zoo.engine.task import Part
+from amp_zoo.engine.terminal import ProgressDisplay
 from amp_zoo.precision.fp32_set import Fp32Set
 from amp_zoo.precision.policy import find_device
 from amp_zoo.precision.tensors import map_tensors
@@ -45,12 +46,14 @@ class Ours:
             workload.fresh_task(),
             build_policy(config),
         )
-        self.state = RunState(stage=workload.stage)
-        folder = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        self.state = RunState()
         infer = Inference(self.task, self.policy, lambda: None)
+        self.stepper = Stepper(infer, config, self.state, repair=None)
         with self.turn():
-            self.loop = Loop(infer, config, folder, self.state, None, None)
-        stack.enter_context(self.loop.reporting(show_bar=False))
+            self.stepper.prepare(workload.stage)
+        board = Board(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        display = ProgressDisplay(0, config.trainer.steps, show_bar=False)
+        stack.enter_context(self.stepper.reporting(board, display))
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -62,7 +65,7 @@ class Ours:
 
     def step(self, number: int, measure_memory: bool = False) -> None:
         batches = iter([self.workload.batch(number)])
-        self.loop.take_step(batches, self.workload.progress(number), measure_memory)
+        self.stepper.take(batches, self.workload.progress(number), measure_memory)
 
 
 class UsersModel:

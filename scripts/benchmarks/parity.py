@@ -43,7 +43,7 @@ def _one_pass(workload: Workload, precision: str) -> tuple[dict[str, list[str]],
         for name, module in ours.task.named_modules():
             module.register_forward_hook(functools.partial(record, name))
         with ours.turn():
-            ours.loop.step.backpropagate([workload.batch(0).values], workload.progress(0))
+            ours.stepper.step.backpropagate([workload.batch(0).values], workload.progress(0))
     gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in ours.task.parameters()]
     return dtypes, torch.cat([x.flatten().cpu().double() for x in gradients])
 
@@ -53,6 +53,6 @@ def diagnosis(workload: Workload, precision: str) -> dict[str, Any]:
         ours = Ours(stack, workload, precision)
         with ours.turn():
             batches, progress = [workload.batch(0).values], workload.progress(0)
-            report = diagnose_step(ours.loop.step, batches, progress, lambda: None)
+            report = diagnose_step(ours.stepper.step, batches, progress, lambda: None)
     findings = [[x.module, x.kind] for x in report.findings]
     return {"healthy": report.healthy, "findings": findings, "keep_fp32": report.keep_fp32}
