@@ -22,7 +22,7 @@ from benchmarks.timing import Times, spread
 from benchmarks.workloads import DEFAULT_SIZE, FULL_SIZE, Workload
 
 
-def measure(name: str, device: str, rounds: int, quick: bool, results: dict[str, Any]) -> None:
+def measure_time(name: str, device: str, rounds: int, quick: bool, results: dict[str, Any]) -> None:
     def record(times: Times) -> None:
         for contender, seconds in sorted(times.items()):
             own = results["seconds"][name][contender] = spread(seconds)
@@ -32,14 +32,17 @@ def measure(name: str, device: str, rounds: int, quick: bool, results: dict[str,
             results["ratios"][key][name] = value["median"]
             print(f"  {key:<22}{_formatted(value, 1, 3)}", flush=True)
 
-    print(f"{name}: medians, with their quartiles")
     on_cpu = device == "cpu"
     workload = Workload.build(name, (DEFAULT_SIZE if on_cpu else FULL_SIZE)[name], device)
     record(measures.step_times(workload, rounds))
     if on_cpu:
         record(measures.cpu_autocast_times(workload, *((0, 1) if quick else (1, 3))))
-    if not quick:  # the ratio does not depend on the batch size
-        workload = Workload.build(name, [*FULL_SIZE[name], "trainer.batch_size=1"], device)
+
+
+def measure_memory(name: str, device: str, quick: bool, results: dict[str, Any]) -> None:
+    # At full size, the ratio does not depend on the batch size.
+    sizes = DEFAULT_SIZE[name] if quick else [*FULL_SIZE[name], "trainer.batch_size=1"]
+    workload = Workload.build(name, sizes, device)
     saved = {precision: measures.saved_bytes(workload, precision) for precision in ("fp32", "amp")}
     results["activation_bytes"][name] = saved
     results["ratios"]["activation_memory"][name] = saved["amp"] / saved["fp32"]
@@ -59,6 +62,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE")
     parser.add_argument("--tasks", nargs="+", choices=DEFAULT_SIZE, default=list(DEFAULT_SIZE))
     parser.add_argument("--rounds", type=int, help="timed steps of each contender")
+    parser.add_argument("--only", choices=["time", "memory"])
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
     rounds = arguments.rounds or (12 if arguments.quick else 40)
@@ -83,7 +87,11 @@ def main() -> None:
     }
     with printing_log():
         for name in arguments.tasks:
-            measure(name, device, rounds, arguments.quick, results)
+            print(f"{name}: medians, with their quartiles")
+            if arguments.only != "memory":
+                measure_time(name, device, rounds, arguments.quick, results)
+            if arguments.only != "time":
+                measure_memory(name, device, arguments.quick, results)
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=2) + "\n")
 

@@ -79,7 +79,7 @@ def test_a_job_whose_folder_holds_another_run_leaves_it(capsys):
     before = run(*TINY, "trainer.steps=2", folder="sweep/optic_flow-amp-seed0")
     assert main(["-m", *TINY, "seed=0", "output_dir=sweep"]) == 2
     assert read_summary(before["folder"])["weights_sha256"] == before["weights_sha256"]
-    assert verdicts("sweep") == {}
+    assert not Path("sweep/comparison.json").exists()  # an earlier one would have been kept
     assert "single run" in refusal(capsys, "-m", *TINY, f"output_dir={before['folder']}")
 
 

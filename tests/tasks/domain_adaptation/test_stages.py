@@ -104,7 +104,7 @@ def test_stage1(task, batch):
         "strong_ce": 2 * strong_errors[visible()].mean(),
     }
     assert_terms(task, batch, "stage1", expected)
-    assert task.label_counts.tolist() == [(labels != soft.argmax(1)).sum(), 128]
+    assert task.step_label_counts.tolist() == [(labels != soft.argmax(1)).sum(), 128]
     assert task.label_counts[0] > 0
 
 

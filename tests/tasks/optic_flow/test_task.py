@@ -84,6 +84,7 @@ def test_motionnet_stops_with_the_cause_in_amp_naive():
     assert "smoothness" in summary["failure"]["loss_terms"]
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("recipe", ["sintel", "kitti"])
 def test_full_size_recipes_take_real_steps(recipe, real_data):
     root = f"data.root={real_data / 'flow' / recipe}"

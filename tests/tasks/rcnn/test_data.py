@@ -233,6 +233,7 @@ def test_pictures_are_filtered_and_grouped_as_configured():
     content = small_coco()
     content["images"][2] |= {"height": 90}
     overrides = write_coco(content)
+    Image.new("RGB", (60, 90)).save("pictures/p5.png")
     assert train_samples("mask", *overrides).groups == [5, 5, 2]
     assert train_samples("mask", *overrides, "data.group_by_aspect=false").groups is None
     assert len(train_samples("mask", *overrides, "data.skip_empty=true")) == 2
