@@ -239,3 +239,10 @@ def test_it_runs_without_torch():
     script = "import sys, amp_zoo.compare.__main__ as m; m.main(['runs']); print(*sys.modules)"
     assert "torch" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert Path("outputs/comparison/report.html").exists()
+
+
+def test_a_killed_run_does_not_pass_the_check():
+    write_pairs()
+    killed = write_run("amp", 3, 1.0)
+    killed.summary_file.rename(killed.log_file)
+    assert [x["verdict"] for x in compare("--check", code=1)] == ["inconclusive"]

@@ -105,7 +105,7 @@ def test_stage1(task, batch):
     }
     assert_terms(task, batch, "stage1", expected)
     assert task.step_label_counts.tolist() == [(labels != soft.argmax(1)).sum(), 128]
-    assert task.label_counts[0] > 0
+    assert task.step_label_counts[0] > 0
 
 
 def test_distillation(task, batch):
