@@ -1,7 +1,6 @@
 """The processes of a run under torchrun. Alone, each function here just does the work.
 
-The first rank alone writes and prints. Only `joined` and `gather` import torch, and only if there
-are several ranks.
+The first rank alone writes and prints. Nothing here imports torch unless there are several ranks.
 """
 
 import contextlib
