@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,9 @@ import torch
 
 from amp_zoo.cli.main import main
 from amp_zoo.compare.__main__ import main as compare
-from tests.helpers import read_summary, refusal, run
+from tests.helpers import read_checkpoint, read_summary, refusal, run
 
-STORED = sorted((Path(__file__).parent.parent / "stored").iterdir())
+STORED = sorted((Path(__file__).parent.parent / "stored").glob("format*"))
 each_format = pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
 
 
@@ -37,6 +38,31 @@ def test_a_stored_run_is_evaluated_resumed_and_compared(stored):
         resumed = run(f"resume={path}", f"trainer.steps={before['steps'] + 1}", folder=path)
         assert resumed["initial_metrics"] == before["initial_metrics"]
         assert [x["key"] for x in resumed["config_changes"]] == ["trainer.steps"]
+
+
+@each_format
+@pytest.mark.parametrize("task", ["perceptual", "mask_rcnn", "keypoint_rcnn", "domain_adaptation"])
+def test_a_stored_run_of_each_large_task_is_opened_evaluated_and_resumed(stored, task):
+    with tarfile.open(stored / f"{task}-amp-seed0.tar.xz") as archive:
+        archive.extractall(filter="data")
+    path = Path(f"{task}-amp-seed0")
+    before, old = read_summary(path), read_checkpoint(path)
+    assert any(before["metrics"].values())
+
+    evaluated = run("mode=evaluate", f"checkpoint={path}")
+    assert evaluated["weights_sha256"] == before["weights_sha256"]
+    assert evaluated["metrics"] == pytest.approx(before["metrics"], rel=0.02, abs=1e-3)
+
+    resumed = run(f"resume={path}", f"trainer.steps={before['steps'] + 1}", folder=path)
+    assert (resumed["steps"], resumed["skipped_steps"]) == (before["steps"] + 1, 0)
+    assert resumed["weights_sha256"] != before["weights_sha256"]
+    assert resumed["initial_metrics"] == before["initial_metrics"]
+    assert resumed["facts"] == before["facts"]
+    assert [x["key"] for x in resumed["config_changes"]] == ["trainer.steps"]
+    new = read_checkpoint(path)
+    assert new["scaler"]["_growth_tracker"] == old["scaler"]["_growth_tracker"] + 1
+    for name, optimizer in old["optimizers"].items():  # Adam goes on from its stored moments
+        assert new["optimizers"][name]["state"][0]["step"] == optimizer["state"][0]["step"] + 1
 
 
 @pytest.mark.parametrize("precision", ["fp32", "amp_bf16", "half"])
