@@ -1,4 +1,6 @@
 import os
+import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,11 +16,24 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# The module is there only if tests/standin is on PYTHONPATH.
+standin = sys.modules.get("standin")
+# Sparse tensors, RNN cells and attention call into CUDA's libraries, past the stand-in.
+BEYOND_THE_STAND_IN = re.compile(r"sparse|recurrence|gru_cell|lstm_cell|scaled_dot_product")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-    if item.get_closest_marker("cuda") and "bf16" in item.name and not supports_bf16(CUDA):
+    on_stand_in = standin is not None and standin.library is not None
+    if item.get_closest_marker("standin") and not on_stand_in:
+        pytest.skip(standin.obstacle() if standin else "needs the stand-in: scripts/test --standin")
+    if not item.get_closest_marker("cuda"):
+        return
+    if not torch.cuda.is_available():
+        pytest.skip(standin.obstacle() if standin else "needs a GPU, or scripts/test --standin")
+    if "bf16" in item.name and not supports_bf16(CUDA):
         pytest.skip("needs a GPU with bf16")
+    if on_stand_in and BEYOND_THE_STAND_IN.search(item.name):
+        pytest.skip("the stand-in does not run this op")
 
 
 @pytest.fixture(autouse=True)

@@ -3,12 +3,15 @@ import tempfile
 from pathlib import Path
 
 import av
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from amp_zoo.cli.compose import import_name, load_job
 from amp_zoo.cli.configs import hydra_initialised
 from amp_zoo.cli.main import main
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def job(*overrides):

@@ -13,9 +13,8 @@ from amp_zoo.engine.task import Progress
 from amp_zoo.precision.emulation import emulation
 from amp_zoo.precision.policy import Policy
 from tests.engine.toys import Adversarial, Classifier, NoisyImages, fit, nan_gradient
-from tests.helpers import assert_identical, read_checkpoint
+from tests.helpers import DEVICES, assert_identical, read_checkpoint
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 DTYPES = {"fp32": None, "amp": torch.float16, "amp_bf16": torch.bfloat16}
 
 
