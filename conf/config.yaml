@@ -27,13 +27,14 @@ trainer:
   batch_size: 8          # samples in a micro-batch, on each rank
   accumulate: 1          # micro-batches in a step
   clip_norm: null        # the largest gradient norm, for each optimiser
-  workers: 0             # processes that load data; null is up to 4 for a GPU, else 0; they change no result
+  workers: 0             # processes that load data; null is the spare cores for a GPU, else 0; they change no result
   checkpoint_every: 100  # steps; 0 saves only at the end
   eval_every: 250        # steps; 0 evaluates only at the start and after each stage
   log_every: 10          # steps between points in TensorBoard
   shadow_every: 0        # steps between repeats of a batch in fp32, to measure AMP's error; 0 is never
   deterministic: false   # on a GPU, use deterministic kernels and name the ops that have none
-  compile: false         # torch.compile the networks; a warning says so where that cannot be done
+  compile: false         # torch.compile networks and losses; a warning says so where that cannot be done
+  cuda_graphs: false     # compile, and replay the kernels as CUDA graphs; for tasks of static shapes
   skip_broken_files: false  # leave out and count the files that cannot be read, and go on
 
 hydra:  # amp_zoo makes the run folder and the log itself

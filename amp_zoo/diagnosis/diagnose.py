@@ -20,8 +20,9 @@ from amp_zoo.diagnosis.values import dtype_name
 from amp_zoo.errors import UserError, first_few
 from amp_zoo.precision.emulation import emulation
 from amp_zoo.precision.fp32_set import Fp32Set
-from amp_zoo.precision.policy import require_dtype, supports_bf16, tf32_allowed
+from amp_zoo.precision.policy import require_dtype, supports_bf16
 from amp_zoo.precision.tensors import HALF_DTYPES, model_device
+from amp_zoo.precision.tf32 import tf32_allowed
 
 _LARGE_INPUT = 100
 

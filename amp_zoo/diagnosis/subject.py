@@ -59,10 +59,10 @@ class Subject:
         self.passes += 1
         outcome = Outcome(Trace(handler))
         autocast = functools.partial(torch.autocast, self.device.type, dtype, dtype is not None)
+        fp32_set = Fp32Set(self.model, map(glob.escape, keep), self.device.type)
         try:
             torch.clear_autocast_cache()
             self.model.zero_grad(set_to_none=True)
-            Fp32Set(self.model, map(glob.escape, keep), self.device.type)
             prepare()
             outcome.trace.follow(self.modules)
             for name, module in self.modules.items():
@@ -77,6 +77,7 @@ class Subject:
             outcome.error = error
         finally:
             torch.clear_autocast_cache()
+            fp32_set.remove()
             self.snapshot.restore()  # this also removes the hooks
         return outcome
 

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
-import signal
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -14,43 +12,53 @@ from threadpoolctl import ThreadpoolController
 from torch.utils.data import DataLoader, Dataset
 
 from amp_zoo import broken_files
-from amp_zoo.engine.hashing import tensors_sha256
+from amp_zoo.engine.hashing import batch_fingerprint
 from amp_zoo.engine.seeding import derive_seed, seed_generators
 from amp_zoo.engine.task import Samples
+from amp_zoo.engine.workers import ignore_stop_signals, naming_full_shared_memory, share_from_worker
 from amp_zoo.errors import UserError
 
 _MOST_STAND_INS = 100
 
 
 class Batch(NamedTuple):
-    values: Any  # None if its one validation sample was left out
-    sha256: str
+    values: Any  # None if all of its samples were left out
+    fingerprint: str
     left_out: Sequence[str] = ()
 
 
 @dataclasses.dataclass
 class Batches(Dataset[Batch | UserError]):
-    """Batch n holds positions n × size onward of an endless stream of epochs."""
+    """Batch n holds positions n × size onward of an endless stream of epochs.
+
+    With `one_epoch` the stream ends, and a broken sample is left out with none in its place.
+    """
 
     samples: Samples
     collate: Callable[[list[Any]], Any]
     size: int
     key: tuple[object, ...]
     shuffle: bool
+    one_epoch: bool = False
     may_skip: bool = dataclasses.field(default_factory=broken_files.may_skip)
     _epoch: int = -1
     _order: torch.Tensor | None = None
 
     def __getitem__(self, number: int) -> Batch | UserError:
         left_out: list[str] = []
+        start, stop = number * self.size, (number + 1) * self.size
+        positions = range(start, min(stop, len(self.samples)) if self.one_epoch else stop)
         try:
             with _one_thread():
-                positions = range(number * self.size, (number + 1) * self.size)
                 samples = [self._sample_at(position, left_out) for position in positions]
-                values = None if left_out and not self.shuffle else self.collate(samples)
+                if left_out and self.one_epoch:
+                    samples = [sample for sample in samples if sample is not None]
+                with naming_full_shared_memory():
+                    values = self.collate(samples) if samples else None
+                    share_from_worker(values)
         except UserError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
-        return Batch(values, tensors_sha256(values), left_out)
+        return Batch(values, "" if self.one_epoch else batch_fingerprint(values), left_out)
 
     def _sample_at(self, position: int, left_out: list[str]) -> Any:
         """In training, another sample stands in for a broken one, so batches keep their size."""
@@ -63,7 +71,7 @@ class Batches(Dataset[Batch | UserError]):
                 if not self.may_skip:
                     raise broken_files.with_hint(error) from error
                 left_out.append(str(error))
-            if not self.shuffle:
+            if self.one_epoch:
                 return None
             key = (*key, "instead")
             index = derive_seed(*key) % len(self.samples)
@@ -89,7 +97,7 @@ class Batches(Dataset[Batch | UserError]):
             sampler=numbers,
             collate_fn=_unchanged,
             num_workers=workers,
-            worker_init_fn=_ignore_stop_signals,
+            worker_init_fn=ignore_stop_signals,
             pin_memory=pin,
             generator=torch.Generator(),
         )
@@ -98,13 +106,6 @@ class Batches(Dataset[Batch | UserError]):
                 raise batch
             broken_files.note(batch.left_out)
             yield batch
-
-
-def count_workers(setting: int | None, device: torch.device) -> int:
-    """Left open, batches are prefetched for an accelerator. A CPU needs its cores for the step."""
-    if setting is not None:
-        return setting
-    return 0 if device.type == "cpu" else min(4, (os.cpu_count() or 1) // 2)
 
 
 def _in_groups(order: list[int], groups: Sequence[int], size: int, lead: int) -> torch.Tensor:
@@ -123,12 +124,6 @@ def _in_groups(order: list[int], groups: Sequence[int], size: int, lead: int) ->
 
 def _unchanged(batch: Any) -> Any:
     return batch
-
-
-def _ignore_stop_signals(worker: int) -> None:
-    """Terminals and schedulers signal every process. The main one must get to save first."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 @functools.cache

@@ -28,6 +28,7 @@ class RunState:
     stage: str | None = None  # the last one begun
     ranks: int = 1
     compiled: list[str] = dataclasses.field(default_factory=list)
+    recompilations: int = 0
     batches_sha256: str = ""
     initial_weights_sha256: str = ""
     pretrained: dict[str, str] = dataclasses.field(default_factory=dict)

@@ -1,35 +1,116 @@
-"""`trainer.compile`: compile a task's networks in place, or say why not."""
+"""`trainer.compile`: compile a task's networks and losses in place, or say why not."""
 
+import contextlib
+import dataclasses
+import inspect
 import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import torch
 from torch import nn
 
-from amp_zoo.engine.task import Task
+from amp_zoo.engine.config import TrainerConfig
+from amp_zoo.engine.step import Step
+from amp_zoo.engine.task import Progress, Task
+from amp_zoo.errors import UserError
 from amp_zoo.precision.policy import Policy
-from amp_zoo.precision.torch_private import uncompile
+from amp_zoo.precision.torch_private import compiled_graph_count, uncompile
 
 log = logging.getLogger(__name__)
 
 
 class Compiled:
-    """No parameter is renamed, so checkpoints and the fp32 set are the same without it."""
+    """The compiled parts of a task. No parameter is renamed, so checkpoints stay the same."""
 
-    def __init__(self, task: Task, policy: Policy, wanted: bool) -> None:
-        self._task = task
+    def __init__(self, task: Task, policy: Policy, options: TrainerConfig) -> None:
+        self._task, self._policy, self._cuda_graphs = task, policy, options.cuda_graphs
+        self._undo = contextlib.ExitStack()
+        self._prepared_for: object = None
+        self._recompilations = 0
         self.names: list[str] = []
-        if wanted and policy.backend == "emulated":
+        if options.cuda_graphs and policy.device.type != "cuda":
+            raise UserError(f"trainer.cuda_graphs needs a CUDA GPU, and {policy.device} is none.")
+        if options.cuda_graphs and not task.static_shapes:
+            raise UserError(
+                "trainer.cuda_graphs needs a task with static_shapes, or it would record a graph "
+                "for each shape. Use trainer.compile=true alone."
+            )
+        if options.compile and policy.backend == "emulated":
             log.warning(
                 "trainer.compile is off in this run: a compiler would fuse away the rounding that "
                 "is being emulated. It works with precision=fp32, and on a GPU."
             )
-        elif wanted:
-            self.names = list(task.compiled_modules or _callable_children(task))
+        elif options.compile or options.cuda_graphs:
+            self.names = [*task.compiled_modules, *task.compiled_methods] or _default_names(task)
 
     def start(self) -> None:
+        if not self.names:
+            return
+        options: dict[str, Any] = {
+            "dynamic": False if self._task.static_shapes else None,
+            "mode": "reduce-overhead" if self._cuda_graphs else None,
+        }
+        # torch keeps 8 graphs for a function, and then silently stops compiling it. Left in its
+        # cache, ours would use up those of a sweep's later runs.
+        self._undo.callback(torch.compiler.reset)
         for name in self.names:
-            self._task.get_submodule(name).compile()
-        if self.names:
-            log.info("Compiling %s, which slows the first steps.", ", ".join(self.names))
+            path, _, attribute = name.rpartition(".")
+            owner = self._task.get_submodule(path)
+            target = getattr(owner, attribute) if name else owner
+            if isinstance(target, nn.Module):
+                target.compile(**options)
+                self._undo.callback(uncompile, target)
+            else:
+                self._undo.callback(_restore_method, owner, attribute, vars(owner).get(attribute))
+                setattr(owner, attribute, torch.compile(target, **options))
+
+    def prepare(self, step: Step, batches: Sequence[Any], progress: Progress) -> None:
+        """Compile for a new stage or fp32 set, in passes that leave no trace on the training.
+
+        A task may change its graph part-way through a stage, as when it freezes BatchNorm. So the
+        stage's last step is compiled now too, and no compiler stalls or fails hours from now.
+        """
+        situation = progress.stage, tuple(self._policy.keep_fp32)
+        if not self.names or situation == self._prepared_for:
+            return
+        self._prepared_for = situation
+        log.info("Compiling %s. That can take minutes.", ", ".join(self.names))
+        ahead = progress.stage_steps - 1 - progress.stage_step
+        last = dataclasses.replace(
+            progress, step=progress.step + ahead, stage_step=progress.stage_step + ahead
+        )
+        step.buffers.save()
+        try:
+            for rehearsed in (progress, last):
+                self._begin_step()
+                step.backpropagate(batches[:1], rehearsed)
+        except Exception as error:  # an error of the task's own will come again, uncompiled
+            self.give_up(error)
+        finally:
+            step.buffers.restore()
+            self._task.train()
+
+    @contextlib.contextmanager
+    def stepping(self, progress: Progress) -> Iterator[None]:
+        """Around a training step: count and report any graph that is compiled in it."""
+        if not self.names:
+            yield
+            return
+        self._begin_step()
+        before = compiled_graph_count()
+        yield
+        if compiled_graph_count() > before:
+            self._recompilations += 1
+            log.warning(
+                "Step %d was compiled again. Run with TORCH_LOGS=recompiles to see why.",
+                progress.step,
+            )
+
+    def take_recompilations(self) -> int:
+        """Return how many steps were compiled again since the last call."""
+        count, self._recompilations = self._recompilations, 0
+        return count
 
     def give_up(self, error: Exception) -> None:
         log.debug("Traceback of the compiler:", exc_info=error)
@@ -39,9 +120,22 @@ class Compiled:
         self.names = []
 
     def close(self) -> None:
-        for name in self.names:
-            uncompile(self._task.get_submodule(name))
+        self._undo.close()
+
+    def _begin_step(self) -> None:
+        if self._cuda_graphs:
+            # Else each call would begin one, and overwrite the last micro-batch's gradients.
+            torch.compiler.cudagraph_mark_step_begin()
 
 
-def _callable_children(task: Task) -> list[str]:
+def _default_names(task: Task) -> list[str]:
+    if not inspect.isgeneratorfunction(task.losses):
+        return ["losses"]
     return [name for name, x in task.named_children() if type(x).forward is not nn.Module.forward]
+
+
+def _restore_method(owner: nn.Module, name: str, own_method: Any) -> None:
+    if own_method is None:
+        delattr(owner, name)  # the class's method shows again
+    else:
+        setattr(owner, name, own_method)

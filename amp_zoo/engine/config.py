@@ -28,6 +28,7 @@ class TrainerConfig(Settings):
     shadow_every: NonNegativeInt = 0
     deterministic: bool = False
     compile: bool = False
+    cuda_graphs: bool = False
     skip_broken_files: bool = False
 
 

@@ -4,13 +4,22 @@ import hashlib
 from typing import Any
 
 import torch
+import xxhash
 
 from amp_zoo.precision.tensors import tensors_in
 
 
 def tensors_sha256(value: Any) -> str:
-    """Hash the dtype, shape and values of every tensor in a batch or a `state_dict`."""
-    digest = hashlib.sha256()
+    """Hash the dtype, shape and values of every tensor in a `state_dict`."""
+    return _hash_tensors(value, hashlib.sha256())
+
+
+def batch_fingerprint(batch: Any) -> str:
+    """Hash a batch likewise, with XXH3. It reads every byte too, but at the memory's speed."""
+    return _hash_tensors(batch, xxhash.xxh3_128())
+
+
+def _hash_tensors(value: Any, digest: Any) -> str:
     for tensor in tensors_in(value):
         digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         if tensor.numel():

@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from amp_zoo import broken_files
 from amp_zoo.engine import failure, ranks, restore
-from amp_zoo.engine.batches import count_workers
 from amp_zoo.engine.board import Board
 from amp_zoo.engine.checkpoint import Checkpoint, RunState
 from amp_zoo.engine.config import RunConfig
@@ -49,7 +48,6 @@ class Loop:
         self.optimizers: Mapping[str, Optimizer] = {}
         self._prepare_stage(state.stage if state.stage in self.plan else next(iter(self.plan)))
         self._resumed, self._saved_step = resumed is not None, state.steps
-        self._workers = count_workers(self.options.workers, self.policy.device)
         if resumed is not None:
             self._resume(resumed)
 
@@ -113,7 +111,7 @@ class Loop:
         self.task.train()
         first_step = state.steps
         numbers = own_batch_numbers(range(first_step - steps.start, len(steps)), options.accumulate)
-        loader = self.batches.load(numbers, self._workers, self.policy.device.type == "cuda")
+        loader = self.batches.load(numbers, self.infer.workers, self.policy.device.type == "cuda")
         with contextlib.closing(loader):
             for number in range(first_step, steps.stop):
                 progress = Progress(number, stage, number - steps.start, len(steps))
@@ -133,7 +131,7 @@ class Loop:
         state, metric = self.state, self.task.primary_metric
         if state.metrics_step == state.steps:
             return
-        evaluation = self.infer.evaluate(self.validation, self._workers)
+        evaluation = self.infer.evaluate(self.validation)
         self.board.add_evaluation(state.steps, evaluation, metric)
         state.metrics, state.metrics_step = evaluation.metrics, state.steps
         if state.stage is None:

@@ -10,7 +10,6 @@ import torch
 
 from amp_zoo import broken_files
 from amp_zoo.engine import ranks, restore
-from amp_zoo.engine.batches import count_workers
 from amp_zoo.engine.board import Board
 from amp_zoo.engine.checkpoint import Checkpoint, RunState
 from amp_zoo.engine.config import RunConfig
@@ -26,6 +25,7 @@ from amp_zoo.engine.small_maps import small_maps_as_products
 from amp_zoo.engine.storage import atomic_write
 from amp_zoo.engine.summary import summarize
 from amp_zoo.engine.task import Task
+from amp_zoo.engine.workers import count_workers
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.precision.policy import PRECISIONS, Policy, find_device
 
@@ -68,7 +68,8 @@ class Run:
 
     def execute(self) -> dict[str, Any]:
         stop, config, status, signal = StopRequest(), self.config, "finished", None
-        infer = Inference(self.task, self.policy, stop.check)
+        workers = count_workers(config.trainer.workers, self.policy.device)
+        infer = Inference(self.task, self.policy, stop.check, workers, config.seed)
         resumed = self.checkpoint if _goes_on(config, self.folder) else None
         if resumed:
             state = restore.resume(self.task, config, resumed)
@@ -126,8 +127,7 @@ class Run:
             yield
 
     def _evaluate(self, infer: Inference, state: RunState) -> None:
-        workers = count_workers(self.config.trainer.workers, self.policy.device)
-        evaluation = infer.evaluate(self.task.validation_data(), workers)
+        evaluation = infer.evaluate(self.task.validation_data())
         if not evaluation.metrics:
             raise UserError("There is no validation data to evaluate on.")
         state.metrics, state.metrics_step = evaluation.metrics, state.steps

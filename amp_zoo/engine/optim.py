@@ -47,5 +47,4 @@ def schedule_factor(config: ScheduleConfig, progress: Progress) -> float:
 def move_average(average: torch.nn.Module, model: torch.nn.Module, momentum: float) -> None:
     """Move a copy's parameters toward the model's, and take over its buffers."""
     lerp_all(list(average.parameters()), list(model.parameters()), 1 - momentum)
-    if buffers := list(model.buffers()):
-        copy_all(list(average.buffers()), buffers)
+    copy_all(list(average.buffers()), list(model.buffers()))

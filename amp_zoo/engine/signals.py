@@ -6,6 +6,9 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
+# Slurm sends SIGTERM. Hydra's submitit launcher asks it for SIGUSR2, shortly before the time limit.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+
 
 class Interrupted(BaseException):
     """The user or a scheduler asked the run to stop. Like Ctrl-C, it is no error to catch.
@@ -26,7 +29,7 @@ class StopRequest:
     def listening(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             if threading.current_thread() is threading.main_thread():  # no other may set handlers
-                for number in (signal.SIGINT, signal.SIGTERM):
+                for number in STOP_SIGNALS:
                     undo.callback(signal.signal, number, signal.signal(number, self._handle))
             yield
 

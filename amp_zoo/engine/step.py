@@ -111,7 +111,9 @@ class Step:
         for index, batch in enumerate(batches):
             number = ranks.own() * len(batches) + index  # among the micro-batches of all ranks
             seed_generators(self.seed, "model", progress.step, number, device=self.policy.device)
-            placed = self.policy.place(batch, self.task.network_inputs)
+            with torch.no_grad():
+                placed = self.task.after_transfer(self.policy.to_device(batch))
+            placed = self.policy.cast_inputs(placed, self.task.network_inputs)
             with autocast():
                 given = self.task.losses(placed, progress)
             if isinstance(given, Mapping):

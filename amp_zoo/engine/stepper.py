@@ -49,7 +49,7 @@ class Stepper:
         self._repair, self._had_failed = repair, state.failure is not None
         self._seconds: deque[float] = deque(maxlen=1000)
         self._peak = PeakMemory(self.policy.device, state.peak_memory_bytes)
-        self._compiled = Compiled(self.task, self.policy, self.options.compile)
+        self._compiled = Compiled(self.task, self.policy, self.options)
         self._shadow_every = self.options.shadow_every if ranks.is_first() else 0
         if self._shadow_every and not self.policy.precision.autocast_dtype:
             log.info("precision=%s has no autocast, so it takes no shadow steps.", self.policy.name)
@@ -75,6 +75,7 @@ class Stepper:
         self.state_is_whole = True
 
     def record_costs(self) -> None:
+        self.state.recompilations += self._compiled.take_recompilations()
         if self._seconds:
             self.state.step_seconds = statistics.median(self._seconds)
         self.state.peak_memory_bytes, self.state.compiled = self._peak.bytes(), self._compiled.names
@@ -91,6 +92,7 @@ class Stepper:
             self._had_failed = False
             with self._peak.paused():
                 self._repair(self.step, batches, progress, why)
+        self._compiled.prepare(self.step, batches, progress)
         if is_multiple(progress.step + 1, self._shadow_every):
             self._shadow(batches, progress)
         result = self._attempt(batches, progress, measure_memory)
@@ -128,13 +130,14 @@ class Stepper:
             self.infer.check_for_stop()
             batches = list(itertools.islice(loader, self.options.accumulate))
             values.extend(batch.values for batch in batches)
-            return [batch.sha256 for batch in batches]
+            return [batch.fingerprint for batch in batches]
 
         return values, list(itertools.chain(*ranks.gather(load)))
 
     def _step_or_uncompile(self, batches: list[Any], progress: Progress) -> StepResult:
         try:
-            return self.step(batches, progress)
+            with self._compiled.stepping(progress):
+                return self.step(batches, progress)
         except Exception as error:
             if not self._compiled.names or self.step.is_updating:
                 raise

@@ -24,6 +24,18 @@ class Infer(Protocol):
         The batch is on the CPU. So is the result, in fp32.
         """
 
+    def over(
+        self,
+        samples: "Samples",
+        function: Callable[[Any], Any],
+        batch_size: int = 1,
+        shuffle: bool = False,
+    ) -> Iterator[Any]:
+        """Apply `function` likewise to each batch of `samples`, while workers load the next.
+
+        The results are in fp32 and stay on the device, so the host need not wait for any.
+        """
+
 
 class Samples(Protocol):
     """A map-style data set. The engine seeds torch, NumPy and `random` before each sample.
@@ -79,7 +91,12 @@ class Task(nn.Module):
     higher_is_better: bool = False
     keep_fp32: Sequence[str] = ()  # module names or globs
     network_inputs: Sequence[str] | None = None  # the batch's keys that `half` casts; None is all
-    compiled_modules: Sequence[str] = ()  # what `trainer.compile` compiles; by default each child
+    # What `trainer.compile` compiles. With neither, that is `losses`, or if it yields parts, each
+    # child module.
+    compiled_modules: Sequence[str] = ()
+    compiled_methods: Sequence[str] = ()
+    static_shapes: bool = False  # all training batches have the same shapes
+    measures_on_device: bool = False  # `measure` gets its arguments on the device, not on the CPU
 
     # Training
 
@@ -99,6 +116,14 @@ class Task(nn.Module):
     @staticmethod
     def collate(samples: list[Any]) -> Any:
         return default_collate(samples)
+
+    def after_transfer(self, batch: Any) -> Any:
+        """Finish a batch on the device: turn uint8 into floats, say, or augment it.
+
+        Every batch passes here before `losses`, `forward` or `measure` sees it. Autocast and grad
+        are off. A step may be repeated, so return a new batch, and leave the given one as it is.
+        """
+        return batch
 
     def optimizers(self, stage: str) -> Mapping[str, Optimizer]:
         """New optimisers by name. All of them step, or none."""
@@ -125,7 +150,11 @@ class Task(nn.Module):
         return ()
 
     def measure(self, batch: Any, outputs: Any) -> Any:
-        """Score one sample. `outputs` is `forward(batch)`, in fp32 on the CPU; autocast is off."""
+        """Score one sample. `outputs` is `forward(batch)`, in fp32; autocast is off.
+
+        Both are on the CPU, unless `measures_on_device` is set. Then return tensors, which the
+        engine fetches after the last sample, and not numbers, for which the host would wait.
+        """
         raise NotImplementedError
 
     def summarize(self, measurements: Sequence[Any]) -> dict[str, float]:

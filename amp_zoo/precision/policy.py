@@ -13,6 +13,8 @@ from amp_zoo.errors import UserError, nearest
 from amp_zoo.precision.emulation import emulation
 from amp_zoo.precision.fp32_set import Fp32Set, idle_warning, match_modules
 from amp_zoo.precision.tensors import HALF_DTYPES, map_tensors
+from amp_zoo.precision.tf32 import tf32_allowed
+from amp_zoo.precision.torch_private import backward_compiled_without_autocast
 
 log = logging.getLogger(__name__)
 
@@ -115,6 +117,7 @@ class Policy:
                 log.warning("precision=half casts every module: precision.keep_fp32 is ignored.")
         with contextlib.ExitStack() as stack:
             stack.enter_context(tf32_allowed(self.precision.tf32))
+            stack.enter_context(backward_compiled_without_autocast())
             stack.enter_context(emulation.switched(self.backend == "emulated"))
             if self.device.index is not None and self.device.type != "cpu":
                 stack.enter_context(torch.accelerator.device_index(self.device.index))
@@ -136,10 +139,13 @@ class Policy:
         dtype = self.precision.autocast_dtype
         return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
 
-    def place(self, batch: Any, network_inputs: Sequence[str] | None = None) -> Any:
-        """Move a batch to the device. Only `half` casts it there, and loses data for it."""
+    def to_device(self, batch: Any) -> Any:
+        """Move a batch to the device. From pinned memory, the host does not wait for the copy."""
         on_gpu = self.device.type == "cuda"
-        batch = map_tensors(lambda tensor: tensor.to(self.device, non_blocking=on_gpu), batch)
+        return map_tensors(lambda tensor: tensor.to(self.device, non_blocking=on_gpu), batch)
+
+    def cast_inputs(self, batch: Any, network_inputs: Sequence[str] | None = None) -> Any:
+        """Cast a batch's network inputs to fp16 for `precision=half`. All others leave them."""
         if not self.precision.half_weights:
             return batch
         if network_inputs is None:
@@ -155,17 +161,3 @@ class Policy:
 
 def _halved(value: Any) -> Any:
     return map_tensors(lambda x: x.half() if x.is_floating_point() else x, value)
-
-
-@contextlib.contextmanager
-def tf32_allowed(allowed: bool) -> Iterator[None]:
-    """torch allows TF32 convolutions by default, so strict fp32 has to be asked for."""
-    flags: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
-    before = [flag.allow_tf32 for flag in flags]
-    for flag in flags:
-        flag.allow_tf32 = allowed
-    try:
-        yield
-    finally:
-        for flag, value in zip(flags, before, strict=True):
-            flag.allow_tf32 = value

@@ -1,12 +1,15 @@
 """Every use of a private torch API, and the only patch of torch. Check here on each upgrade."""
 
 import contextlib
+import functools
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.flop_counter import flop_registry
@@ -58,6 +61,7 @@ def cuda_autocast_means_cpu() -> Iterator[None]:
     def alias(device_type: str) -> str:
         return "cpu" if device_type == "cuda" else device_type
 
+    @functools.wraps(stock_init)  # torch.compile reads its signature
     def init(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
         stock_init(self, alias(device_type), *args, **kwargs)
 
@@ -94,9 +98,48 @@ class _Interceptor(TorchDispatchMode):
 
 
 @contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run all compiled code eagerly until the block ends.
+
+    With deterministic algorithms on a GPU, torchvision swaps its RoIAlign kernel for Python code
+    that only fits in memory once it is compiled. Here the kernel runs instead.
+    """
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        if module := sys.modules.get("torchvision.ops.roi_align"):
+            undo.callback(setattr, module, "_roi_align", module._roi_align)
+            vars(module)["_roi_align"] = torch.ops.torchvision.roi_align
+        yield
+
+
+def backward_compiled_without_autocast() -> contextlib.AbstractContextManager[Any]:
+    """Tell `torch.compile` that `backward()` is called outside autocast.
+
+    By default it traces backward under the autocast that was on at the start of the forward pass.
+    That would run the backward matmuls of the fp32 set in half.
+    """
+    config: Any = torch._functorch.config
+    return config.patch(backward_pass_autocast="off")
+
+
+def compiled_graph_count() -> int:
+    """Return how many graphs `torch.compile` has captured in this process."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def get_fp32_precision(backend: str, op: str) -> str:
+    return torch._C._get_fp32_precision_getter(backend, op)
+
+
+def set_fp32_precision(backend: str, op: str, precision: str) -> None:
+    """Set one `fp32_precision` flag. The public attributes do not reach each one on its own."""
+    torch._C._set_fp32_precision_setter(backend, op, precision)
+
+
+@contextlib.contextmanager
 def intercepted(handler: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
     """Let `handler(op, args, kwargs)` run each op, below autocast and autograd. It is slow."""
-    with torch.compiler.set_stance("force_eager"), _Interceptor(handler):
+    with uncompiled(), _Interceptor(handler):
         yield
 
 
@@ -136,16 +179,20 @@ def newest_node() -> int:
     return torch.autograd._get_sequence_nr() - 1
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def __getattr__(name: str) -> bool:
+    """Answer `IN_BACKWARD` and `MAY_BE_RECOMPUTED` (inside activation checkpointing) afresh.
 
-
-def may_be_recomputed() -> bool:
-    """Whether the running forward pass may be inside `torch.utils.checkpoint`, of either kind."""
-    if torch.is_inference_mode_enabled():
-        return False
-    saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return saved_tensor_hooks is not None or not torch._C._is_fwd_grad_enabled()
+    They are attributes because `torch.compile` checks those before each call of a graph, whereas
+    a function would break the graph.
+    """
+    if name == "IN_BACKWARD":
+        return torch._C._current_graph_task_id() != -1
+    if name == "MAY_BE_RECOMPUTED":
+        # The non-reentrant kind sets saved-tensor hooks. The reentrant one is a Function.
+        has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        in_function = not torch._C._is_fwd_grad_enabled()
+        return (has_hooks or in_function) and not torch.is_inference_mode_enabled()
+    raise AttributeError(name)
 
 
 def buffer_table(module: torch.nn.Module) -> dict[str, Tensor | None]:
@@ -158,8 +205,10 @@ def view_base(tensor: Tensor) -> Tensor:
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copy many tensors; on a GPU in one kernel launch, if they share a dtype."""
-    torch._foreach_copy_(list(targets), list(sources))
+    """Copy many tensors in few kernel launches. torch fuses only lists of one dtype."""
+    for dtype in dict.fromkeys(target.dtype for target in targets):
+        pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0].dtype == dtype]
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def lerp_all(targets: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:

@@ -12,6 +12,7 @@ from amp_zoo.precision.emulation import emulation
 from amp_zoo.precision.fp32_set import Fp32Set, idle_warning
 from amp_zoo.precision.policy import require_dtype
 from amp_zoo.precision.tensors import model_device
+from amp_zoo.precision.torch_private import backward_compiled_without_autocast
 
 # Activation checkpointing runs modules again during backward(), after the block has ended.
 _kept_for_backward: weakref.WeakKeyDictionary[nn.Module, Fp32Set] = weakref.WeakKeyDictionary()
@@ -36,16 +37,16 @@ def autocast(
     if model in _kept_for_backward:
         _kept_for_backward.pop(model).remove()
 
-    fp32_set = Fp32Set(model, [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32, device.type)
+    patterns = [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32
+    fp32_set = Fp32Set(model, patterns, device.type, watch_checkpointing=True)
     cuda_blocks = (
         emulation.covering_cuda_blocks() if device.type == "cpu" else contextlib.nullcontext()
     )
     try:
-        with cuda_blocks, torch.autocast(device.type, dtype):
+        with cuda_blocks, backward_compiled_without_autocast(), torch.autocast(device.type, dtype):
             yield
     finally:
-        fp32_set.in_forward = False
-        if fp32_set.needed_in_backward:
+        if fp32_set.end_forward():
             _kept_for_backward[model] = fp32_set
         else:
             fp32_set.remove()

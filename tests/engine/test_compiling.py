@@ -32,7 +32,7 @@ def test_a_compiled_run_keeps_its_names_fp32_set_and_result(backend, precision):
     graphs, task = backend(lambda graph: graph.forward), Classifier()
     summary = fit(task, precision=precision, compile=True)
     assert graphs
-    assert summary["compiled"] == ["body", "head"]
+    assert summary["compiled"] == ["losses"]
     wanted = fit(Classifier(), "eager", precision=precision)
     assert summary["weights_sha256"] == wanted["weights_sha256"]
     assert read_checkpoint("run")["model"].keys() == Classifier().state_dict().keys()
@@ -65,4 +65,4 @@ def test_inductor_compiles_each_task(task):
 def test_inductor_compiles_around_the_fp32_set_on_a_gpu():
     precision = {"name": "amp", "keep_fp32": ["body.1"], "initial_scale": 64}
     summary = fit(Classifier(), device="cuda", precision=precision, compile=True)
-    assert (summary["compiled"], summary["skipped_steps"]) == (["body", "head"], 0)
+    assert (summary["compiled"], summary["skipped_steps"]) == (["losses"], 0)

@@ -31,7 +31,7 @@ def test_dtypes_of_a_free_layer_the_tasks_set_the_users_set_and_the_weights(name
     model = nn.ModuleList(nn.Linear(2, 2) for _ in range(3))
     policy = Policy(name, CPU, keep_fp32=["2"])
     with policy.applied_to(model, ["1"]), policy.autocast():
-        x = policy.place(torch.ones(2))
+        x = policy.cast_inputs(torch.ones(2))
         found = [*(layer(x).dtype for layer in model), model[0].weight.dtype]
     assert found == [getattr(torch, dtype) for dtype in dtypes]
     assert policy.backend == backend

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import pickle
 from collections import OrderedDict, namedtuple
 
 import pytest
@@ -19,8 +20,11 @@ def network():
     return nn.Sequential(OrderedDict(stem=nn.Linear(4, 4), head=head))
 
 
-def hook_count(model):
-    return sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules())
+def is_untouched(model):
+    def layout(model):
+        return [(type(module), vars(module).keys()) for module in model.modules()]
+
+    return layout(model) == layout(network())
 
 
 def test_a_kept_module_runs_in_fp32_between_half_ones():
@@ -32,7 +36,7 @@ def test_a_kept_module_runs_in_fp32_between_half_ones():
         assert list(model.state_dict()) == names
         assert features.dtype == model(X).dtype == torch.float16
     assert_identical(warped, model.head.warp(features.float()))
-    assert hook_count(model) == 0
+    assert is_untouched(model)
 
 
 def test_nested_kept_modules_restore_autocast():
@@ -79,7 +83,7 @@ def test_activation_checkpointing_recomputes_with_the_same_fp32_set(reentrant):
     with torch.autocast("cpu", torch.float16):
         assert model.head.warp(X).dtype == torch.float16  # outside backward, the set is idle
     assert_identical(recomputed, gradients(model))
-    assert hook_count(model) == 0
+    assert is_untouched(model)
 
 
 def test_a_copy_made_inside_the_block_is_ordinary_after_it():
@@ -89,6 +93,37 @@ def test_a_copy_made_inside_the_block_is_ordinary_after_it():
         teacher = copy.deepcopy(model)
     with torch.autocast("cpu", torch.float16):
         assert teacher(X).dtype == torch.float16
+
+
+def test_a_copy_is_kept_inside_the_block_and_a_pickle_is_of_the_plain_model():
+    model = network()
+    with amp_zoo.autocast(model, keep_fp32=["head"]):
+        assert model(X).dtype == copy.deepcopy(model)(X).dtype == torch.float32
+        content = pickle.dumps(model)
+    assert b"amp_zoo" not in content
+    assert is_untouched(pickle.loads(content))
+
+
+def test_a_kept_modules_own_hooks_run_in_fp32_too():
+    model = nn.Sequential(nn.Linear(4, 4), nn.utils.spectral_norm(nn.Linear(4, 4))).eval()
+    with amp_zoo.autocast(model, keep_fp32=["1"]):
+        features, output = model[0](X), model(X)
+    assert_identical(output, model[1](features.float()))
+
+
+def test_a_lazy_module_stays_kept_once_it_has_its_weights():
+    model = nn.Sequential(nn.LazyLinear(4))
+    with amp_zoo.autocast(model, keep_fp32=["0"]):
+        assert model(X).dtype == model(X).dtype == torch.float32
+    assert type(model[0]) is nn.Linear
+
+
+def test_a_replica_as_data_parallel_makes_them_uses_its_own_weights():
+    model = network()
+    with amp_zoo.autocast(model, keep_fp32=["stem"]):
+        replica = model.stem._replicate_for_data_parallel()
+        replica.weight, replica.bias = torch.eye(4), None
+        assert_identical(replica(X), X)
 
 
 def test_emulation_covers_a_backward_outside_the_block():

@@ -1,0 +1,60 @@
+"""`amp_zoo.autocast` around a model that the user has compiled."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import amp_zoo
+from tests.helpers import DEVICES, assert_identical
+
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+
+
+@pytest.fixture
+def model(device):
+    yield nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(device)
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def x(device):
+    return torch.randn(3, 4, device=device, requires_grad=True)
+
+
+def gradients(model, forward, x):
+    model.zero_grad()
+    with amp_zoo.autocast(model, keep_fp32=["1"]):
+        output = forward(x)
+    output.backward(torch.full_like(output, 1 / 3))
+    return [parameter.grad for parameter in model.parameters()]
+
+
+@pytest.mark.filterwarnings("error:keep_fp32")
+def test_a_set_holds_in_a_model_that_ran_compiled_before_and_ends_with_its_block(model, x):
+    graphs = []
+    compiled = torch.compile(
+        model, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph.forward
+    )
+    for keep in ([], ["1"], [], ["1"], ["1"]):
+        with amp_zoo.autocast(model, keep_fp32=keep):
+            assert compiled(x).dtype == (torch.float32 if keep else torch.float16)
+    with torch.autocast(x.device.type, torch.float16):
+        assert compiled(x).dtype == torch.float16
+    assert len(graphs) == 2  # whole, and one for each set
+
+
+def test_the_backward_pass_of_a_compiled_set_is_in_fp32_too(model, x):
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(
+        gradients(model, compiled, x)[2:], gradients(model, model, x)[2:], rtol=1e-6, atol=1e-7
+    )
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_compiled_block_is_recomputed_with_the_same_set(model, x, reentrant):
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    recomputed = gradients(model, lambda x: checkpoint(compiled, x, use_reentrant=reentrant), x)
+    with torch.autocast(x.device.type, torch.float16):
+        assert compiled(x).dtype == torch.float16  # outside backward, the set is idle
+    assert_identical(recomputed, gradients(model, model, x))
