@@ -97,7 +97,9 @@ class UsersModel:
 
     def on_device(self, number: int) -> Any:
         values = self.workload.batch(number).values
-        return map_tensors(lambda x: x.to(self.device, non_blocking=True), values)
+        moved = map_tensors(lambda x: x.to(self.device, non_blocking=True), values)
+        with torch.no_grad():
+            return self.task.after_transfer(moved)
 
 
 def not_fused(optimizer: Optimizer) -> Optimizer:
@@ -130,8 +132,9 @@ class Plain(UsersModel):
 
     def _losses(self, number: int) -> Iterator[Any]:
         autocast = torch.autocast(self.device.type, torch.float16, enabled=self.amp)
+        batch = self.on_device(number)
         with autocast:
-            given = self.task.losses(self.on_device(number), self.workload.progress(number))
+            given = self.task.losses(batch, self.workload.progress(number))
         parts = iter([Part(given)]) if isinstance(given, Mapping) else given
         while True:
             with autocast:

@@ -37,8 +37,9 @@ class Accelerate(UsersModel):
         self.parameters = [x for group in self.optimizer.param_groups for x in group["params"]]
 
     def step(self, number: int) -> None:
+        batch = self.on_device(number)
         with self.accelerator.autocast():
-            losses: Any = self.task.losses(self.on_device(number), self.workload.progress(number))
+            losses: Any = self.task.losses(batch, self.workload.progress(number))
         self.accelerator.backward(sum(losses.values()))
         if self.clip_norm:
             self.accelerator.clip_grad_norm_(self.parameters, self.clip_norm)
@@ -53,6 +54,10 @@ class _Module(lightning.LightningModule):
     def __init__(self, user: UsersModel, between_steps: Callable[[], None]) -> None:
         super().__init__()
         self.user, self.task, self.between_steps = user, user.task, between_steps
+
+    @torch.no_grad()
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return self.task.after_transfer(batch)
 
     def training_step(self, batch: Any, number: int) -> Any:
         losses: Any = self.task.losses(batch, self.user.workload.progress(number))
