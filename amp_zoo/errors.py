@@ -26,6 +26,11 @@ def first_few(names: Sequence[object], count: int = 5) -> str:
     return ", ".join(map(str, names[:count])) + rest
 
 
+def first_line(error: BaseException) -> str:
+    """Return the first line of an error's message, or else its type's name."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
 def require_path(path: Path | None, key: str) -> Path:
     """Return the value of the config key `key`, which must be an existing path."""
     if path is None:

@@ -52,7 +52,7 @@ class Trainer:
         A folder that holds a run with other options is refused, unless `resume` is true. Check
         the summary's `status`: a run that fails or is interrupted returns too.
         """
-        config, policy = self._config, build_policy(self._config)
+        config = self._config
         opened = opened_for_all_ranks(lambda: self._path, config, may_change_config=resume)
         with printing_log(), opened as (folder, summary):
             checkpoint = find_checkpoint(config, folder)
@@ -64,4 +64,5 @@ class Trainer:
                 )
                 load_weights(self._task, checkpoint.model, f"The run in {folder.path}")
                 return summary
+            policy = build_policy(config)
             return Run(self._task, policy, config, folder, checkpoint, diagnose_step).execute()

@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from amp_zoo.engine.config import TrainerConfig
+from amp_zoo.engine.failure import is_cuda_error
 from amp_zoo.engine.step import Step
 from amp_zoo.engine.task import Progress, Task
-from amp_zoo.errors import UserError
+from amp_zoo.errors import UserError, first_line
 from amp_zoo.precision.policy import Policy
 from amp_zoo.precision.torch_private import compiled_graph_count, uncompile
 
@@ -87,9 +88,8 @@ class Compiled:
                 step.backpropagate(batches[:1], rehearsed)
         except Exception as error:  # an error of the task's own will come again, uncompiled
             self.give_up(error)
-        finally:
-            step.buffers.restore()
-            self._task.train()
+        step.buffers.restore()
+        self._task.train()
 
     @contextlib.contextmanager
     def stepping(self, progress: Progress) -> Iterator[None]:
@@ -113,9 +113,13 @@ class Compiled:
         return count
 
     def give_up(self, error: Exception) -> None:
+        """Go on uncompiled, unless the error has left the GPU unusable."""
+        if is_cuda_error(error):
+            raise error
         log.debug("Traceback of the compiler:", exc_info=error)
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        log.warning("The step failed when compiled, so the run goes on uncompiled: %s", reason)
+        log.warning(
+            "The step failed when compiled, so the run goes on uncompiled: %s", first_line(error)
+        )
         self.close()
         self.names = []
 

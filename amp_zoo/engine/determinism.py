@@ -1,4 +1,4 @@
-"""`trainer.deterministic`: use deterministic kernels where torch has them."""
+"""Which kernels a GPU uses: deterministic ones, or the fastest that cuDNN can find."""
 
 import contextlib
 import os
@@ -24,3 +24,14 @@ def deterministic_kernels(enabled: bool) -> Iterator[None]:
     finally:
         torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
         torch.backends.cudnn.benchmark = searched
+
+
+@contextlib.contextmanager
+def autotuned_convolutions(enabled: bool) -> Iterator[None]:
+    """Turn `cudnn.benchmark` on. It pays only where shapes repeat."""
+    was_on = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = was_on or enabled
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = was_on

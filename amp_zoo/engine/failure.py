@@ -15,7 +15,8 @@ from amp_zoo.engine.checkpoint import RunState
 from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.step import Step, StepResult
 from amp_zoo.engine.task import Progress, Task
-from amp_zoo.errors import UserError, first_few
+from amp_zoo.engine.workers import OUT_OF_SHARED_MEMORY, SHARED_MEMORY_ADVICE
+from amp_zoo.errors import UserError, first_few, first_line
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ SCALE_FLOOR = 2.0**-14
 MAX_SKIPS_IN_A_ROW = 32
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc|_ALLOC_FAILED")
+_CUDA_ERROR = re.compile("CUDA error|device-side assert")
 
 
 class Stalled(Exception):
@@ -94,6 +96,11 @@ def _not_finite(tensors: Iterable[tuple[str, Tensor | None]]) -> list[str]:
     return [name for name, is_finite in zip(flags, finite, strict=True) if not is_finite]
 
 
+def is_cuda_error(error: Exception) -> bool:
+    """Return whether a kernel has failed, after which the process cannot use its GPU again."""
+    return bool(_CUDA_ERROR.search(str(error))) and not _OUT_OF_MEMORY.search(str(error))
+
+
 def describe_error(error: Exception, step: int, config: RunConfig) -> dict[str, Any]:
     if isinstance(error, UserError):
         return {"step": step, "message": str(error)}
@@ -103,6 +110,14 @@ def describe_error(error: Exception, step: int, config: RunConfig) -> dict[str, 
         message += " If another rank failed first, its rank<N>.log says why."
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
         message = f"Out of memory at step {step}. {_memory_advice(config)}"
+    elif is_cuda_error(error):
+        message = (
+            f"Stopped at step {step} by {first_line(error)} (traceback in {ranks.log_name()}). "
+            "The usual cause is a label or an index that is out of range. CUDA reports it late: "
+            "resume with device=cpu, or under CUDA_LAUNCH_BLOCKING=1, to find the line."
+        )
+    elif OUT_OF_SHARED_MEMORY.search(str(error)):
+        message = SHARED_MEMORY_ADVICE
     elif isinstance(error, OSError) and error.errno in _DISK_FULL:
         message = f"Cannot write to the run folder: {error.strerror}."
     elif config.precision.name == "half" and "Half" in str(error):

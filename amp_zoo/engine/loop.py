@@ -71,6 +71,8 @@ class Loop:
                 raise
             except Exception as error:
                 state.failure = failure.describe_error(error, state.steps, self.config)
+                if failure.is_cuda_error(error):
+                    return  # the weights are out of reach
             self._save_if_whole()
 
     def _prepare_folder(self) -> None:

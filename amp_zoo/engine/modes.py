@@ -27,7 +27,8 @@ from amp_zoo.engine.summary import summarize
 from amp_zoo.engine.task import Task
 from amp_zoo.engine.workers import count_workers
 from amp_zoo.errors import UserError, require_path
-from amp_zoo.precision.policy import PRECISIONS, Policy, find_device
+from amp_zoo.precision.devices import find_device, warn_if_no_tensor_cores
+from amp_zoo.precision.policy import PRECISIONS, Policy
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,8 @@ def build_policy(config: RunConfig) -> Policy:
     if config.mode == "export":
         return Policy("fp32", torch.device("cpu"))
     device = find_device(ranks.own_device(config.device))
+    if PRECISIONS[name].half_dtype:
+        warn_if_no_tensor_cores(device)
     return Policy(name, device, precision.backend, precision.keep_fp32)
 
 

@@ -46,10 +46,10 @@ def own_device(name: str) -> str:
     """Turn `device=` into this rank's device."""
     if count() == 1 or name == "cpu":
         return name
-    import torch
+    from amp_zoo.precision.devices import find_device
 
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = find_device(name).type
     if ":" in name:
         raise UserError(f"device={name}: each rank takes its own. Use CUDA_VISIBLE_DEVICES.")
     return name if name == "cpu" else f"{name}:{os.environ.get('LOCAL_RANK', 0)}"
@@ -63,7 +63,7 @@ def joined(device_name: str) -> Iterator[None]:
         return
     import torch.distributed as dist
 
-    from amp_zoo.precision.policy import find_device
+    from amp_zoo.precision.devices import find_device
 
     def leave(kind: str) -> None:
         if kind == "cpu" or not _abandoned:

@@ -1,6 +1,7 @@
-"""Turn Ctrl-C and SIGTERM into a request that the loop answers between two steps."""
+"""Turn Ctrl-C and a scheduler's signals into a request that the loop answers between two steps."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -27,11 +28,17 @@ class StopRequest:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
+        """Catch the stop signals until the block ends. Only the main thread can."""
+        is_main = threading.current_thread() is threading.main_thread()
+        under_submitit = "SUBMITIT_EXECUTOR" in os.environ
         with contextlib.ExitStack() as undo:
-            if threading.current_thread() is threading.main_thread():  # no other may set handlers
-                for number in STOP_SIGNALS:
+            for number in STOP_SIGNALS if is_main else ():
+                is_users = number == signal.SIGUSR2 and callable(signal.getsignal(number))
+                if under_submitit or not is_users:
                     undo.callback(signal.signal, number, signal.signal(number, self._handle))
             yield
+        if self.signal == signal.SIGUSR2 and callable(signal.getsignal(signal.SIGUSR2)):
+            signal.raise_signal(signal.SIGUSR2)  # the run is saved, so submitit may requeue it
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.signal == number == signal.SIGINT:

@@ -19,6 +19,7 @@ from amp_zoo.engine.board import Board
 from amp_zoo.engine.checkpoint import RunState
 from amp_zoo.engine.compiling import Compiled
 from amp_zoo.engine.config import RunConfig
+from amp_zoo.engine.determinism import autotuned_convolutions
 from amp_zoo.engine.examination import Repairer
 from amp_zoo.engine.hashing import chain_sha256
 from amp_zoo.engine.inference import Inference
@@ -81,6 +82,10 @@ class Stepper:
         self.state.peak_memory_bytes, self.state.compiled = self._peak.bytes(), self._compiled.names
 
     def take(self, loader: Iterator[Batch], progress: Progress, measure_memory: bool) -> None:
+        with autotuned_convolutions(self.task.static_shapes and not self.options.deterministic):
+            self._take(loader, progress, measure_memory)
+
+    def _take(self, loader: Iterator[Batch], progress: Progress, measure_memory: bool) -> None:
         state = self.state
         asked = time.perf_counter()
         batches, hashes = self._next_batches(loader)
@@ -92,7 +97,6 @@ class Stepper:
             self._had_failed = False
             with self._peak.paused():
                 self._repair(self.step, batches, progress, why)
-        self._compiled.prepare(self.step, batches, progress)
         if is_multiple(progress.step + 1, self._shadow_every):
             self._shadow(batches, progress)
         result = self._attempt(batches, progress, measure_memory)
@@ -106,6 +110,8 @@ class Stepper:
         self._report(progress, result)
 
     def _attempt(self, batches: list[Any], progress: Progress, measure_memory: bool) -> StepResult:
+        with self.changing_state():
+            self._compiled.prepare(self.step, batches, progress)
         started = time.perf_counter()
         with self.changing_state():
             with self._measuring_memory() if measure_memory else contextlib.nullcontext():

@@ -8,6 +8,7 @@ import torch
 
 from amp_zoo.engine.checkpoint import RunState
 from amp_zoo.engine.config import RunConfig
+from amp_zoo.engine.failure import is_cuda_error
 from amp_zoo.engine.hashing import tensors_sha256
 from amp_zoo.engine.task import Task
 from amp_zoo.precision.policy import Policy
@@ -32,7 +33,7 @@ def summarize(
         "stages": [
             {"name": name, "metrics": scores} for name, scores in state.stage_metrics.items()
         ],
-        "weights_sha256": tensors_sha256(task.state_dict()),
+        "weights_sha256": _weights_sha256(task),
         "keep_fp32": policy.keep_fp32,
         "facts": task.facts(),
         "hardware": {
@@ -45,6 +46,16 @@ def summarize(
             **{name: _version(name) for name in ("amp_zoo", "torch", "torchvision")},
         },
     }
+
+
+def _weights_sha256(task: Task) -> str | None:
+    """None if a CUDA error has put the weights out of reach."""
+    try:
+        return tensors_sha256(task.state_dict())
+    except RuntimeError as error:
+        if is_cuda_error(error):
+            return None
+        raise
 
 
 def _version(package: str) -> str | None:

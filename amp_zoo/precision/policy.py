@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from amp_zoo.errors import UserError, nearest
+from amp_zoo.errors import UserError
+from amp_zoo.precision.devices import is_ampere_or_later, supports_bf16
 from amp_zoo.precision.emulation import emulation
 from amp_zoo.precision.fp32_set import Fp32Set, idle_warning, match_modules
 from amp_zoo.precision.tensors import HALF_DTYPES, map_tensors
@@ -42,35 +43,6 @@ PRECISIONS = {
 }
 
 
-def find_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        hint = nearest(name, ["auto", "cpu", "cuda", "mps", "xpu"])
-        raise UserError(f"device={name} is not a device.{hint}") from None
-    if device.type == "cpu":
-        return device
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    count = (
-        torch.accelerator.device_count() if getattr(accelerator, "type", "") == device.type else 0
-    )
-    if (device.index or 0) >= count:
-        raise UserError(
-            f"device={name}: torch finds {count} {device.type} devices. Use device=cpu."
-        )
-    return device
-
-
-def _is_ampere_or_later(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-def supports_bf16(device: torch.device) -> bool:
-    return device.type != "cuda" or _is_ampere_or_later(device)
-
-
 def require_dtype(device: torch.device, dtype: torch.dtype) -> None:
     """Refuse an autocast dtype that the device lacks, where torch would warn and run fp32."""
     if dtype not in HALF_DTYPES:
@@ -88,7 +60,7 @@ class Policy:
         self, name: str, device: torch.device, backend: str = "auto", keep_fp32: Sequence[str] = ()
     ) -> None:
         self.name, self.device, self.precision = name, device, PRECISIONS[name]
-        if self.precision.tf32 and not _is_ampere_or_later(device):
+        if self.precision.tf32 and not is_ampere_or_later(device):
             raise UserError(
                 f"precision=tf32 needs a CUDA GPU of compute capability 8.0 or more, and {device} "
                 "is none. Use precision=fp32."

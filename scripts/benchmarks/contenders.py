@@ -18,8 +18,8 @@ from amp_zoo.engine.small_maps import small_maps_as_products
 from amp_zoo.engine.stepper import Stepper
 from amp_zoo.engine.task import Part
 from amp_zoo.engine.terminal import ProgressDisplay
+from amp_zoo.precision.devices import find_device
 from amp_zoo.precision.fp32_set import Fp32Set
-from amp_zoo.precision.policy import find_device
 from amp_zoo.precision.tensors import map_tensors
 from benchmarks.workloads import Workload
 

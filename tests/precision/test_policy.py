@@ -7,7 +7,7 @@ from torch import nn
 from amp_zoo.engine.config import PrecisionConfig
 from amp_zoo.errors import UserError
 from amp_zoo.precision.emulation import emulation
-from amp_zoo.precision.policy import PRECISIONS, Policy, find_device
+from amp_zoo.precision.policy import PRECISIONS, Policy
 
 CPU = torch.device("cpu")
 ON_A_CPU = [name for name in PRECISIONS if name != "tf32"]
@@ -73,9 +73,3 @@ def test_what_the_device_lacks_is_refused(name, device, backend, message, monkey
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     with pytest.raises(UserError, match=message):
         Policy(name, torch.device(device), backend)
-
-
-@pytest.mark.parametrize(("name", "message"), [("cuda:99", "devices"), ("cdua", "mean 'cuda'")])
-def test_a_missing_device_is_refused(name, message):
-    with pytest.raises(UserError, match=message):
-        find_device(name)
