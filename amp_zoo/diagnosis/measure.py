@@ -232,7 +232,10 @@ def fatal_symptom(outcome: Outcome) -> Symptom | None:
 def _norm(tensor: Tensor) -> float:
     """Gradients of 1e-30 are real, and their squares are not, in fp32."""
     size = float(torch.linalg.vector_norm(tensor))
-    return size if 1e-12 < size < math.inf else float(tensor.abs().cpu().double().norm())
+    if 1e-12 < size < math.inf or not tensor.numel():
+        return size
+    peak = float(tensor.abs().max())
+    return peak * float(torch.linalg.vector_norm(tensor / peak)) if 0 < peak < math.inf else peak
 
 
 def _ratio(gap: float, size: float) -> float:

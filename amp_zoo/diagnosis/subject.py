@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_zoo.diagnosis.snapshot import Snapshot
-from amp_zoo.diagnosis.trace import Handler, Trace
+from amp_zoo.diagnosis.trace import Handler, MeasurementError, Trace
 from amp_zoo.errors import UserError
 from amp_zoo.precision.fp32_set import Fp32Set
 from amp_zoo.precision.tensors import model_device
@@ -79,6 +79,8 @@ class Subject:
             torch.clear_autocast_cache()
             fp32_set.remove()
             self.snapshot.restore()  # this also removes the hooks
+        if failure := outcome.trace.own_error:
+            raise MeasurementError(f"The diagnoser could not measure: {failure}") from failure
         return outcome
 
     def _backpropagate(self, outcome: Outcome, autocast: Autocast, scale: float) -> None:

@@ -25,6 +25,10 @@ _NOT_THE_USERS = (
 )
 
 
+class MeasurementError(RuntimeError):
+    """The diagnoser's own code failed. That says nothing about the model."""
+
+
 class Line(NamedTuple):
     file: str
     number: int
@@ -78,6 +82,7 @@ class Trace:
     def __init__(self, handler: Handler) -> None:
         self.calls: list[Call] = []
         self.raised: Call | None = None  # the last op, if it raised
+        self.own_error: Exception | None = None  # raised by the handler, on an op that works
         self.exits: dict[str, list[torch.dtype]] = {}  # output dtypes, in the order of returning
         self._handler = handler
         self._stack: list[str] = []
@@ -100,7 +105,12 @@ class Trace:
     def __call__(self, op: Any, args: Any, kwargs: Any) -> Any:
         call = self.raised = self._describe(op)
         self.calls.append(call)
-        result = self._handler(call, op, args, kwargs)
+        try:
+            result = self._handler(call, op, args, kwargs)
+        except Exception as error:
+            op(*args, **kwargs)  # if the op itself raises, the error is the model's
+            self.own_error = error
+            raise
         self.raised = None
         if not torch_private.only_views(op):
             call.inputs = [self._values.setdefault(x, Value(None)) for x in _storages(args)]

@@ -10,7 +10,7 @@ import torch
 
 from amp_zoo.diagnosis.measure import Reference, Symptom, fatal_symptom
 from amp_zoo.diagnosis.subject import Outcome
-from amp_zoo.diagnosis.trace import Call
+from amp_zoo.diagnosis.trace import Call, is_inside
 from amp_zoo.diagnosis.widening import Widening
 from amp_zoo.precision.tensors import map_tensors
 
@@ -58,6 +58,8 @@ class Trials:
         def prepare_all() -> None:
             prepare()
             for name, dtypes in setup.rounded:
+                if any(name != x and is_inside(name, x) for x in setup.keep):
+                    continue  # its caller runs in fp32 too
                 hook = functools.partial(self._round_outputs, dtypes)
                 self.subject.modules[name].register_forward_hook(hook)
 
@@ -66,7 +68,7 @@ class Trials:
         return self.subject.run(handler, self.dtype, setup.keep, 2.0**setup.exponent, prepare_all)
 
     def _round_outputs(self, dtypes: Sequence[torch.dtype], _: Any, args: Any, output: Any) -> Any:
-        wanted = iter(dtypes if torch.is_autocast_enabled(self.subject.device.type) else ())
+        wanted = iter(dtypes)
         return map_tensors(
             lambda x: x.to(self.dtype) if next(wanted, 0) == self.dtype else x, output
         )

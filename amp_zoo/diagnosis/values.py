@@ -10,8 +10,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def rounded_in_any_range(values: Tensor, dtype: torch.dtype) -> Tensor:
-    mantissa, exponent = torch.frexp(values)
-    return torch.ldexp(mantissa.to(dtype).double(), exponent).to(values.dtype)
+    """Round to the precision of `dtype`, but keep the range of fp32."""
+    exact = values.cpu()  # not every device has frexp, and MPS has no float64 to do this in
+    mantissa, _ = torch.frexp(exact)
+    power_of_two = (exact / (2 * mantissa)).nan_to_num(1.0)  # 0 / 0 and inf / inf stay as they are
+    rounded = 2 * mantissa.to(dtype).to(exact.dtype) * power_of_two
+    return rounded.to(values.device)
 
 
 def describe(exact: Tensor, dtype: torch.dtype, is_about_range: bool) -> tuple[str, str]:
