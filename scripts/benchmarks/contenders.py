@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,13 +10,13 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from amp_zoo.doctor import diagnose_step
 from amp_zoo.engine.board import Board
 from amp_zoo.engine.checkpoint import RunState
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.modes import build_policy
 from amp_zoo.engine.small_maps import small_maps_as_products
 from amp_zoo.engine.stepper import Stepper
-from amp_zoo.engine.task import Part
 from amp_zoo.engine.terminal import ProgressDisplay
 from amp_zoo.precision.devices import find_device
 from amp_zoo.precision.fp32_set import Fp32Set
@@ -35,12 +35,18 @@ class Ours:
     """The real loop's step, with its guards, bookkeeping, progress line and TensorBoard."""
 
     def __init__(
-        self, stack: contextlib.ExitStack, workload: Workload, precision: str, backend: str = "auto"
+        self,
+        stack: contextlib.ExitStack,
+        workload: Workload,
+        precision: str,
+        backend: str = "auto",
+        compiled: bool = False,
     ) -> None:
         changed = workload.config.precision.model_copy(
             update={"name": precision, "backend": backend}
         )
-        config = workload.config.model_copy(update={"precision": changed})
+        trainer = workload.config.trainer.model_copy(update={"compile": compiled})
+        config = workload.config.model_copy(update={"precision": changed, "trainer": trainer})
         self.workload, self.task, self.policy = (
             workload,
             workload.fresh_task(),
@@ -66,6 +72,37 @@ class Ours:
     def step(self, number: int, measure_memory: bool = False) -> None:
         batches = iter([self.workload.batch(number)])
         self.stepper.take(batches, self.workload.progress(number), measure_memory)
+
+    @property
+    def steps(self) -> int:
+        return self.state.steps
+
+    @property
+    def skipped_steps(self) -> int:
+        return self.state.skipped_steps
+
+    @property
+    def activation_bytes(self) -> int:
+        return self.state.activation_bytes or 0
+
+    def require_compiled(self) -> int:
+        """Raise if the steps fell back to uncompiled code. Return how many were compiled again."""
+        self.stepper.record_costs()
+        if not self.state.compiled:
+            raise RuntimeError("The steps ran uncompiled. The warning above says why.")
+        return self.state.recompilations
+
+    def backpropagate(self) -> None:
+        """Leave the first batch's scaled gradients in the task's parameters."""
+        with self.turn():
+            batches, progress = [self.workload.batch(0).values], self.workload.progress(0)
+            self.stepper.step.backpropagate(batches, progress)
+
+    def diagnose(self) -> Any:
+        """Return the diagnoser's report on the first batch."""
+        with self.turn():
+            batches, progress = [self.workload.batch(0).values], self.workload.progress(0)
+            return diagnose_step(self.stepper.step, batches, progress, lambda: None)
 
 
 class UsersModel:
@@ -95,8 +132,7 @@ class UsersModel:
             return contextlib.nullcontext()
         return small_maps_as_products(self.task, self.device)
 
-    def on_device(self, number: int) -> Any:
-        values = self.workload.batch(number).values
+    def on_device(self, values: Any) -> Any:
         moved = map_tensors(lambda x: x.to(self.device, non_blocking=True), values)
         with torch.no_grad():
             return self.task.after_transfer(moved)
@@ -116,13 +152,25 @@ class Plain(UsersModel):
         self.scaler = torch.amp.GradScaler(self.device.type, scale, enabled=amp)
         self.scheduler = self.schedule()
         self.parameters = [x for group in self.optimizer.param_groups for x in group["params"]]
+        self.skipped_steps = 0
+        self.optimizer.register_step_post_hook(self._count_as_applied)
+
+    def _count_as_applied(self, *_: Any) -> None:
+        """The scaler skips an unfused optimiser by not calling it. A fused one skips unseen."""
+        self.skipped_steps -= 1
 
     def step(self, number: int) -> None:
-        for loss in self._losses(number):
-            self.scaler.scale(loss).backward()
+        self.step_on([self.workload.batch(number).values], number)
+
+    def step_on(self, micro_batches: Iterable[Any], number: int) -> None:
+        accumulate = self.workload.config.trainer.accumulate
+        for batch in micro_batches:
+            for loss in self._losses(self.on_device(batch), number):
+                self.scaler.scale(loss / accumulate if accumulate > 1 else loss).backward()
         if self.clip_norm:
             self.scaler.unscale_(self.optimizer)
             torch.nn.utils.clip_grad_norm_(self.parameters, self.clip_norm)
+        self.skipped_steps += 1  # until the hook takes it back
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
@@ -130,12 +178,11 @@ class Plain(UsersModel):
         with torch.no_grad():
             self.task.after_step(self.workload.progress(number))
 
-    def _losses(self, number: int) -> Iterator[Any]:
+    def _losses(self, batch: Any, number: int) -> Iterator[Any]:
         autocast = torch.autocast(self.device.type, torch.float16, enabled=self.amp)
-        batch = self.on_device(number)
         with autocast:
             given = self.task.losses(batch, self.workload.progress(number))
-        parts = iter([Part(given)]) if isinstance(given, Mapping) else given
+        parts = iter([self.task.Part(given)]) if isinstance(given, Mapping) else given
         while True:
             with autocast:
                 if (part := next(parts, None)) is None:

@@ -2,14 +2,9 @@
 
 import contextlib
 import functools
-import gc
-from collections.abc import Mapping
-from typing import Any
-
-import torch
 
 from benchmarks.contenders import Contender, Ours, Plain
-from benchmarks.timing import Times, race, ratio, spread
+from benchmarks.timing import Times, race, ratio, require_applied_steps
 from benchmarks.workloads import Workload
 
 WARM_UP = 2
@@ -20,6 +15,7 @@ RATIOS = {
     "lightning_overhead": ("lightning", "plain_tuned"),
     "accelerate_overhead": ("accelerate", "plain_tuned"),
     "versus_plain": ("ours", "plain"),
+    "compiled_versus_plain": ("compiled", "plain"),
     "emulation_cost": ("ours_emulated", "ours"),
     "versus_cpu_autocast": ("emulated", "cpu_autocast"),
     "amp_versus_fp32": ("ours", "ours_fp32"),
@@ -47,8 +43,30 @@ def step_times(workload: Workload, rounds: int, with_peers: bool = True) -> Time
             contenders["accelerate"] = peers.Accelerate(stack, workload, amp)
             lightning = functools.partial(peers.fit_lightning, workload, amp)
         times = race(workload, contenders, WARM_UP, rounds, lightning)
-    _require_applied_steps(ours)
+    for contender in ours.values():
+        require_applied_steps(contender.skipped_steps, contender.steps)
     return times
+
+
+def compiled_times(workload: Workload, rounds: int) -> tuple[Times, float]:
+    """Race our compiled step against the plain loop's. Also return the seconds of compiling.
+
+    On a CPU both run in fp32, as emulated AMP is not compiled.
+    """
+    amp = workload.config.device != "cpu"
+    with contextlib.ExitStack() as stack:
+        ours = Ours(stack, workload, "amp" if amp else "fp32", compiled=True)
+        contenders: dict[str, Contender] = {
+            "compiled": ours,
+            "plain": Plain(workload, amp, tuned=False),
+        }
+        first = race(workload, contenders, warm_up=0, rounds=1, steps_in_a_turn=1)
+        ours.require_compiled()
+        times = race(workload, contenders, WARM_UP, rounds)
+        if recompilations := ours.require_compiled():
+            raise RuntimeError(f"{recompilations} steps were compiled again.")
+    require_applied_steps(ours.skipped_steps, ours.steps)
+    return times, first["compiled"][0]
 
 
 def cpu_autocast_times(workload: Workload, warm_up: int, rounds: int) -> Times:
@@ -66,30 +84,8 @@ def saved_bytes(workload: Workload, precision: str) -> int:
         ours = Ours(stack, workload, precision)
         with ours.turn():
             ours.step(0, measure_memory=True)
-    return ours.state.activation_bytes or 0
-
-
-def throughput(workload: Workload, precision: str, rounds: int) -> dict[str, Any]:
-    """Alone on the device, so that the peak is this precision's."""
-    on_gpu = workload.config.device != "cpu"
-    gc.collect()
-    with contextlib.ExitStack() as stack:
-        ours = Ours(stack, workload, precision)
-        seconds = spread(race(workload, {"ours": ours}, WARM_UP * on_gpu, rounds)["ours"])
-    return {
-        "backend": ours.policy.backend,
-        "images_per_second": workload.config.trainer.batch_size / seconds["median"],
-        "step_seconds": seconds,
-        "peak_memory_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
-        "skipped_steps": ours.state.skipped_steps,
-    }
+    return ours.activation_bytes
 
 
 def ratios_in(times: Times) -> dict[str, dict[str, float]]:
     return {name: ratio(times, *pair) for name, pair in RATIOS.items() if set(pair) <= set(times)}
-
-
-def _require_applied_steps(contenders: Mapping[str, Ours]) -> None:
-    for name, ours in contenders.items():
-        if ours.state.skipped_steps > ours.state.steps / 4:
-            raise RuntimeError(f"{name} skipped {ours.state.skipped_steps} steps, which is faster.")

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_zoo.doctor import diagnose_step
 from amp_zoo.precision.policy import supports_bf16
 from amp_zoo.precision.tensors import tensors_in
 from benchmarks.contenders import Ours
@@ -42,17 +41,13 @@ def _one_pass(workload: Workload, precision: str) -> tuple[dict[str, list[str]],
         ours = Ours(stack, workload, precision)
         for name, module in ours.task.named_modules():
             module.register_forward_hook(functools.partial(record, name))
-        with ours.turn():
-            ours.stepper.step.backpropagate([workload.batch(0).values], workload.progress(0))
+        ours.backpropagate()
     gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in ours.task.parameters()]
     return dtypes, torch.cat([x.flatten().cpu().double() for x in gradients])
 
 
 def diagnosis(workload: Workload, precision: str) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
-        ours = Ours(stack, workload, precision)
-        with ours.turn():
-            batches, progress = [workload.batch(0).values], workload.progress(0)
-            report = diagnose_step(ours.stepper.step, batches, progress, lambda: None)
+        report = Ours(stack, workload, precision).diagnose()
     findings = [[x.module, x.kind] for x in report.findings]
     return {"healthy": report.healthy, "findings": findings, "keep_fp32": report.keep_fp32}

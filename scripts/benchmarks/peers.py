@@ -37,7 +37,7 @@ class Accelerate(UsersModel):
         self.parameters = [x for group in self.optimizer.param_groups for x in group["params"]]
 
     def step(self, number: int) -> None:
-        batch = self.on_device(number)
+        batch = self.on_device(self.workload.batch(number).values)
         with self.accelerator.autocast():
             losses: Any = self.task.losses(batch, self.workload.progress(number))
         self.accelerator.backward(sum(losses.values()))

@@ -1,7 +1,6 @@
 """Time contenders in turns, so that whatever else the machine does meets them all alike."""
 
 import contextlib
-import functools
 import random
 import statistics
 import time
@@ -10,14 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from amp_zoo.engine.seeding import seed_generators
 from benchmarks.contenders import Contender
 from benchmarks.workloads import Workload
 
 Times = dict[str, list[float]]  # by contender, the seconds of its step in each round
 Host = Callable[[int, Callable[[], None]], None]
-
-_STEPS_IN_A_TURN = 3
 
 
 def race(
@@ -26,26 +22,25 @@ def race(
     warm_up: int,
     rounds: int,
     lightning: Host | None = None,
+    steps_in_a_turn: int = 3,
 ) -> Times:
     """In each round, each takes a turn on the same batches, in a shuffled order.
 
     On an accelerator a turn is several steps, so that a loop gains from running ahead of it.
     """
     device, order = torch.device(workload.config.device), random.Random(0)
-    block = 1 if device.type == "cpu" else _STEPS_IN_A_TURN
+    block = 1 if device.type == "cpu" else steps_in_a_turn
     times: Times = defaultdict(list)
     total, number, handed_back = block * (warm_up + rounds), 0, 0.0
-    seed = functools.partial(seed_generators, workload.config.seed, "model", device=device)
     lightnings_turn = contextlib.ExitStack()
 
     def now() -> float:
-        if device.type != "cpu":
-            torch.accelerator.synchronize()
+        synchronize(workload.config.device)
         return time.perf_counter()
 
     def one_round() -> None:
         for name in order.sample(list(contenders), len(contenders)):
-            seed(number, 0)  # the draws that our step will take
+            workload.seed_step(number)
             with contenders[name].turn():
                 started = now()
                 for step in range(number, number + block):
@@ -59,7 +54,7 @@ def race(
             lightnings_turn.close()
         if number < total and number % block == 0:
             one_round()
-            seed(number, 0)
+            workload.seed_step(number)
             lightnings_turn.enter_context(contenders["plain_tuned"].turn())
             handed_back = now()
         number += 1
@@ -70,6 +65,16 @@ def race(
         one_round()
         number += block
     return {name: seconds[warm_up:] for name, seconds in times.items()}
+
+
+def synchronize(device: str) -> None:
+    if device != "cpu":
+        torch.accelerator.synchronize()
+
+
+def require_applied_steps(skipped_steps: int, steps: int) -> None:
+    if skipped_steps > steps / 4:
+        raise RuntimeError(f"{skipped_steps} of {steps} steps were skipped, which is faster.")
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:
