@@ -1,6 +1,12 @@
-"""Random changes that all pictures of one sample (..., 3, H, W) undergo together."""
+"""Random changes that all images of one sample (..., 3, H, W) undergo together.
+
+A `draw_` function takes its random numbers in the worker. They can then be applied to a whole batch
+on any device.
+"""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,18 +14,27 @@ from torch import Tensor
 from amp_zoo.data import draws
 from amp_zoo.data.images import resize, to_float
 
+_LOW_32_BITS = 2**32 - 1
+_HASH_MULTIPLIER = 0x45D9F3B  # odd, and too small to overflow an int64
 
-def random_crop(
-    pictures: Tensor,
+
+def random_crop(images: Tensor, crop: tuple[int, int], zooms: tuple[float, float]) -> Tensor:
+    """Zoom and crop the uint8 images of one sample, and return floats."""
+    rows, columns = draw_window(images.shape[-2:], crop, zooms)
+    return resize(to_float(images[..., rows, columns]), crop)
+
+
+def draw_window(
+    size: Sequence[int],
     crop: tuple[int, int],
     zooms: tuple[float, float],
     interest: Tensor | None = None,
-) -> Tensor:
-    """Zoom and crop uint8 pictures, and return floats. Small ones are zoomed until they fill it.
+) -> tuple[slice, slice]:
+    """Draw the rows and columns that fill `crop` at a random zoom. A small image is zoomed more.
 
-    With `interest`, a coarse map (h, w) of weights, the crop holds a point drawn by them.
+    With `interest`, a coarse map (h, w) of weights, the window holds a point drawn by them.
     """
-    height, width = pictures.shape[-2:]
+    height, width = size
     zoom = max(draws.log_uniform(*zooms), crop[0] / height, crop[1] / width)
     rows, columns = min(height, math.ceil(crop[0] / zoom)), min(width, math.ceil(crop[1] / zoom))
     if interest is None:
@@ -28,17 +43,51 @@ def random_crop(
         y, x = divmod(int(torch.multinomial(interest.flatten(), 1)), interest.shape[1])
         top = _start_around(y * height // interest.shape[0], rows, height)
         left = _start_around(x * width // interest.shape[1], columns, width)
-    return resize(to_float(pictures[..., top : top + rows, left : left + columns]), crop)
+    return slice(top, top + rows), slice(left, left + columns)
 
 
 def _start_around(point: int, length: int, side: int) -> int:
     return min(max(point - draws.integer(0, length - 1), 0), side - length)
 
 
-def jitter_colours(pictures: Tensor, strength: float) -> Tensor:
-    """Shuffle the channels, and change the contrast and brightness of each."""
-    if not strength:
-        return pictures
+class Colours(NamedTuple):
+    """A shuffle of the channels, then each one's contrast and brightness: (..., 3, 1, 1)."""
+
+    order: Tensor
+    contrast: Tensor
+    brightness: Tensor
+
+
+def draw_colours(strength: float) -> Colours:
     gains, offsets = (2 * torch.rand(2, 3, 1, 1) - 1) * strength
-    shuffled = pictures.index_select(-3, torch.randperm(3))
-    return shuffled.sub_(0.5).mul_(1 + gains).add_(0.5).add_(offsets / 2).clamp_(0, 1)
+    return Colours(torch.randperm(3).view(3, 1, 1), 1 + gains, offsets / 2)
+
+
+def recolour(images: Tensor, colours: Colours) -> Tensor:
+    """Apply each sample's colours to its images: (B, T, 3, H, W) for a batch."""
+    order, contrast, brightness = (x.unsqueeze(-4) for x in colours)
+    shuffled = images.gather(-3, order.expand(images.shape))
+    return shuffled.sub_(0.5).mul_(contrast).add_(0.5).add_(brightness).clamp_(0, 1)
+
+
+def jitter_colours(image: Tensor, strength: float) -> Tensor:
+    """Recolour one image (3, H, W) at random."""
+    return recolour(image[None], draw_colours(strength))[0] if strength else image
+
+
+def draw_noise_seed() -> int:
+    return draws.integer(0, _LOW_32_BITS)
+
+
+def seeded_noise(seeds: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return standard normal noise (B, *shape) for B seeds, the same on every device.
+
+    Each device's `randn` gives other numbers, so this hashes the seed plus each value's position.
+    """
+    bits = seeds[:, None] + torch.arange(math.prod(shape), device=seeds.device)
+    bits &= _LOW_32_BITS
+    for _ in range(3):
+        bits ^= bits >> 16
+        bits.mul_(_HASH_MULTIPLIER).bitwise_and_(_LOW_32_BITS)
+    uniform = (bits >> 9).float().add_(0.5).div_(2**22).sub_(1)  # strictly between −1 and 1
+    return uniform.erfinv_().mul_(math.sqrt(2)).view(-1, *shape)

@@ -75,18 +75,19 @@ class FrameCache:
         self._max_side, self._budget, self._bytes = max_side, budget, 0
         self._frames: OrderedDict[tuple[Clip, int], Tensor] = OrderedDict()
 
-    def read(self, clip: Clip, start: int, count: int) -> Tensor:
+    def read(self, clip: Clip, start: int, count: int) -> list[Tensor]:
+        """Return the cache's own frames (3, H, W), uncopied. Do not change them in place."""
         keys = [(clip, number) for number in range(start, start + count)]
         if not all(key in self._frames for key in keys):
-            for key, frame in zip(
-                keys, shrink(clip.read(start, count), self._max_side), strict=True
-            ):
+            with contextlib.closing(clip.frames(start)) as decoded:
+                frames = list(itertools.islice(decoded, count))
+            for key, frame in zip(keys, frames, strict=True):
                 if key not in self._frames:
-                    self._frames[key] = frame.clone(memory_format=torch.contiguous_format)
-                    self._bytes += frame.nbytes
+                    self._frames[key] = shrink(frame, self._max_side)
+                    self._bytes += self._frames[key].nbytes
         for key in keys:
             self._frames.move_to_end(key)
-        frames = torch.stack([self._frames[key] for key in keys])
+        frames = [self._frames[key] for key in keys]
         while self._bytes > self._budget:
             self._bytes -= self._frames.popitem(last=False)[1].nbytes
         return frames

@@ -33,7 +33,7 @@ trainer:
   steps: 1000000
   batch_size: 1
   clip_norm: null
-  workers: 4
+  workers: null
   checkpoint_every: 2000
   eval_every: 20000
   log_every: 100

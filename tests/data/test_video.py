@@ -114,10 +114,10 @@ def test_the_cache_returns_the_same_frames_and_forgets_beyond_its_budget(tmp_pat
     (clip,) = find_clips(tmp_path)
     cache = FrameCache(None, budget=3 * frames[0].nbytes)
     for start in (0, 1, 4, 3):
-        assert_identical(cache.read(clip, start, 2), frames[start : start + 2])
+        assert_identical(cache.read(clip, start, 2), list(frames[start : start + 2]))
     for file in clip.source:
         file.unlink()
-    assert_identical(cache.read(clip, 3, 3), frames[3:])
+    assert_identical(cache.read(clip, 3, 3), list(frames[3:]))
     with pytest.raises(UserError):
         cache.read(clip, 0, 2)
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amp_zoo.tasks.optic_flow.geometry import neighbours
+
 Region = tuple[EllipsisType, slice, slice]
 
 _SIGN_SOFTNESS = 0.81
@@ -24,7 +26,8 @@ class Census(nn.Module):
         self.radius = self.border = radius
 
     def forward(self, image: Tensor, warped: Tensor) -> Tensor:
-        distance = _HammingDistance.apply(_grey(image), _grey(warped), self.radius)
+        hamming = _FusableHammingDistance if torch.compiler.is_compiling() else _HammingDistance
+        distance = hamming.apply(_grey(image), _grey(warped), self.radius)
         return (distance + 0.01) ** 0.4
 
 
@@ -62,6 +65,42 @@ class _HammingDistance(torch.autograd.Function):
             outgoing[there].add_(slope)
             outgoing[here].sub_(slope)
         return None, outgoing * (2 * _COUNT_SOFTNESS * _SIGN_SOFTNESS), None
+
+
+class _FusableHammingDistance(torch.autograd.Function):
+    """The same for a compiler: each pixel reads all of its neighbours, and writes only to itself.
+
+    That is twice the arithmetic, but each pass fuses into one loop.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, image: Tensor, warped: Tensor, radius: int) -> Tensor:
+        ctx.save_for_backward(image, warped)
+        ctx.radius = radius
+        distance = torch.zeros_like(warped)
+        for a, b, inside in _around(radius, image, warped, torch.ones_like(image)):
+            error = (_soft_sign(b - warped)[0] - _soft_sign(a - image)[0]).square()
+            distance = distance + inside * error / (error + _COUNT_SOFTNESS)
+        return distance
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor, None]:
+        image, warped = ctx.saved_tensors
+        incoming, outgoing = gradients[0], torch.zeros_like(warped)
+        maps = image, warped, torch.ones_like(image), incoming
+        for a, b, inside, incoming_there in _around(ctx.radius, *maps):
+            sign, inverse_norm = _soft_sign(b - warped)
+            gap = sign - _soft_sign(a - image)[0]
+            slope = gap / (gap * gap + _COUNT_SOFTNESS).square() * inverse_norm**3
+            outgoing = outgoing - inside * slope * (incoming + incoming_there)
+        return None, outgoing * (2 * _COUNT_SOFTNESS * _SIGN_SOFTNESS), None
+
+
+def _around(radius: int, *maps: Tensor) -> list[tuple[Tensor, ...]]:
+    """For each offset but (0, 0), all of the maps shifted by it."""
+    shifts = list(zip(*[neighbours(x, radius) for x in maps], strict=True))
+    centre = len(shifts) // 2
+    return shifts[:centre] + shifts[centre + 1 :]
 
 
 def _grey(image: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Training and validation samples.
 
+Workers hand over uint8 pixels, or a synthetic scene's numbers. `finish_batch` makes these of them:
 To train: `frames` (T, 3, h, w) in [0, 1] for the loss, and `inputs`, their colour-jittered copy.
 To score: whole `frames`, the number of the `pair` among them that counts, its `group`, and its
 true `flow` (2, H, W) if there is one. No training sample holds true flow.
@@ -15,24 +16,25 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from amp_zoo.data import draws
-from amp_zoo.data.augment import jitter_colours, random_crop
+from amp_zoo.data.augment import Colours, draw_colours, draw_window, recolour
 from amp_zoo.data.clips import FrameCache
+from amp_zoo.data.crops import cut_out, finish_crops, from_uint8, holds
 from amp_zoo.data.images import resize, to_float
-from amp_zoo.data.photos import Split, sample_photos, stereo_pair
+from amp_zoo.data.photos import stereo_pair
 from amp_zoo.engine.task import Samples
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.config import DataConfig
 from amp_zoo.tasks.optic_flow.formats import read_flow
 from amp_zoo.tasks.optic_flow.layouts import Span, find_split
-from amp_zoo.tasks.optic_flow.synthetic import Scene, draw_scene
+from amp_zoo.tasks.optic_flow.synthetic import draw_scene, render, true_flows
 
 log = logging.getLogger(__name__)
 
 STEREO = "stereo"
 _STEREO_SIZE = (64, 96)  # about ⅛, where its motion is like that of the synthetic scenes
-_PHOTO_SIDE = 192  # small enough that a 64 px scene shows texture to track
 _SYNTHETIC_EPOCH = 1024  # nominal: a scene depends on its position in the run, so none repeats
 _SYNTHETIC_VALIDATION = 128
 
@@ -61,31 +63,41 @@ def load_data(config: DataConfig, frame_count: int) -> FlowData:
     return FlowData(train, validation, validation.has_truth)
 
 
-class Scenes:
-    def __init__(self, split: Split, config: DataConfig, frame_count: int) -> None:
-        self.photos = [to_float(photo).contiguous() for photo in sample_photos(split, _PHOTO_SIDE)]
-        self.config, self.frame_count = config, frame_count
+def finish_batch(batch: Any, config: DataConfig) -> Any:
+    """Turn what the workers hand over into floats, on the batch's device."""
+    if holds(batch, "scene"):
+        frames = render(batch["scene"], "train", config.crop)
+    elif holds(batch, "pixels"):
+        frames = finish_crops(batch, config.crop)
+    elif holds(batch, "frames") and batch["frames"].dtype == torch.uint8:
+        return {**batch, "frames": from_uint8(batch["frames"])}
+    else:
+        return batch
+    inputs = recolour(frames, batch["colours"]) if "colours" in batch else frames
+    return {"frames": frames, "inputs": inputs}
 
-    def draw(self) -> Scene:
-        return draw_scene(self.photos, self.config.crop, self.frame_count, self.config.max_motion)
 
-
-class TrainScenes(Scenes):
-    def __init__(self, config: DataConfig, frame_count: int) -> None:
-        super().__init__("train", config, frame_count)
+@dataclasses.dataclass(frozen=True)
+class TrainScenes:
+    config: DataConfig
+    frame_count: int
 
     def __len__(self) -> int:
         return _SYNTHETIC_EPOCH
 
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        return _training_sample(self.draw().frames, self.config.colour_jitter)
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        scene = draw_scene("train", self.config.crop, self.frame_count, self.config.max_motion)
+        return {"scene": scene} | _colours(self.config)
 
 
-class ValidationScenes(Scenes):
-    """Scenes of held-out photos, then the real stereo pair if the model takes pairs."""
+class ValidationScenes:
+    """Scenes of held-out photos, then the real stereo pair if the model takes pairs.
+
+    They are rendered on the CPU, so that every device is scored on the very same pixels.
+    """
 
     def __init__(self, config: DataConfig, frame_count: int) -> None:
-        super().__init__("validation", config, frame_count)
+        self.config, self.frame_count = config, frame_count
         self.scene_count = config.val_samples or _SYNTHETIC_VALIDATION
 
     def __len__(self) -> int:
@@ -94,8 +106,11 @@ class ValidationScenes(Scenes):
     def __getitem__(self, index: int) -> dict[str, Any]:
         if index == self.scene_count:
             return _stereo_sample()
-        scene, pair = self.draw(), index % (self.frame_count - 1)
-        return {"frames": scene.frames, "pair": pair, "group": "", "flow": scene.flows()[pair]}
+        size, pair = self.config.crop, index % (self.frame_count - 1)
+        scene = draw_scene("validation", size, self.frame_count, self.config.max_motion)
+        scenes = default_collate([scene])
+        frames, flows = render(scenes, "validation", size)[0], true_flows(scenes, size)[0]
+        return {"frames": frames, "pair": pair, "group": "", "flow": flows[pair]}
 
 
 def _stereo_sample() -> dict[str, Any]:
@@ -141,14 +156,14 @@ class TrainWindows:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
+    def __getitem__(self, index: int) -> dict[str, Any]:
         which, start = self.starts[index]
         frames = self.cache.read(self.clips[which], start, self.frame_count)
         seeks_motion = self.config.moving_crops and draws.chance(self.config.moving_crops)
         interest = _change(frames) if seeks_motion else None
-        frames = random_crop(frames, self.config.crop, self.config.zoom, interest)
-        flipped = [dim for dim in (0, 3) if draws.chance(0.5)]
-        return _training_sample(frames.flip(flipped), self.config.colour_jitter)
+        window = draw_window(frames[0].shape[1:], self.config.crop, self.config.zoom, interest)
+        pixels = cut_out(frames[::-1] if draws.chance(0.5) else frames, window)
+        return {"pixels": pixels, "mirror": draws.chance(0.5)} | _colours(self.config)
 
 
 class ValidationWindows:
@@ -168,7 +183,7 @@ class ValidationWindows:
         which, number = self.pairs[index * len(self.pairs) // len(self)]
         span = self.spans[which]
         start = min(number, span.frames.stop - self.frame_count)
-        frames = to_float(span.clip.read(start, self.frame_count))
+        frames = span.clip.read(start, self.frame_count)
         sample = {"frames": frames, "pair": number - start, "group": span.group}
         if not self.has_truth:
             return sample
@@ -180,11 +195,11 @@ class ValidationWindows:
         return sample | {"flow": flow}
 
 
-def _change(frames: Tensor) -> Tensor:
+def _change(frames: Sequence[Tensor]) -> Tensor:
     """A coarse map of how much the frames differ, squared so that noise counts for little."""
-    first, last = to_float(frames[[0, -1], :, ::4, ::4])
+    first, last = to_float(torch.stack([frames[0][:, ::4, ::4], frames[-1][:, ::4, ::4]]))
     return (last - first).square().sum(0) + 1e-9
 
 
-def _training_sample(frames: Tensor, jitter: float) -> dict[str, Tensor]:
-    return {"frames": frames, "inputs": jitter_colours(frames, jitter)}
+def _colours(config: DataConfig) -> dict[str, Colours]:
+    return {"colours": draw_colours(config.colour_jitter)} if config.colour_jitter else {}

@@ -3,6 +3,8 @@
 A flow is (N, 2, H, W): u to the right and v downward, in pixels of its own resolution.
 """
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -40,6 +42,22 @@ def resize_flow(flow: Tensor, size: tuple[int, ...]) -> Tensor:
         return flow
     u, v = F.interpolate(flow, size, mode="bilinear").unbind(1)
     return torch.stack([u * (size[1] / width), v * (size[0] / height)], dim=1)
+
+
+def neighbours(maps: Tensor, radius: int, repeat_edge: bool = False) -> list[Tensor]:
+    """Return (..., H, W) shifted by each offset of a square window, in row order.
+
+    Beyond the edge are zeros, or with `repeat_edge` the nearest pixel. This is for compiled code,
+    where arithmetic on all of the shifts becomes one loop.
+    """
+    height, width = maps.shape[-2:]
+    for dim in (-1, -2):  # Inductor would repeat F.pad's bounds checks for every shift
+        before, after = maps.narrow(dim, 0, 1), maps.narrow(dim, -1, 1)
+        if not repeat_edge:
+            before = after = torch.zeros_like(before)
+        maps = torch.cat([before] * radius + [maps] + [after] * radius, dim)
+    offsets = itertools.product(range(2 * radius + 1), repeat=2)
+    return [maps[..., y : y + height, x : x + width] for y, x in offsets]
 
 
 def lands_in_frame(flow: Tensor) -> Tensor:

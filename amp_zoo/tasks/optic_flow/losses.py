@@ -6,7 +6,7 @@ pixels that are at least the term's `border` away from the edge.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -59,9 +59,35 @@ class Ssim(nn.Module):
 
     def _blur(self, x: Tensor) -> Tensor:
         """All maps as channels of one picture, and in one pass: depthwise kernels favour both."""
+        if self.radius == 1 and torch.compiler.is_compiling():
+            return _FusableBlur.apply(x, self.window)
         maps = F.pad(x.flatten(0, 1), [self.radius] * 4, mode="replicate")
         window = self.window.expand(len(maps), 1, -1, -1)
         return F.conv2d(maps, window, groups=len(maps)).view(x.shape)
+
+
+class _FusableBlur(torch.autograd.Function):
+    """A 3×3 blur as a sum of shifts, which a compiler fuses with the rest of SSIM.
+
+    With the edge repeated, a symmetric 3×3 blur is its own transpose, so backward blurs too.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, maps: Tensor, window: Tensor) -> Tensor:
+        ctx.save_for_backward(window)
+        return _sum_of_shifts(maps, window)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _sum_of_shifts(gradients[0], ctx.saved_tensors[0]), None
+
+
+def _sum_of_shifts(maps: Tensor, window: Tensor) -> Tensor:
+    total = torch.zeros_like(maps)
+    shifts = geometry.neighbours(maps, 1, repeat_edge=True)
+    for weight, shifted in zip(window.flatten(), shifts, strict=True):
+        total = total + weight * shifted
+    return total
 
 
 class Smoothness(nn.Module):
@@ -112,14 +138,15 @@ class FlowLoss(nn.Module):
         return self.config.occlusion.method != "none"
 
     def forward(
-        self, flows: Sequence[Tensor], first: Tensor, second: Tensor, done: float
+        self, flows: Sequence[Tensor], first: Tensor, second: Tensor, mask_occluded: Tensor
     ) -> dict[str, Tensor]:
-        """`flows` lead from `first` to `second`, finest first. `done` is the share of training.
+        """`flows` lead from `first` to `second`, finest first.
 
-        With `needs_reverse_flow`, the second half of the batch is the first half reversed.
+        With `needs_reverse_flow`, the second half of the batch is the first half reversed, and the
+        boolean scalar `mask_occluded` says whether occluded pixels are left out.
         """
         config = self.config
-        visible = self._visibility(flows[0].detach(), done)
+        visible = self._visibility(flows[0].detach(), mask_occluded)
         terms: dict[str, list[Tensor]] = defaultdict(list)
         for flow, scale_weight in zip(flows, self.scales, strict=False):
             if scale_weight:
@@ -134,13 +161,11 @@ class FlowLoss(nn.Module):
                 terms["smoothness"].append(weight * self.smoothness(flow, _fit(first, flow)))
         return {name: torch.stack(values).sum() for name, values in terms.items()}
 
-    def _visibility(self, flow: Tensor, done: float) -> Tensor:
+    def _visibility(self, flow: Tensor, mask_occluded: Tensor) -> Tensor:
         if not self.needs_reverse_flow:
             return torch.ones_like(flow[:, :1])
-        visible = geometry.lands_in_frame(flow)
-        if done < self.config.occlusion.start:  # an untrained flow would call everything hidden
-            return visible
-        return visible * self.unoccluded(flow, flow.roll(len(flow) // 2, dims=0))
+        unoccluded = self.unoccluded(flow, flow.roll(len(flow) // 2, dims=0))
+        return geometry.lands_in_frame(flow) * unoccluded.where(mask_occluded, 1)
 
     def unoccluded(self, flow: Tensor, reverse: Tensor) -> Tensor:
         if self.config.occlusion.method == "range_map":

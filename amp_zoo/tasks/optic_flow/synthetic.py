@@ -1,94 +1,150 @@
 """Synthetic scenes: cut-outs of real photos that move over another photo, with exact flow.
 
-Points are complex numbers x + iy, so that a turn with a zoom is one multiplication.
+A worker draws a scene's few dozen numbers, and the device renders a whole batch from them. While
+they are drawn, points are complex numbers x + iy, so that a turn with a zoom is one multiplication.
 """
 
 import cmath
-import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from amp_zoo.data import draws
+from amp_zoo.data.images import to_float
+from amp_zoo.data.photos import Split, sample_photos
 
 _MAX_CUTOUTS = 2
+_PHOTO_SIDE = 192  # small enough that a 64 px scene shows texture to track
 _SUPPORT = 0.8  # the part of a photo's half-width in which a layer's centre may lie
+_NO_OUTLINE = (-1.0, 0.0, 0.0, 0.0)  # a negative radius covers no pixel
+_TO_LAYER, _TO_PHOTO, _TO_FLOW = range(3)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Motion:
-    """One layer's. In frame t its own point q is at centre + t · shift + twistᵗ · q."""
+class Scene(NamedTuple):
+    """The L layers of a scene, background first. In a batch, each tensor has one more axis.
 
-    shift: complex
-    twist: complex
-    offsets: Tensor  # of each pixel from the layer's centre, (T, H, W)
-    cover: Tensor | None  # None for the background
-
-
-@dataclasses.dataclass(frozen=True)
-class Scene:
-    frames: Tensor  # (T, 3, H, W)
-    _motions: list[_Motion]
-
-    def flows(self) -> Tensor:
-        """From each frame to the next, (T − 1, 2, H, W)."""
-        flows = torch.zeros(())
-        for motion in self._motions:
-            own = motion.shift + (motion.twist - 1) * motion.offsets
-            flows = own if motion.cover is None else own.where(motion.cover > 0.5, flows)
-        return torch.view_as_real(flows[:-1]).permute(0, 3, 1, 2)
-
-
-def draw_scene(
-    photos: Sequence[Tensor], size: tuple[int, int], frame_count: int, max_motion: float
-) -> Scene:
-    """`photos` are float (3, h, w).
-
-    A layer shifts by up to `max_motion` pixels a frame, and turns and zooms a little.
+    Three affine maps take each frame's pixels (x, y, 1) to the layer's own points, to its photo,
+    which spans 0 to 1, and to their motion until the next frame.
     """
-    (height, width), frames, motions = size, torch.empty(0), []
-    times = [t - (frame_count - 1) / 2 for t in range(frame_count)]
-    for layer in range(1 + draws.integer(1, _MAX_CUTOUTS)):
-        centre = complex(draws.uniform(0, width), draws.uniform(0, height))
-        shift = cmath.rect(draws.uniform(0, max_motion), draws.uniform(0, math.tau))
-        twist = cmath.exp(
-            complex(draws.uniform(-1, 1), draws.uniform(-1, 1)) * max_motion / 3 / max(size)
-        )
-        centres = torch.tensor([centre + t * shift for t in times]).view(-1, 1, 1)
-        offsets = _pixels(height, width) - centres
-        points = offsets * torch.tensor([twist**-t for t in times]).view(-1, 1, 1)
-        cover = _blob(points, min(size)) if layer else None
-        texture = _texture(draws.choice(photos), points)
-        frames = texture if cover is None else frames.lerp_(texture, cover[:, None])
-        motions.append(_Motion(shift, twist, offsets, cover))
-    return Scene(frames, motions)
+
+    photo: Tensor  # (L,) numbers among the split's photos
+    outline: Tensor  # (L, 4): the radius, and the number, phase and depth of the lobes
+    maps: Tensor  # (L, T, 3, 2, 3)
+
+
+def draw_scene(split: Split, size: tuple[int, int], frame_count: int, max_motion: float) -> Scene:
+    """Draw a scene whose layers shift by up to `max_motion` pixels a frame, and turn and zoom."""
+    layers = [
+        _draw_layer(split, size, frame_count, max_motion, is_cutout=number > 0)
+        for number in range(1 + draws.integer(1, _MAX_CUTOUTS))
+    ]
+    # All scenes need one shape. As a cut-out, the background has no outline, so it is invisible.
+    layers += [layers[0]] * (1 + _MAX_CUTOUTS - len(layers))
+    photo, outline, maps = zip(*layers, strict=True)
+    return Scene(torch.tensor(photo), torch.tensor(outline), torch.tensor(maps))
+
+
+def _draw_layer(
+    split: Split, size: tuple[int, int], frame_count: int, max_motion: float, is_cutout: bool
+) -> tuple[int, tuple[float, ...], list[Any]]:
+    """Draw one layer. At time t, its own point q is at centre + t · shift + twistᵗ · q."""
+    height, width = size
+    centre = complex(draws.uniform(0, width), draws.uniform(0, height))
+    shift = cmath.rect(draws.uniform(0, max_motion), draws.uniform(0, math.tau))
+    twist = cmath.exp(
+        complex(draws.uniform(-1, 1), draws.uniform(-1, 1)) * max_motion / 3 / max(size)
+    )
+    outline = _draw_outline(min(size)) if is_cutout else _NO_OUTLINE
+    photos = sample_photos(split, _PHOTO_SIDE)
+    photo = draws.integer(0, len(photos) - 1)
+    pose = cmath.rect(draws.log_uniform(0.7, 1.3), draws.uniform(0, math.tau))
+    origin_x, origin_y = ((1 + draws.uniform(-_SUPPORT, _SUPPORT)) / 2 for _ in "xy")
+    _, photo_height, photo_width = photos[photo].shape
+
+    maps = []
+    for frame in range(frame_count):
+        time = frame - (frame_count - 1) / 2
+        moved_centre, untwist = centre + time * shift, twist**-time
+        to_photo_x, _ = _affine(pose * untwist / photo_width, moved_centre, origin_x)
+        _, to_photo_y = _affine(pose * untwist / photo_height, moved_centre, origin_y * 1j)
+        to_flow = _affine(twist - 1, moved_centre, shift)
+        maps.append((_affine(untwist, moved_centre), (to_photo_x, to_photo_y), to_flow))
+    return photo, outline, maps
+
+
+def _draw_outline(scene_side: int) -> tuple[float, float, float, float]:
+    radius = draws.uniform(0.15, 0.35) * scene_side
+    return radius, draws.integer(2, 5), draws.uniform(0, math.tau), draws.uniform(0, 0.25)
+
+
+def _affine(
+    factor: complex, centre: complex, shift: complex = 0
+) -> tuple[list[float], list[float]]:
+    """Return the 2×3 matrix of z → factor · (z − centre) + shift."""
+    offset = shift - factor * centre
+    return [factor.real, -factor.imag, offset.real], [factor.imag, factor.real, offset.imag]
+
+
+def render(scenes: Scene, split: Split, size: tuple[int, int]) -> Tensor:
+    """Return the frames (B, T, 3, H, W) of a batch of scenes, on the batch's device."""
+    textures, covers = _textures(scenes, split, size), _covers(scenes, size)
+    frames = textures[:, 0]
+    for cutout in range(_MAX_CUTOUTS):
+        frames = frames.lerp(textures[:, 1 + cutout], covers[:, cutout, :, None])
+    return frames.contiguous()
+
+
+def true_flows(scenes: Scene, size: tuple[int, int]) -> Tensor:
+    """Return the flow from each frame to the next, (B, T − 1, 2, H, W)."""
+    motions, covers = _map_pixels(scenes.maps[:, :, :, _TO_FLOW], size), _covers(scenes, size)
+    flows = motions[:, 0]
+    for cutout in range(_MAX_CUTOUTS):
+        flows = motions[:, 1 + cutout].where(covers[:, cutout, :, None] > 0.5, flows)
+    return flows[:, :-1]
+
+
+def _map_pixels(matrices: Tensor, size: tuple[int, int]) -> Tensor:
+    """Apply affine maps (..., 2, 3) to all pixels: (..., 2, H, W). TF32 would round a matmul."""
+    y, x = (torch.arange(side, device=matrices.device, dtype=matrices.dtype) for side in size)
+    per_x, per_y, offset = matrices[..., None, None].unbind(-3)
+    return per_x * x + torch.addcmul(offset, per_y, y[:, None])
+
+
+def _covers(scenes: Scene, size: tuple[int, int]) -> Tensor:
+    """Return how much of each pixel each cut-out covers, (B, L − 1, T, H, W)."""
+    x, y = _map_pixels(scenes.maps[:, 1:, :, _TO_LAYER], size).unbind(-3)
+    radius, lobes, phase, depth = scenes.outline[:, 1:, :, None, None, None].unbind(2)
+    wave = torch.atan2(y, x).mul_(lobes).add_(phase).cos_()
+    return wave.mul_(radius * depth).add_(radius + 0.5).sub_(torch.hypot(x, y)).clamp_(0, 1)
+
+
+def _textures(scenes: Scene, split: Split, size: tuple[int, int]) -> Tensor:
+    """Sample each layer's photo, mirrored beyond its edges: (B, L, T, 3, H, W)."""
+    photos, extents = _padded_photos(split, scenes.photo.device)
+    numbers = scenes.photo.flatten()
+    # (B × L, 2, T, H, W): x and y stay apart, as a last axis of two is slow on a CPU.
+    to_photo = scenes.maps[:, :, :, _TO_PHOTO].flatten(0, 1).transpose(1, 2)
+    points = _map_pixels(to_photo.contiguous(), size)
+    # grid_sample would mirror at the edges of the padding, not of the photo.
+    points = points.sub_((points / 2).round_(), alpha=2).abs_().flatten(2, 3)
+    grid = points.mul_(2 * extents[numbers, :, None, None]).sub_(1).permute(0, 2, 3, 1)
+    textures = F.grid_sample(
+        photos.index_select(0, numbers), grid, padding_mode="border", align_corners=False
+    )
+    return textures.view(*scenes.photo.shape, 3, -1, *size).transpose(2, 3)
 
 
 @functools.cache
-def _pixels(height: int, width: int) -> Tensor:
-    rows, columns = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
-    return torch.complex(columns.float(), rows.float())
-
-
-def _texture(photo: Tensor, points: Tensor) -> Tensor:
-    """Sample a photo, at a random place, angle and zoom, at points (T, H, W)."""
-    pose = cmath.rect(draws.log_uniform(0.7, 1.3), draws.uniform(0, math.tau))
-    grid = torch.view_as_real(points * pose)
-    # Axis by axis: broadcasting over a last axis of two is several times slower.
-    for axis, side in zip(grid.unbind(-1), photo.shape[:0:-1], strict=True):
-        axis.div_(side / 2).add_(draws.uniform(-_SUPPORT, _SUPPORT))
-    photos = photo.expand(len(points), -1, -1, -1)
-    return F.grid_sample(photos, grid, padding_mode="reflection", align_corners=False)
-
-
-def _blob(points: Tensor, scene_side: int) -> Tensor:
-    """How much of each pixel a random lobed shape around the origin covers."""
-    radius = draws.uniform(0.15, 0.35) * scene_side
-    x, y = points.real.contiguous(), points.imag.contiguous()
-    lobes = torch.cos(draws.integer(2, 5) * torch.atan2(y, x) + draws.uniform(0, math.tau))
-    outline = radius * (1 + draws.uniform(0, 0.25) * lobes)
-    return (outline - torch.hypot(x, y) + 0.5).clamp(0, 1)
+def _padded_photos(split: Split, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the photos in squares (P, 3, S, S), and the fraction (P, 2) that each fills."""
+    photos = sample_photos(split, _PHOTO_SIDE)
+    squares = [
+        F.pad(to_float(x), [0, _PHOTO_SIDE - x.shape[2], 0, _PHOTO_SIDE - x.shape[1]], "replicate")
+        for x in photos
+    ]
+    extents = torch.tensor([(x.shape[2], x.shape[1]) for x in photos]) / _PHOTO_SIDE
+    return torch.stack(squares).contiguous().to(device), extents.to(device)

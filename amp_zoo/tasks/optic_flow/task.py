@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from amp_zoo.data.crops import collate_crops
 from amp_zoo.data.images import shrink
 from amp_zoo.engine.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.tasks.optic_flow.config import FlowConfig
-from amp_zoo.tasks.optic_flow.datasets import FlowData, load_data
+from amp_zoo.tasks.optic_flow.datasets import FlowData, finish_batch, load_data
 from amp_zoo.tasks.optic_flow.geometry import lands_in_frame, resize_flow, warp
 from amp_zoo.tasks.optic_flow.losses import FlowLoss
 from amp_zoo.tasks.optic_flow.metrics import PairScore, score_pair, summarize_pairs
@@ -24,6 +25,10 @@ from amp_zoo.tasks.optic_flow.prediction import predict_clips
 
 
 class OpticFlow(Task):
+    compiled_methods = ("compute_losses",)
+    static_shapes = True
+    measures_on_device = True
+
     def __init__(self, config: FlowConfig) -> None:
         super().__init__()
         self.config = config
@@ -48,6 +53,13 @@ class OpticFlow(Task):
     def validation_data(self) -> Samples:
         return self.data.validation
 
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
+        return collate_crops(samples)
+
+    def after_transfer(self, batch: Any) -> Any:
+        return finish_batch(batch, self.config.data)
+
     def optimizers(self, stage: str) -> Mapping[str, Optimizer]:
         return {"model": build_optimizer(self.model.parameters(), self.config.optimizer)}
 
@@ -55,9 +67,17 @@ class OpticFlow(Task):
         return schedule_factor(self.config.schedule, progress)
 
     def losses(self, batch: Mapping[str, Tensor], progress: Progress) -> Losses:
+        # An untrained flow would call everything hidden. The switch is a tensor, so that one
+        # compiled graph serves on both sides of it. Filling it in place costs no host wait.
+        has_started = progress.fraction >= self.config.loss.occlusion.start
+        mask_occluded = torch.full((), has_started, device=batch["frames"].device)
+        return self.compute_losses(batch, mask_occluded)
+
+    def compute_losses(self, batch: Mapping[str, Tensor], mask_occluded: Tensor) -> Losses:
+        """Run the network and the loss. It never sees `progress`, so it is compiled just once."""
         both_ways = self.loss.needs_reverse_flow
         flows = self.model(batch["inputs"], both_ways)
-        return self.loss(flows, *split_pairs(batch["frames"], both_ways), progress.fraction)
+        return self.loss(flows, *split_pairs(batch["frames"], both_ways), mask_occluded)
 
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """Return each pair's `flow` at the frames' size, and when scoring its `reverse` too."""
@@ -67,9 +87,10 @@ class OpticFlow(Task):
         return dict(zip(("flow", "reverse"), flows, strict=False))
 
     def measure(self, batch: Mapping[str, Any], outputs: Mapping[str, Tensor]) -> PairScore:
-        pair, truth = int(batch["pair"]), batch["flow"][0] if "flow" in batch else None
-        first, second = batch["frames"][0, pair : pair + 2]
-        return score_pair(first, second, outputs["flow"][pair], truth, batch["group"][0])
+        pair, frames = batch["pair"], batch["frames"][0]  # int(pair) would make the host wait
+        first, second, flow = (x[pair][0] for x in (frames[:-1], frames[1:], outputs["flow"]))
+        truth = batch["flow"][0] if "flow" in batch else None
+        return score_pair(first, second, flow, truth, batch["group"][0])
 
     def summarize(self, measurements: Sequence[PairScore]) -> dict[str, float]:
         return summarize_pairs(measurements)

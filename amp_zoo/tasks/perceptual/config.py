@@ -49,6 +49,10 @@ class DataConfig(CroppedFilesConfig):
     downscale: float = Field(ge=1)
     noise: NonNegativeFloat
 
+    @property
+    def degrades(self) -> bool:
+        return bool(self.blur or self.noise or self.downscale > 1)
+
     @model_validator(mode="after")
     def _reads_its_root(self) -> Self:
         if self.name == "photos" and (self.root or self.val_root):

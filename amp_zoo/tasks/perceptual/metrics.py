@@ -1,33 +1,51 @@
-"""How close a result is to its target, and whether its colours have drifted."""
+"""How close a result is to its target, and whether its colours have drifted.
+
+Scores are scalar tensors, so that scoring on a device never makes the host wait.
+"""
 
 import math
 
-from skimage.metrics import structural_similarity
+import torch
 from torch import Tensor
 
 _SSIM_WINDOW = 11
-_SMALLEST_ERROR = 1e-10  # so a perfect picture scores 100 dB, and leaves a mean finite
+_SSIM_SIGMA = 1.5
+_SMALLEST_ERROR = 1e-10  # so a perfect image scores 100 dB, and leaves a mean finite
 
 
-def score_picture(output: Tensor, target: Tensor) -> dict[str, float]:
+def score_picture(output: Tensor, target: Tensor) -> dict[str, Tensor]:
     """Both are (3, H, W) in [0, 1]. A positive `saturation_shift` is an oversaturated output."""
     scores = {"psnr": psnr(output, target)}
     if min(target.shape[1:]) >= _SSIM_WINDOW:
-        scores["ssim"] = structural_similarity(
-            output.numpy(),
-            target.numpy(),
-            channel_axis=0,
-            data_range=1,
-            gaussian_weights=True,
-            use_sample_covariance=False,
-        )
-    scores["colour_shift"] = (output - target).mean((1, 2)).abs().mean().item()
-    scores["saturation_shift"] = (_saturation(output) - _saturation(target)).mean().item()
+        scores["ssim"] = ssim(output, target)
+    scores["colour_shift"] = (output - target).mean((1, 2)).abs().mean()
+    scores["saturation_shift"] = (_saturation(output) - _saturation(target)).mean()
     return scores
 
 
-def psnr(output: Tensor, target: Tensor) -> float:
-    return -10 * math.log10((output - target).square().mean().clamp(min=_SMALLEST_ERROR))
+def psnr(output: Tensor, target: Tensor) -> Tensor:
+    return -10 * (output - target).square().mean().clamp(min=_SMALLEST_ERROR).log10()
+
+
+def ssim(a: Tensor, b: Tensor) -> Tensor:
+    """Return the mean SSIM (Wang et al., 2004) of all windows that lie wholly inside the images."""
+    moments = torch.stack([a, b, a * a + b * b, a * b])
+    mean_a, mean_b, squares, product = _blur(_blur(moments, -2), -1)
+    mean_product, mean_squares = mean_a * mean_b, mean_a * mean_a + mean_b * mean_b
+    luminance = (2 * mean_product + 0.01**2) / (mean_squares + 0.01**2)
+    structure = (2 * (product - mean_product) + 0.03**2) / (squares - mean_squares + 0.03**2)
+    return (luminance * structure).mean()
+
+
+def _blur(maps: Tensor, dim: int) -> Tensor:
+    """Apply the Gaussian window along one axis. A convolution might round to TF32."""
+    radius = _SSIM_WINDOW // 2
+    weights = [math.exp(-(x**2) / (2 * _SSIM_SIGMA**2)) for x in range(-radius, radius + 1)]
+    length = maps.shape[dim] - 2 * radius
+    blurred = torch.zeros_like(maps.narrow(dim, 0, length))
+    for start, weight in enumerate(weights):
+        blurred.add_(maps.narrow(dim, start, length), alpha=weight / sum(weights))
+    return blurred
 
 
 def _saturation(picture: Tensor) -> Tensor:

@@ -4,17 +4,19 @@ import functools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from amp_zoo.data.crops import collate_crops
 from amp_zoo.data.images import named_pictures, to_float, write_png
 from amp_zoo.engine.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.networks.imagenet import freeze_statistics
 from amp_zoo.tasks.perceptual.config import PerceptualConfig
-from amp_zoo.tasks.perceptual.datasets import PerceptualData, load_data
+from amp_zoo.tasks.perceptual.datasets import PerceptualData, finish_batch, load_data
 from amp_zoo.tasks.perceptual.losses import PerceptualLoss
 from amp_zoo.tasks.perceptual.metrics import psnr, score_picture
 from amp_zoo.tasks.perceptual.model import Restorer
@@ -25,6 +27,9 @@ log = logging.getLogger(__name__)
 class Perceptual(Task):
     primary_metric = "psnr"
     higher_is_better = True
+    compiled_methods = ("compute_losses",)
+    static_shapes = True
+    measures_on_device = True
 
     def __init__(self, config: PerceptualConfig) -> None:
         super().__init__()
@@ -49,6 +54,13 @@ class Perceptual(Task):
     def validation_data(self) -> Samples:
         return self.data.validation
 
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
+        return collate_crops(samples)
+
+    def after_transfer(self, batch: Any) -> Any:
+        return finish_batch(batch, self.config.data)
+
     def optimizers(self, stage: str) -> Mapping[str, Optimizer]:
         return {"model": build_optimizer(self.model.parameters(), self.config.optimizer)}
 
@@ -58,14 +70,18 @@ class Perceptual(Task):
     def losses(self, batch: Mapping[str, Tensor], progress: Progress) -> Losses:
         if progress.fraction >= self.config.freeze_statistics_from:
             freeze_statistics(self.model)
+        return self.compute_losses(batch)
+
+    def compute_losses(self, batch: Mapping[str, Tensor]) -> Losses:
+        """Run the network and the loss. It compiles to two graphs: before the freeze, and after."""
         return self.loss(self(batch), batch["target"])
 
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
         return self.model(batch["input"])
 
-    def measure(self, batch: Mapping[str, Tensor], outputs: Tensor) -> dict[str, float]:
+    def measure(self, batch: Mapping[str, Tensor], outputs: Tensor) -> dict[str, Tensor]:
         given, target, data = batch["input"][0], batch["target"][0], self.config.data
-        is_degraded = data.name == "paired" or data.blur or data.noise or data.downscale > 1
+        is_degraded = data.name == "paired" or data.degrades
         baseline = {"input_psnr": psnr(given, target)} if is_degraded else {}
         return score_picture(outputs[0], target) | baseline
 

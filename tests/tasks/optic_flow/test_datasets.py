@@ -5,16 +5,33 @@ import torch
 
 from amp_zoo.data.images import write_png
 from amp_zoo.errors import UserError
-from amp_zoo.tasks.optic_flow.datasets import load_data
+from amp_zoo.tasks.optic_flow.datasets import FlowData, load_data
 from amp_zoo.tasks.optic_flow.formats import write_flo
 from amp_zoo.tasks.optic_flow.geometry import warp
 from amp_zoo.tasks.optic_flow.metrics import score_pair, summarize_pairs
 from amp_zoo.tasks.optic_flow.pictures import flow_colours
-from tests.helpers import job, run
+from tests.helpers import build_task, run
+from tests.tasks.device_checks import finished
+
+
+class Finished:
+    def __init__(self, task, samples):
+        self.task, self.samples = task, samples
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return finished(self.task, self.samples[index])
 
 
 def data(*overrides, frame_count=2):
-    return load_data(job(*overrides).task_config.data, frame_count)
+    """The task's data, with each sample as the network meets it."""
+    task = build_task(*overrides)
+    loaded = load_data(task.config.data, frame_count)
+    return FlowData(
+        Finished(task, loaded.train), Finished(task, loaded.validation), loaded.has_truth
+    )
 
 
 def misfit(sample, factor=1.0):
@@ -36,7 +53,8 @@ def levels(sample):
 
 @pytest.mark.parametrize("frame_count", [2, 5])
 def test_synthetic_flow_is_the_motion_of_the_frames(frame_count):
-    scenes = [data(frame_count=frame_count).validation[index] for index in range(8)]
+    validation = data(frame_count=frame_count).validation
+    scenes = [validation[index] for index in range(8)]
     errors = {x: sum(misfit(scene, x) for scene in scenes) for x in (0, 0.9, 1, 1.1)}
     assert errors[1] < min(errors[0] / 4, errors[0.9], errors[1.1])
 

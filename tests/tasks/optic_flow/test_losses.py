@@ -62,6 +62,21 @@ def test_census_and_its_gradient_equal_the_plain_formula(radius):
     )
 
 
+@pytest.mark.parametrize("size", [(9, 11), (1, 2)])
+@pytest.mark.parametrize("term", [Census(1), Census(3), Ssim(1, None), Ssim(1, 0.8)], ids=str)
+def test_the_forms_for_a_compiler_give_the_same_values_and_gradients(term, size, monkeypatch):
+    image, warped = 0.02 * torch.rand(2, 2, 3, *size, dtype=torch.float64)
+    incoming = torch.randn(2, 1, *size, dtype=torch.float64)
+
+    def value_and_gradient():
+        value = term.double()(image, warped.requires_grad_())
+        return value, torch.autograd.grad(value, warped, incoming)
+
+    expected = value_and_gradient()
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    torch.testing.assert_close(value_and_gradient(), expected)
+
+
 def test_smoothness_of_a_ramp_and_a_parabola():
     x, image = torch.arange(8.0).expand(1, 2, 6, 8), torch.zeros(1, 3, 6, 8)
     assert smoothness(1)(3 * x, image).item() == pytest.approx((3 + 1e-3) / 2)
@@ -99,7 +114,7 @@ def test_each_photometric_term_is_least_at_the_true_flow(occlusion):
 
     def terms(u):
         flow = torch.tensor([[u, 0.0], [-u, 0.0]]).view(2, 2, 1, 1).expand(2, 2, 16, 32)
-        return loss([flow], torch.cat(frames), torch.cat(frames[::-1]), done=1.0)
+        return loss([flow], torch.cat(frames), torch.cat(frames[::-1]), torch.tensor(True))
 
     for name in ("charbonnier", "ssim", "census"):
         assert all(terms(2)[name] < terms(u)[name] for u in (-2, 0, 1.8, 2.2))
@@ -113,6 +128,6 @@ def test_terms_are_weighted_by_term_and_by_scale():
         *("smoothness.weight=4", "smoothness.scales=[0,0.5]", "occlusion.method=none"),
     )
     flows = [torch.zeros(1, 2, 8, 8), torch.zeros(1, 2, 2, 2)]
-    terms = loss(flows, torch.zeros(1, 3, 8, 8), torch.full((1, 3, 8, 8), 0.5), done=0.0)
+    terms = loss(flows, torch.zeros(1, 3, 8, 8), torch.full((1, 3, 8, 8), 0.5), torch.tensor(False))
     expected = {"charbonnier": 10 * (2 + 3) * 0.5, "smoothness": 4 * 0.5 * 1e-3}
     assert {name: x.item() for name, x in terms.items()} == pytest.approx(expected, rel=1e-4)

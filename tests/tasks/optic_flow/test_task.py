@@ -4,13 +4,15 @@ import pytest
 import torch
 from PIL import Image
 from torchvision.models.optical_flow import raft_small
+from torchvision.models.optical_flow.raft import CorrBlock
 
 import amp_zoo
 from amp_zoo.cli.main import main
 from amp_zoo.data.images import write_png
 from amp_zoo.tasks.optic_flow.formats import read_flow
+from amp_zoo.tasks.optic_flow.models.raft_small import CorrelationPyramid
 from amp_zoo.tasks.optic_flow.prediction import predict_clips
-from tests.helpers import assert_identical, build_task, read_board, read_summary, run, write_video
+from tests.helpers import build_task, read_board, read_summary, run, write_video
 
 MODELS = {
     "pwc_lite": [],
@@ -58,7 +60,29 @@ def test_raft_with_a_weights_file_is_torchvisions():
     frames = torch.rand(1, 2, 3, 128, 136)
     with torch.no_grad():
         expected = stock(*(2 * frames - 1).unbind(1), num_flow_updates=4)[-1]
-        assert_identical(task({"frames": frames})["flow"], expected)
+        torch.testing.assert_close(task({"frames": frames})["flow"], expected, atol=1e-4, rtol=0)
+
+
+def test_rafts_lookup_equals_torchvisions_and_is_never_handed_to_cudnn(monkeypatch):
+    ours, stock = CorrelationPyramid(num_levels=4, radius=3), CorrBlock(num_levels=4, radius=3)
+    features = torch.randn(2, 2, 8, 16, 19, dtype=torch.float64, requires_grad=True)
+    points = 30 * torch.rand(2, 2, 16, 19, dtype=torch.float64) - 5  # also beyond the edges
+    incoming = torch.randn(2, 4 * 49, 16, 19, dtype=torch.float64)
+    to_cudnn, grid_sampler = [], torch.grid_sampler
+
+    def record(image, grid, mode, padding_mode, align_corners):
+        # torch's rule, in aten/src/ATen/native/GridSampler.cpp: bilinear, zeros and aligned corners
+        to_cudnn.append((mode, padding_mode, align_corners) == (0, 0, True))
+        return grid_sampler(image, grid, mode, padding_mode, align_corners)
+
+    def look_up(block):
+        block.build_pyramid(*features)
+        values = block.index_pyramid(points)
+        return values, torch.autograd.grad(values, features, incoming)
+
+    monkeypatch.setattr(torch, "grid_sampler", record)
+    torch.testing.assert_close(look_up(ours), look_up(stock))
+    assert to_cudnn == [False] * 4 + [True] * 4
 
 
 def test_rafts_correlation_stays_fp32_beside_half_encoders():
@@ -151,5 +175,5 @@ def test_the_unsafe_precisions_run_or_say_why_not(model, precision, capsys):
 def test_every_iteration_of_raft_gets_every_term():
     task = build_task(*model_overrides("raft_small"))
     flows = [torch.randn(2, 2, 16, 16, requires_grad=True) for _ in range(4)]
-    for term in task.loss(flows, *torch.rand(2, 2, 3, 16, 16), done=0.0).values():
+    for term in task.loss(flows, *torch.rand(2, 2, 3, 16, 16), torch.tensor(False)).values():
         assert all(x.abs().sum() > 0 for x in torch.autograd.grad(term, flows, retain_graph=True))

@@ -7,13 +7,15 @@ import timm
 import torch
 import torchvision
 from scipy.ndimage import gaussian_filter
-from skimage.metrics import peak_signal_noise_ratio
+from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import amp_zoo
 from amp_zoo.data.images import read_image, write_png
-from amp_zoo.tasks.perceptual.datasets import degrade, load_data
+from amp_zoo.data.photos import photo_files
+from amp_zoo.tasks.perceptual.datasets import degrade
 from amp_zoo.tasks.perceptual.metrics import score_picture
 from tests.helpers import (
+    DEVICES,
     assert_identical,
     build_task,
     job,
@@ -22,6 +24,7 @@ from tests.helpers import (
     refusal,
     run,
 )
+from tests.tasks.device_checks import finished
 
 BRIEF = [
     *("task=perceptual", "trainer.steps=2", "trainer.batch_size=2", "precision.initial_scale=64"),
@@ -92,13 +95,13 @@ def test_a_wrong_encoder_gets_the_nearest(capsys):
 
 
 def test_degradations():
-    picture = 0.25 + torch.rand(3, 64, 64) / 2
+    picture = 0.25 + torch.rand(2, 3, 64, 64) / 2
     assert_identical(degrade(picture, data_config()), picture)
     noise = degrade(picture, data_config("data.noise=0.05")) - picture
     assert noise.std().item() == pytest.approx(0.05, rel=0.05)
-    blurred = gaussian_filter(picture.numpy(), (0, 2, 2), mode="mirror", truncate=3)
+    blurred = gaussian_filter(picture.numpy(), (0, 0, 2, 2), mode="mirror", truncate=3)
     torch.testing.assert_close(degrade(picture, data_config("data.blur=2")), torch.tensor(blurred))
-    stripes = (torch.arange(64.0) % 2).expand(3, 64, 64)
+    stripes = (torch.arange(64.0) % 2).expand(1, 3, 64, 64)
     assert (degrade(stripes, data_config("data.downscale=4")) - 0.5).abs().max() < 0.05
 
 
@@ -107,8 +110,10 @@ def test_paired_folders_stay_aligned_and_the_split_is_disjoint(capsys):
         clean = torch.randint(200, (3, 80, 90), dtype=torch.uint8)
         write_png(Path(f"pairs/target/a/{number}.png"), clean)
         write_png(Path(f"pairs/input/a/{number}.PNG"), clean + 51)
-    data = load_data(data_config("data=paired", "data.root=pairs", "data.zoom=[0.8,1.5]"))
-    for sample in (data.train[0], data.train[8], data.validation[0]):
+    task = build_task("task=perceptual", "data=paired", "data.root=pairs", "data.zoom=[0.8,1.5]")
+    data = task.data
+    for loaded in (data.train[0], data.train[8], data.validation[0]):
+        sample = finished(task, loaded)
         torch.testing.assert_close(sample["input"], sample["target"] + 0.2)
     files = [clip.path for part in (data.train, data.validation) for clip in part.clips]
     assert (len(data.validation), len(files), len(set(files))) == (1, 10, 10)
@@ -126,17 +131,33 @@ def test_metrics_equal_a_librarys():
     def saturation(picture):
         return sum(colorsys.rgb_to_hsv(*rgb)[1] for rgb in picture.flatten(1).T.tolist()) / 256
 
-    scores = score_picture(vivid, target)
+    def score(output):
+        return {name: x.item() for name, x in score_picture(output, target).items()}
+
+    scores = score(vivid)
     assert scores["psnr"] == pytest.approx(peak_signal_noise_ratio(target.numpy(), vivid.numpy()))
     assert scores["saturation_shift"] == pytest.approx(
         saturation(vivid) - saturation(target), abs=1e-5
     )
     assert scores["saturation_shift"] > 0.1
     tinted = target + torch.tensor([0.06, -0.03, 0.0]).view(3, 1, 1)
-    assert score_picture(tinted, target)["colour_shift"] == pytest.approx(0.03, abs=1e-6)
-    assert score_picture(target, target) == pytest.approx(
+    assert score(tinted)["colour_shift"] == pytest.approx(0.03, abs=1e-6)
+    assert score(target) == pytest.approx(
         {"psnr": 100, "ssim": 1, "colour_shift": 0, "saturation_shift": 0}
     )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("size", [(11, 11), (120, 75)])
+def test_ssim_equals_scikit_images(size, device):
+    target = read_image(photo_files("validation")[0])[:, : size[0], : size[1]] / 255
+    output = (target + 0.05 * torch.randn_like(target)).clamp(0, 1)
+    options = {"gaussian_weights": True, "use_sample_covariance": False}
+    expected = structural_similarity(
+        output.numpy(), target.numpy(), channel_axis=0, data_range=1, **options
+    )
+    scores = score_picture(output.to(device), target.to(device))
+    assert scores["ssim"].item() == pytest.approx(expected, abs=2e-5)
 
 
 def test_a_users_pictures_train_evaluate_and_are_predicted_at_their_own_size():

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torchvision.models.optical_flow import Raft_Small_Weights, raft_small
 from torchvision.models.optical_flow.raft import CorrBlock
@@ -20,6 +22,26 @@ class CorrelationPyramid(CorrBlock):
 
     def forward(self, first: Tensor, second: Tensor) -> None:
         super().build_pyramid(first, second)
+
+    def index_pyramid(self, centroids_coords: Tensor) -> Tensor:
+        """Look up a square of correlations around each point (N, 2, H, W), at every level.
+
+        Each of the N × H × W pixels is one item of `grid_sample`'s batch. torchvision samples with
+        `align_corners=True`, which torch hands to cuDNN, and cuDNN refuses 65,536 items or more.
+        The same points, given for `align_corners=False`, go to torch's own kernel.
+        """
+        count, _, height, width = centroids_coords.shape
+        x, y = centroids_coords.transpose(0, 1).reshape(2, -1, 1, 1)
+        offsets = torch.arange(-self.radius, self.radius + 1, device=x.device)
+        squares = []
+        for level, volume in enumerate(self.corr_pyramid):
+            # In RAFT's order of channels, x changes slowest.
+            grid_x = (2 * (x / 2**level + offsets[:, None]) + 1) / volume.shape[-1] - 1
+            grid_y = (2 * (y / 2**level + offsets) + 1) / volume.shape[-2] - 1
+            grid = torch.stack(torch.broadcast_tensors(grid_x, grid_y), dim=-1)
+            square = F.grid_sample(volume, grid, align_corners=False)
+            squares.append(square.view(count, height, width, -1))
+        return torch.cat(squares, dim=-1).permute(0, 3, 1, 2).contiguous()
 
 
 class RaftSmall(FlowModel):
