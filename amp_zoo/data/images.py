@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import av
 import numpy as np
 import torch
 from PIL import ExifTags, Image
@@ -52,6 +53,9 @@ _TURNS = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# PNG chunks that may hold an orientation, transparency or an animation.
+_CHUNKS_FOR_PILLOW = {b"eXIf", b"iTXt", b"tEXt", b"zTXt", b"tRNS", b"acTL"}
+_LARGE_PNG_PIXELS = 200_000  # for fewer, starting FFmpeg's decoder is not worth it
 MAX_PIXELS = 160_000_000  # of any picture, frame, mask or flow; cameras reach 151 million
 
 
@@ -85,6 +89,9 @@ def stored_size(path: Path) -> tuple[int, int]:
 def read_image(path: Path, upright: bool = True) -> Tensor:
     """Return uint8 RGB, turned as its EXIF says. 16-bit values are scaled, and alpha is dropped."""
     with open_image(path) as stored:
+        is_large = stored.height * stored.width >= _LARGE_PNG_PIXELS
+        if is_large and stored.format == "PNG" and (pixels := _decode_plain_png(path)) is not None:
+            return torch.from_numpy(pixels).permute(2, 0, 1)
         image = _turned(stored) if upright else stored
         if (stored.format, image.mode) == ("TIFF", "I"):
             raise UserError(f"{path} holds signed or 32-bit integers, so its white is unknown.")
@@ -98,6 +105,31 @@ def read_image(path: Path, upright: bool = True) -> Tensor:
         return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
 
 
+def _decode_plain_png(path: Path) -> np.ndarray | None:
+    """Decode an 8-bit RGB PNG to (H, W, 3) with FFmpeg, which is faster at it than Pillow.
+
+    Return None for any other PNG, and for a damaged one: Pillow then reads it, or names the fault.
+    """
+    content = path.read_bytes()
+    chunks, position = [], 8  # after the signature, each chunk is a length, a type, data and a CRC
+    while position < len(content):
+        chunks.append(content[position + 4 : position + 8])
+        position += 12 + int.from_bytes(content[position : position + 4])
+    # In the header: 8 bits, RGB, the usual compression and filters, and no interlacing.
+    is_plain = chunks[0] == b"IHDR" and content[24:29] == bytes([8, 2, 0, 0, 0])
+    if not is_plain or chunks[-1] != b"IEND" or _CHUNKS_FOR_PILLOW.intersection(chunks):
+        return None
+    decoder = av.CodecContext.create("png", "r")
+    decoder.thread_count, decoder.options = 1, {"err_detect": "crccheck+explode"}
+    try:
+        (frame,) = decoder.decode(av.Packet(content))
+    except (av.FFmpegError, ValueError):
+        return None
+    pixels = np.ascontiguousarray(frame.to_ndarray())
+    # If the data ends early, FFmpeg leaves the last rows black and does not complain.
+    return pixels if pixels[-1].any() else None
+
+
 def _turned(image: Image.Image) -> Image.Image:
     """Not `ImageOps.exif_transpose`: it rewrites all tags, and fails on any that is malformed."""
     image.load()  # which turns a TIFF, and drops its tag
@@ -107,6 +139,11 @@ def _turned(image: Image.Image) -> Image.Image:
 
 def read_label_map(path: Path) -> Tensor:
     """Return the ids (H, W) of a grey or palette picture, as int32."""
+    return torch.from_numpy(read_label_array(path).astype(np.int32))
+
+
+def read_label_array(path: Path) -> np.ndarray:
+    """Return the same ids in the dtype that they are stored in, which is quicker to look up."""
     with open_image(path) as stored:
         if stored.format == "JPEG":
             raise UserError(f"{path} is a JPEG, which blurs ids. Save label maps as PNG.")
@@ -115,7 +152,7 @@ def read_label_map(path: Path) -> Tensor:
             raise UserError(
                 f"{path} is {image.mode}. A label map is grey or palette: ids, not colours."
             )
-        return torch.from_numpy(np.asarray(image).astype(np.int32))
+        return np.asarray(image)
 
 
 def find_images(root: Path, key: str) -> list[Path]:
@@ -158,6 +195,12 @@ def to_float(pictures: Tensor) -> Tensor:
 
 def to_uint8(pictures: Tensor) -> Tensor:
     return (pictures.nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8)
+
+
+def histogram(values: Tensor, bins: int) -> Tensor:
+    """Count the integers 0 to `bins` − 1 along the last axis. `bincount` would wait for a GPU."""
+    counts = torch.zeros(*values.shape[:-1], bins, dtype=torch.int64, device=values.device)
+    return counts.scatter_add_(-1, values.long(), counts.new_ones(()).expand_as(values))
 
 
 def resize(pictures: Tensor, size: tuple[int, ...]) -> Tensor:

@@ -4,8 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
+from amp_zoo.data import images
 from amp_zoo.data.files import find_files, output_names
 from amp_zoo.data.images import IMAGE_SUFFIXES, read_image, shrink, write_png
 from amp_zoo.data.photos import sample_photos
@@ -103,3 +104,42 @@ def test_integers_of_unknown_range_are_refused():
     Image.fromarray(GREY.astype(np.int32)).save("a.tif")
     with pytest.raises(UserError, match=r"a\.tif.*white"):
         read_image(Path("a.tif"))
+
+
+@pytest.fixture
+def large_image():
+    """An odd width, at which FFmpeg pads its rows."""
+    return Image.fromarray(torch.randint(256, (450, 501, 3), dtype=torch.uint8).numpy())
+
+
+@pytest.mark.parametrize("variant", ["plain", "turned", "alpha", "grey", "transparent"])
+def test_a_large_png_has_pillows_pixels_whichever_decoder_reads_it(large_image, variant):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    options = {"turned": {"exif": exif}, "transparent": {"transparency": (1, 2, 3)}}
+    mode = {"alpha": "RGBA", "grey": "L"}.get(variant, "RGB")
+    large_image.convert(mode).save(path := Path("large.png"), **options.get(variant, {}))
+    expected = np.array(ImageOps.exif_transpose(Image.open(path)).convert("RGB"))
+    assert np.array_equal(read_image(path).permute(1, 2, 0), expected)
+    assert (images._decode_plain_png(path) is not None) == (variant == "plain")
+
+
+@pytest.mark.parametrize("damage", ["cut", "chunk lost", "overwritten"])
+def test_a_damaged_large_png_is_named(large_image, damage):
+    large_image.save(path := Path("large.png"))
+    content = path.read_bytes()
+    last_chunk, end = content.rindex(b"IDAT") - 4, content.rindex(b"IEND") - 4
+    damaged = {
+        "cut": content[: len(content) // 2],
+        "chunk lost": content[:last_chunk] + content[end:],
+        "overwritten": content[:1000] + bytes(100_000) + content[101_000:],
+    }
+    path.write_bytes(damaged[damage])
+    with pytest.raises(UserError, match=r"large\.png"):
+        read_image(path)
+
+
+def test_a_histogram_is_the_bincount_of_each_row():
+    values = torch.randint(7, (3, 50), dtype=torch.uint8)
+    expected = torch.stack([row.bincount(minlength=9) for row in values])
+    assert_identical(images.histogram(values, 9), expected)
