@@ -34,7 +34,7 @@ task:
 trainer:
   steps: 249900  # each of four stages draws 84 × 2975 target pictures
   batch_size: 4
-  workers: 4
+  workers: null
   checkpoint_every: 1000
   eval_every: 2500
   log_every: 20

@@ -1,29 +1,35 @@
-"""Training samples pair a source picture with a target picture. All pictures are in [0, 1].
+"""Samples as the workers load them, and batches as the device finishes them.
 
-`source` and its `labels`; the target's `weak` view; and from stage 1 on its `whole` picture, its
+A training sample pairs a source image with a target image. It holds both as uint8, with the random
+parameters of their views, and `finish_batch` renders those. A finished batch has images in [0, 1]:
+`source` and its `labels`; the target's `weak` view; and from stage 1 on its `whole` image, its
 `strong` view, the matrices `weak_view` (of the whole) and `strong_view` (of the weak), and `uncut`.
 """
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from typing import Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from amp_zoo import broken_files
 from amp_zoo.data import draws
-from amp_zoo.data.images import resize, to_float
+from amp_zoo.data.images import histogram, resize, shrink, to_float
 from amp_zoo.data.splits import evenly_spaced
 from amp_zoo.errors import UserError, first_few
 from amp_zoo.tasks.domain_adaptation import layouts, synthetic, views
 from amp_zoo.tasks.domain_adaptation.config import DataConfig
-from amp_zoo.tasks.domain_adaptation.layouts import Domains, LabelledPictures
+from amp_zoo.tasks.domain_adaptation.layouts import Domains, LabelledPictures, Pictures
 
 log = logging.getLogger(__name__)
 
 _COUNTED_PICTURES = 300
+# A batch holds these as lists, since images differ in size and strong views in their changes.
+_LISTED = ("source_pixels", "source_labels", "tone_pixels", "target_pixels", "strong_parameters")
 
 
 def class_names(config: DataConfig) -> list[str]:
@@ -93,6 +99,8 @@ def readable(read: Callable[[int], Tensor], indices: Iterable[int]) -> Iterator[
 
 def class_weights(source: LabelledPictures, class_count: int, balance: float) -> Tensor:
     """Each class's share of the source's pixels, to the power of −`balance`."""
+    if not balance:
+        return torch.ones(class_count)
     counts = torch.zeros(class_count)
     for labels in readable(source.labels, evenly_spaced(range(len(source)), _COUNTED_PICTURES)):
         counts += labels.flatten().bincount(minlength=class_count)[:class_count]
@@ -101,27 +109,28 @@ def class_weights(source: LabelledPictures, class_count: int, balance: float) ->
 
 def match_tones(image: Tensor, model: Tensor) -> Tensor:
     """Give each channel of a uint8 picture the histogram of `model`'s."""
-    channels = []
-    for own, wanted in zip(image, model, strict=True):
-        given, goal = (x.flatten().bincount(minlength=256) / x.numel() for x in (own, wanted))
-        levels = torch.searchsorted(goal.cumsum(0), given.cumsum(0) - given / 2).clamp(max=255)
-        channels.append(levels.to(torch.uint8)[own.int()])
-    return torch.stack(channels)
+    given, goal = (histogram(x.flatten(1), 256) / x[0].numel() for x in (image, model))
+    levels = torch.searchsorted(goal.cumsum(1), given.cumsum(1) - given / 2).clamp(max=255)
+    return levels.to(torch.uint8).gather(1, image.flatten(1).long()).view(image.shape)
+
+
+def _covering_size(image: Tensor, config: DataConfig) -> tuple[int, ...]:
+    scale = max(wanted / side for wanted, side in zip(config.size, image.shape[1:], strict=True))
+    return tuple(round(side * scale) for side in image.shape[1:])
 
 
 def network_image(image: Tensor, config: DataConfig) -> Tensor:
     """Scale uint8 (3, H, W), keeping its shape, until it just covers `data.size`."""
-    scale = max(wanted / side for wanted, side in zip(config.size, image.shape[1:], strict=True))
-    return to_float(resize(image, tuple(round(side * scale) for side in image.shape[1:])))
-
-
-def whole_image(image: Tensor, config: DataConfig) -> Tensor:
-    """The teachers take whole pictures in batches, so these are all of `data.size`."""
-    return to_float(resize(image, config.size))
+    return resize(image, _covering_size(image, config))
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainSamples:
+    """Decodes the images and draws the random numbers. `finish_batch` does all the rest.
+
+    The `_pixels` are (H, W, 3), as they are decoded: reordering them would cost the worker time.
+    """
+
     domains: Domains
     config: DataConfig
     target_views: Literal["none", "weak", "all"]
@@ -129,31 +138,39 @@ class TrainSamples:
     def __len__(self) -> int:
         return len(self.domains.source)
 
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
+    def __getitem__(self, index: int) -> dict[str, Any]:
         image, labels = self.domains.source[index]
+        image = self._not_huge(image)
+        if labels.numel() > 2 * image[0].numel():
+            labels = F.interpolate(labels[None, None], image.shape[1:], mode="nearest-exact")[0, 0]
+        sample: dict[str, Any] = {"source_pixels": image.permute(1, 2, 0), "source_labels": labels}
+        sample["tone_pixels"] = None
         if self.config.match_tones and draws.chance(self.config.match_tones):
-            image = match_tones(image, draws.choice(self.domains.target))
-        source, view = self._weak(image)
-        labels = views.carry_labels(labels[None], view[None], self.config.crop)[0]
-        sample = {"source": source, "labels": labels}
+            sample["tone_pixels"] = self._draw_target().permute(1, 2, 0)
+        sample["source_view"] = self._draw_weak_view(image)
         if self.target_views != "none":
-            image = draws.choice(self.domains.target)
-            sample["weak"], sample["weak_view"] = self._weak(image)
+            image = self._draw_target()
+            sample["target_pixels"] = image.permute(1, 2, 0)
+            sample["weak_view"] = self._draw_weak_view(image)
         if self.target_views == "all":
-            sample["whole"] = whole_image(image, self.config)
-            strong = views.draw_strong_view(sample["weak"])
-            sample["strong"], sample["strong_view"], sample["uncut"] = strong
+            sample["strong_parameters"] = views.draw_strong_view(self.config.crop)
         return sample
 
-    def _weak(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        picture = network_image(image, self.config)
-        view = views.draw_weak_view(picture.shape[1:], self.config.crop, self.config.zoom)
-        return views.render(picture, view, self.config.crop), view
+    def _draw_target(self) -> Tensor:
+        return self._not_huge(draws.choice(self.domains.target))
+
+    def _draw_weak_view(self, image: Tensor) -> Tensor:
+        size = _covering_size(image, self.config)
+        return views.draw_weak_view(size, self.config.crop, self.config.zoom)
+
+    def _not_huge(self, image: Tensor) -> Tensor:
+        """Shrink to twice the size that is needed: a camera's photos would fill shared memory."""
+        return shrink(image, 2 * max(_covering_size(image, self.config)))
 
 
 @dataclasses.dataclass(frozen=True)
 class ValidationSamples:
-    """The `whole` picture at the network's size, and its `labels` at their own."""
+    """The `whole` image at the network's size, and its `labels` at their own."""
 
     pictures: LabelledPictures
     config: DataConfig
@@ -163,4 +180,68 @@ class ValidationSamples:
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         image, labels = self.pictures[index]
-        return {"whole": network_image(image, self.config), "labels": labels.long()}
+        return {"whole": network_image(image, self.config), "labels": labels}
+
+
+@dataclasses.dataclass(frozen=True)
+class TargetSamples:
+    """Each `whole` target image at `data.size`, for the passes between the trained stages."""
+
+    pictures: Pictures
+    config: DataConfig
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        return {"whole": resize(self.pictures[index], self.config.size)}
+
+
+def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+    return {key: x if key in _LISTED else default_collate(x) for key, x in columns.items()}
+
+
+def finish_batch(batch: Mapping[str, Any], config: DataConfig) -> dict[str, Any]:
+    """Render a batch's views, on its device. Images that are floats already pass through."""
+    finished = {key: x for key, x in batch.items() if key not in _LISTED}
+    if "source_pixels" in batch:
+        finished |= _render_source(batch, config)
+    if "target_pixels" in batch:
+        finished |= _render_target(batch, config)
+    if "whole" in finished and finished["whole"].dtype == torch.uint8:
+        finished["whole"] = to_float(finished["whole"])
+    if "labels" in finished and finished["labels"].dtype == torch.uint8:
+        finished["labels"] = finished["labels"].long()
+    return finished
+
+
+def _render_source(batch: Mapping[str, Any], config: DataConfig) -> dict[str, Tensor]:
+    images = []
+    for pixels, tones in zip(batch["source_pixels"], batch["tone_pixels"], strict=True):
+        image = pixels.permute(2, 0, 1)
+        if tones is not None:
+            image = match_tones(image, tones.permute(2, 0, 1))
+        images.append(network_image(image, config))
+    return {
+        "source": views.render_images(images, batch["source_view"], config.crop),
+        "labels": views.render_labels(batch["source_labels"], batch["source_view"], config.crop),
+    }
+
+
+def _render_target(batch: Mapping[str, Any], config: DataConfig) -> dict[str, Tensor]:
+    images = [pixels.permute(2, 0, 1) for pixels in batch["target_pixels"]]
+    covering = [network_image(image, config) for image in images]
+    weak = views.render_images(covering, batch["weak_view"], config.crop)
+    if "strong_parameters" not in batch:
+        return {"weak": weak}
+    strong, uncut = views.render_strong(weak, batch["strong_parameters"])
+    return {
+        "weak": weak,
+        # The teachers take whole images in batches, so these are all of `data.size`. Compiled code
+        # needs the same strides at each step.
+        "whole": torch.stack([resize(image, config.size) for image in images]).contiguous(),
+        "strong": strong,
+        "strong_view": torch.stack([x.view for x in batch["strong_parameters"]]),
+        "uncut": uncut,
+    }

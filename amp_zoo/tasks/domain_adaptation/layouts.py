@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from amp_zoo.broken_files import leave_out_missing
 from amp_zoo.data.files import match_files
-from amp_zoo.data.images import find_images, read_image, read_label_map
+from amp_zoo.data.images import find_images, read_image, read_label_array
 from amp_zoo.data.splits import evenly_spaced
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.tasks.domain_adaptation.config import DataConfig
@@ -53,7 +54,7 @@ class LabelledPictures(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> tuple[Tensor, Tensor]:
-        """uint8 (3, H, W), and its classes (H, W) with `IGNORED` for the unlabelled."""
+        """uint8 (3, H, W), and its classes, uint8 (H, W), with `IGNORED` for the unlabelled."""
 
     def labels(self, index: int, /) -> Tensor: ...
 
@@ -79,7 +80,7 @@ class PictureFiles:
 @dataclasses.dataclass(frozen=True)
 class LabelledFiles:
     files: Sequence[tuple[Path, Path]]
-    classes: Tensor  # the class of each stored id
+    classes: np.ndarray  # the class of each stored id
     sizes_may_differ: bool = False  # as they do in some of GTA5's frames
 
     def __len__(self) -> int:
@@ -93,14 +94,15 @@ class LabelledFiles:
 
     def labels(self, index: int) -> Tensor:
         path = self.files[index][1]
-        ids = read_label_map(path)
-        labels = self.classes[ids.clamp(0, len(self.classes) - 1)]
-        if (unknown := (labels == _UNKNOWN) | (ids < 0)).any():
+        ids = read_label_array(path)
+        labels = self.classes.take(ids, mode="clip")
+        if labels.min() == _UNKNOWN or ids.min() < 0:
+            unknown = ids[(labels == _UNKNOWN) | (ids < 0)]
             raise UserError(
-                f"{path} holds the id {int(ids[unknown][0])}, which is neither one of "
+                f"{path} holds the id {int(unknown[0])}, which is neither one of "
                 "data.class_names (counted from 0) nor data.ignore_index."
             )
-        return labels
+        return torch.from_numpy(labels.astype(np.uint8))
 
 
 def find_domains(config: DataConfig) -> Domains:
@@ -125,9 +127,9 @@ def find_domains(config: DataConfig) -> Domains:
     )
 
 
-def _class_table(ids: Sequence[int], others: int, ignore_index: int | None) -> Tensor:
-    table = torch.full((2**16 + 1,), others, dtype=torch.int16)
-    table[list(ids)] = torch.arange(len(ids), dtype=torch.int16)
+def _class_table(ids: Sequence[int], others: int, ignore_index: int | None) -> np.ndarray:
+    table = np.full(2**16 + 1, others, dtype=np.int16)
+    table[list(ids)] = np.arange(len(ids))
     if ignore_index is not None and 0 <= ignore_index < 2**16:
         table[ignore_index] = IGNORED
     return table

@@ -47,7 +47,7 @@ class Streets:
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         labels = self.labels(index)
         surfaces = torch.stack([_surface(*look, self.size) for look in _LOOKS.values()])
-        picture = surfaces.gather(0, labels.expand(1, 3, -1, -1))[0]
+        picture = surfaces.gather(0, labels.long().expand(1, 3, -1, -1))[0]
         return to_uint8(_dusk(picture) if self.at_dusk else picture), labels
 
     def labels(self, index: int) -> Tensor:
@@ -75,7 +75,7 @@ class Streets:
             pen.rounded_rectangle(body, height / 16, _CAR)
         left, top, right, bottom = box(draws.uniform(0.4, 0.75), 0.17, 0.24)
         pen.polygon([(left, bottom), (right, bottom), ((left + right) / 2, top)], _SIGN)
-        return torch.from_numpy(np.array(canvas)).long()
+        return torch.from_numpy(np.array(canvas))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,12 +1,11 @@
 """Adapt a segmentation network from a labelled source to an unlabelled target."""
 
-import copy
 import functools
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,19 +13,16 @@ from torch.optim import Optimizer
 
 from amp_zoo.data.images import named_pictures, to_float, write_png
 from amp_zoo.engine.optim import build_optimizer, move_average, schedule_factor
-from amp_zoo.engine.task import Infer, Parts, Progress, Samples, Task
+from amp_zoo.engine.task import Infer, Progress, Samples
 from amp_zoo.errors import UserError, first_few
-from amp_zoo.tasks.domain_adaptation import datasets, stages
+from amp_zoo.tasks.domain_adaptation import datasets
 from amp_zoo.tasks.domain_adaptation.config import AdaptationConfig
 from amp_zoo.tasks.domain_adaptation.layouts import Domains
-from amp_zoo.tasks.domain_adaptation.losses import Terms
 from amp_zoo.tasks.domain_adaptation.metrics import class_ious, confusion
-from amp_zoo.tasks.domain_adaptation.model import Segmenter, build_discriminator, resize_map
+from amp_zoo.tasks.domain_adaptation.model import Segmenter, resize_map
 from amp_zoo.tasks.domain_adaptation.pictures import label_colours, overlay, write_labels
-from amp_zoo.tasks.domain_adaptation.prototypes import ClassMeans, Prototypes, Rectifier
-from amp_zoo.tasks.domain_adaptation.stages import Batch
+from amp_zoo.tasks.domain_adaptation.stages import Batch, TrainedStages
 from amp_zoo.tasks.domain_adaptation.statistics import averaging
-from amp_zoo.tasks.domain_adaptation.views import IGNORED, Carry
 
 log = logging.getLogger(__name__)
 
@@ -34,40 +30,20 @@ _STAGE1_NEEDS = ("soft_labels", "prototypes")
 _STATISTICS_BATCH = 4
 
 
-class DomainAdaptation(Task):
-    """`student` learns. `teacher` is its moving average. `labeller` is a frozen earlier student,
-    from which fixed soft labels are recomputed, so that none need be stored.
-    """
+class DomainAdaptation(TrainedStages):
+    """ProDA. Adds the data, the order of the stages and the scores to `TrainedStages`."""
 
     primary_metric = "miou"
     higher_is_better = True
-    network_inputs = ("source", "weak", "strong", "whole")
-    compiled_modules = ("student", "teacher", "labeller")
-    class_weights: Tensor
-    label_counts: Tensor  # the pseudo-labels that rectification changed, and all that were made
-    step_label_counts: Tensor  # likewise, for this rank's share of the step
+    measures_on_device = True
+    collate = staticmethod(datasets.collate)
 
     def __init__(self, config: AdaptationConfig) -> None:
-        super().__init__()
-        self.config, self.keep_fp32 = config, config.keep_fp32
-        self.class_names = datasets.class_names(config.data)
-        class_count = len(self.class_names)
-        self.student = Segmenter(config.model.name, class_count)
-        self.teacher, self.labeller = (self._frozen_student() for _ in range(2))
-        # Loaded at the start and kept, so that a checkpoint never needs the network.
-        self.restart = self._frozen_student() if config.model.restart_weights else None
-        self.discriminator = build_discriminator(class_count, config.model.discriminator_width)
-        self.prototypes = Prototypes(class_count, self.student.head.width)
-        self.class_means, self.carry, self.loss = ClassMeans(), Carry(), Terms()
-        self.rectifier = Rectifier(config.stage1.temperature, config.stage1.threshold)
-        self.register_buffer("class_weights", torch.ones(class_count))
-        self.register_buffer("label_counts", torch.zeros(2, dtype=torch.int64))
-        self.register_buffer("step_label_counts", self.label_counts.clone(), persistent=False)
+        class_names = datasets.class_names(config.data)
+        super().__init__(config, len(class_names))
+        self.class_names = class_names
         self.prepared: list[str] = []  # those of `_STAGE1_NEEDS` that are in place
         self.restart_origin: dict[str, str] = {}  # the `setting` that it follows, its `source`
-
-    def _frozen_student(self) -> Segmenter:
-        return copy.deepcopy(self.student).requires_grad_(False).eval()
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"prepared": self.prepared, **self.facts()}
@@ -99,12 +75,6 @@ class DomainAdaptation(Task):
             source = fresh.load_pretrained(config, "restart_weights")
             self.restart.load_state_dict(fresh.state_dict())
             self.restart_origin = {"setting": str(config.restart_weights), "source": source}
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self.teacher.eval()
-        self.labeller.eval()
-        return self
 
     # Stages
 
@@ -144,33 +114,31 @@ class DomainAdaptation(Task):
             balance, count = self.config.class_balance, len(self.class_names)
             self.class_weights.copy_(datasets.class_weights(self.data.source, count, balance))
 
-    def _whole_targets(self, indices: Iterable[int], size: int) -> Iterator[Batch]:
-        pictures = datasets.readable(self.data.target.__getitem__, indices)
-        while images := list(itertools.islice(pictures, size)):
-            yield {
-                "whole": torch.stack([datasets.whole_image(x, self.config.data) for x in images])
-            }
-
     def _estimate_statistics(self, infer: Infer) -> None:
-        order = torch.randperm(len(self.data.target))  # neighbours in a video are too much alike
-        for number, targets in enumerate(self._whole_targets(order.tolist(), _STATISTICS_BATCH)):
+        batches_before = itertools.count()
 
-            def observe(batch: Batch, before: int = number) -> None:
-                with averaging(self.student, before):
-                    self.student(batch["whole"])
+        def observe(batch: Batch) -> None:
+            with averaging(self.student, next(batches_before)):
+                self.student(batch["whole"])
 
-            infer(targets, observe)
+        targets = datasets.TargetSamples(self.data.target, self.config.data)
+        # Shuffled, since neighbours in a video are too much alike.
+        for _ in infer.over(targets, observe, _STATISTICS_BATCH, shuffle=True):
+            pass
 
     def _initialise_prototypes(self, infer: Infer) -> None:
+        def class_means(batch: Batch) -> tuple[Tensor, Tensor]:
+            return self.class_means(self.teacher(batch["whole"]))
+
         self.teacher.load_state_dict(self.student.state_dict())
-        sums = torch.zeros(self.prototypes.centres.shape)
-        counts = torch.zeros(len(self.class_names))
-        for batch in self._whole_targets(range(len(self.data.target)), 1):
-            means, present = infer(batch, lambda x: self.class_means(self.teacher(x["whole"])))
+        sums = torch.zeros_like(self.prototypes.centres, dtype=torch.float32)
+        counts = sums.new_zeros(len(self.class_names))
+        targets = datasets.TargetSamples(self.data.target, self.config.data)
+        for means, present in infer.over(targets, class_means):
             sums += means[0].where(present[0, :, None], 0)
             counts += present[0]
         self.prototypes.initialise(sums, counts)
-        if unseen := [name for name, n in zip(self.class_names, counts, strict=True) if not n]:
+        if unseen := [x for x, n in zip(self.class_names, counts.tolist(), strict=True) if not n]:
             log.warning(
                 "Never predicted in the target, so no prototype yet: %s.", first_few(unseen)
             )
@@ -184,6 +152,9 @@ class DomainAdaptation(Task):
         return datasets.TrainSamples(
             self.data, self.config.data, "weak" if is_adversarial else "none"
         )
+
+    def after_transfer(self, batch: Mapping[str, Any]) -> Batch:
+        return datasets.finish_batch(batch, self.config.data)
 
     def optimizers(self, stage: str) -> Mapping[str, Optimizer]:
         config, section = self.config, self.config.trained_stage(stage)
@@ -207,16 +178,6 @@ class DomainAdaptation(Task):
 
     def learning_rate_factor(self, progress: Progress) -> float:
         return schedule_factor(self.config.schedule, progress)
-
-    def losses(self, batch: Batch, progress: Progress) -> Parts:
-        compute = {"warmup": stages.warmup, "stage1": stages.stage1}.get(
-            progress.stage, stages.distil
-        )
-        return compute(self, batch, progress)
-
-    def count_rectified(self, labels: Tensor, raw: Tensor) -> None:
-        made = labels != IGNORED
-        self.step_label_counts += torch.stack([(made & (labels != raw)).sum(), made.sum()])
 
     def after_step(self, progress: Progress) -> None:
         if progress.stage == "stage1":

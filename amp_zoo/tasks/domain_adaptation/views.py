@@ -2,10 +2,13 @@
 
 A view is an affine matrix (3, 3) from its own coordinates to its parent's, both running from −1
 to 1 across the picture. Pixels, labels, features and distances all go through `carry`.
+
+The `draw_` functions choose a view's random parameters, in a worker. The `render_` functions make
+its pixels, on the device, and never make the host wait for it.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,11 +28,31 @@ class Carried(NamedTuple):
     valid: Tensor  # bool (N, h, w): false where the view looks past its parent
 
 
+class StrongView(NamedTuple):
+    view: Tensor  # (3, 3), of the weak view
+    colour_changes: list[tuple[str, float]]  # names in `COLOUR_CHANGES`, with their strengths
+    cutout: Tensor  # the top and left of the square that is cut out
+
+
+def _sampling_grid(views: Tensor, size: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Return each pixel's (x, y) in the parent, (N, h, w, 2), and whether that lies inside it.
+
+    `F.affine_grid` does this with a matmul, which TF32 may round by a pixel of a large image.
+    """
+    y, x = (torch.linspace(1 / n - 1, 1 - 1 / n, n, device=views.device) for n in size)
+    along_x, along_y, centre = views[:, None, None, :2].unbind(-1)
+    grid = (centre + x[:, None] * along_x) + y[:, None, None] * along_y
+    return grid, grid.abs().amax(-1) <= 1
+
+
+def _sample(maps: Tensor, grid: Tensor, mode: str) -> Tensor:
+    return F.grid_sample(maps, grid.to(maps.dtype), mode, "border", align_corners=False)
+
+
 def carry(maps: Tensor, views: Tensor, size: tuple[int, ...], mode: str = "bilinear") -> Carried:
     """Resample a parent's maps (N, C, H, W), of any resolution, into views (N, 3, 3)."""
-    grid = F.affine_grid(views[:, :2], [len(maps), 1, *size], align_corners=False)
-    values = F.grid_sample(maps, grid.to(maps.dtype), mode, "border", align_corners=False)
-    return Carried(values, (grid.abs() <= 1).all(-1))
+    grid, valid = _sampling_grid(views, size)
+    return Carried(_sample(maps, grid, mode), valid)
 
 
 def carry_labels(labels: Tensor, views: Tensor, size: tuple[int, ...]) -> Tensor:
@@ -48,11 +71,40 @@ class Carry(nn.Module):
         return Carried(labels, labels != IGNORED)
 
 
-def render(picture: Tensor, view: Tensor, size: tuple[int, ...]) -> Tensor:
-    """The view of a picture (3, H, W) in [0, 1], grey where it looks past it."""
-    # Bilinear sampling would blur every view, and evaluation would meet sharper pictures.
-    values, valid = carry(picture[None], view[None], size, "bicubic")
-    return values[0].clamp(0, 1).where(valid, _GREY)
+def _carry_each(maps: Sequence[Tensor], views: Tensor, size: tuple[int, ...], mode: str) -> Carried:
+    """`carry` for maps (C, H, W) that differ in size."""
+    grids, valid = _sampling_grid(views, size)
+    values = [_sample(x[None], grid[None], mode) for x, grid in zip(maps, grids, strict=True)]
+    return Carried(torch.cat(values), valid)
+
+
+def render_images(images: Sequence[Tensor], views: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Render a view of each uint8 image (3, H, W), in [0, 1]. It is grey past the image's edge."""
+    # Bilinear sampling would blur every view, and evaluation would meet sharper images.
+    values, valid = _carry_each([to_float(x) for x in images], views, size, "bicubic")
+    return values.clamp(0, 1).where(valid[:, None], _GREY)
+
+
+def render_labels(labels: Sequence[Tensor], views: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Render a view of each label map (H, W). It is `IGNORED` past the map's edge."""
+    values, valid = _carry_each([x[None].float() for x in labels], views, size, "nearest")
+    return values[:, 0].long().where(valid, IGNORED)
+
+
+def render_strong(weak: Tensor, strong_views: Sequence[StrongView]) -> tuple[Tensor, Tensor]:
+    """Render the strong views of weak ones (N, 3, h, w). Also return where they are not cut out."""
+    size, recoloured = weak.shape[-2:], []
+    for pixels, strong in zip(to_uint8(weak), strong_views, strict=True):
+        for name, strength in strong.colour_changes:
+            pixels = COLOUR_CHANGES[name](pixels, strength)
+        recoloured.append(pixels)
+    images = render_images(recoloured, torch.stack([x.view for x in strong_views]), size)
+
+    corners, side = torch.stack([x.cutout for x in strong_views]), _cutout_side(size)
+    rows = torch.arange(size[0], device=weak.device) - corners[:, :1]
+    columns = torch.arange(size[1], device=weak.device) - corners[:, 1:]
+    uncut = ((rows < 0) | (rows >= side))[:, :, None] | ((columns < 0) | (columns >= side))[:, None]
+    return images.where(uncut[:, None], _GREY), uncut
 
 
 def draw_weak_view(
@@ -65,23 +117,24 @@ def draw_weak_view(
     return _affine(draws.choice([wide, -wide]), 0, x, 0, high, y)
 
 
-def draw_strong_view(weak: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the strong picture, its view of the weak one, and where it is not cut out."""
-    height, width = weak.shape[-2:]
-    pixels, view = to_uint8(weak), _affine(draws.choice([1, -1]), 0, 0, 0, 1, 0)
+def draw_strong_view(size: tuple[int, ...]) -> StrongView:
+    """Choose a flip, up to two colour changes or moves, and a cutout, for a weak view of `size`."""
+    height, width = size
+    view, colour_changes = _affine(draws.choice([1, -1]), 0, 0, 0, 1, 0), []
     for _ in range(2):
         name, strength = draws.choice([*COLOUR_CHANGES, *MOVES]), draws.integer(1, 9) / 10
         if not draws.chance(0.5):
             continue
         if name in COLOUR_CHANGES:
-            pixels = COLOUR_CHANGES[name](pixels, strength)
+            colour_changes.append((name, strength))
         else:
             view = view @ MOVES[name](draws.choice([1, -1]) * strength, width / height)
-    side = min(height, width) // 3
-    top, left = draws.integer(0, height - side), draws.integer(0, width - side)
-    uncut = torch.ones(height, width, dtype=torch.bool)
-    uncut[top : top + side, left : left + side] = False
-    return render(to_float(pixels), view, (height, width)).where(uncut, _GREY), view, uncut
+    cutout = [draws.integer(0, side - _cutout_side(size)) for side in size]
+    return StrongView(view, colour_changes, torch.tensor(cutout))
+
+
+def _cutout_side(size: tuple[int, ...]) -> int:
+    return min(size) // 3
 
 
 def _affine(*rows: float) -> Tensor:
@@ -91,6 +144,16 @@ def _affine(*rows: float) -> Tensor:
 def _rotation(strength: float, aspect: float) -> Tensor:
     cos, sin = math.cos(strength * math.pi / 6), math.sin(strength * math.pi / 6)
     return _affine(cos, -sin / aspect, 0, sin * aspect, cos, 0)
+
+
+def _adjust_sharpness(pixels: Tensor, factor: float) -> Tensor:
+    """As torchvision's, which makes the host wait while it copies its kernel to the device."""
+    values = pixels.float()
+    inner = values[:, 1:-1, 1:-1]
+    # The kernel weighs the centre by 5, and each neighbour by 1.
+    blurred = (F.avg_pool2d(values, 3, stride=1, divisor_override=1) + 4 * inner) / 13
+    inner.add_(blurred.round() - inner, alpha=1 - factor)
+    return values.clamp(0, 255).to(torch.uint8)
 
 
 def _fading(adjust: Callable[[Tensor, float], Tensor]) -> Callable[[Tensor, float], Tensor]:
@@ -105,7 +168,7 @@ COLOUR_CHANGES: dict[str, Callable[[Tensor, float], Tensor]] = {
     "brightness": _fading(transforms.adjust_brightness),
     "colour": _fading(transforms.adjust_saturation),
     "contrast": _fading(transforms.adjust_contrast),
-    "sharpness": _fading(transforms.adjust_sharpness),
+    "sharpness": _fading(_adjust_sharpness),
     "posterise": lambda pixels, strength: transforms.posterize(pixels, 4 + int(4 * strength)),
     "solarise": lambda pixels, strength: transforms.solarize(pixels, 256 * (1 - strength)),
 }

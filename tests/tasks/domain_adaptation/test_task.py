@@ -152,7 +152,7 @@ def one_stage(stage, precision, *overrides):
     step = Step(task.train(), policy, task.optimizers(stage), scaler, seed=0, clip_norm=None)
 
     def take(**changes):
-        batch = task.collate([task.train_data(stage)[0]])
+        batch = task.after_transfer(task.collate([task.train_data(stage)[0]]))
         batch |= {key: torch.full_like(batch[key], value) for key, value in changes.items()}
         return step([batch], Progress(0, stage, 20, 100))
 

@@ -2,15 +2,24 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from skimage.exposure import match_histograms
+from torchvision.transforms.v2 import functional as transforms
 
+from amp_zoo.data.images import to_uint8
+from amp_zoo.precision.tensors import map_tensors, tensors_in
 from amp_zoo.tasks.domain_adaptation import views
-from amp_zoo.tasks.domain_adaptation.datasets import TrainSamples, match_tones
+from amp_zoo.tasks.domain_adaptation.datasets import (
+    TrainSamples,
+    collate,
+    finish_batch,
+    match_tones,
+)
 from amp_zoo.tasks.domain_adaptation.layouts import Domains
 from amp_zoo.tasks.domain_adaptation.views import IGNORED, carry, carry_labels
-from tests.helpers import job
+from tests.helpers import assert_identical, job
 
 SIZE, CROP = (60, 100), (48, 72)
 WIDE_DATA = job(
@@ -26,9 +35,10 @@ def blocks():
 
 def assert_aligned(picture, labels):
     """Wherever labels are given and not near an edge, each picture value belongs to one label."""
-    lowest = -torch.max_pool2d(-labels[None].float(), 7, 1, 3)[0]
-    inside = (torch.max_pool2d(labels[None].float(), 7, 1, 3)[0] == lowest) & (labels != IGNORED)
-    inside[:3], inside[-3:], inside[:, :3], inside[:, -3:] = False, False, False, False
+    # Bicubic sampling rings for 3 pixels at a zoom of 2, and the strong view samples once more.
+    lowest = -torch.max_pool2d(-labels[None].float(), 9, 1, 4)[0]
+    inside = (torch.max_pool2d(labels[None].float(), 9, 1, 4)[0] == lowest) & (labels != IGNORED)
+    inside[:4], inside[-4:], inside[:, :4], inside[:, -4:] = False, False, False, False
     for label in labels[inside].unique():
         values = picture[0][inside & (labels == label)]
         assert values.max() - values.min() < 0.03
@@ -40,12 +50,14 @@ def test_labels_stay_with_their_pixels_in_the_weak_and_the_strong_view(seed, zoo
     torch.manual_seed(seed)
     labels, picture = blocks()
     weak_view = views.draw_weak_view(SIZE, CROP, (zoom, zoom))
-    weak = views.render(picture, weak_view, CROP)
-    weak_labels = carry_labels(labels[None], weak_view[None], CROP)
+    weak = views.render_images([to_uint8(picture)], weak_view[None], CROP)[0]
+    weak_labels = views.render_labels([labels], weak_view[None], CROP)
     assert_aligned(weak, weak_labels[0])
     assert (weak[0][weak_labels[0] == IGNORED] == 0.5).all()
 
-    strong, strong_view, uncut = views.draw_strong_view(weak)
+    parameters = views.draw_strong_view(CROP)
+    (strong,), (uncut,) = views.render_strong(weak[None], [parameters])
+    strong_view = parameters.view
     assert_aligned(
         strong, carry_labels(weak_labels, strong_view[None], CROP)[0].where(uncut, IGNORED)
     )
@@ -101,11 +113,81 @@ def test_a_training_samples_labels_and_views_are_those_of_its_very_pixels(seed):
     picture = torch.stack([2 * columns, 5 * rows, rows]).to(torch.uint8)
     domains = Domains([(picture, columns)], [picture], [])
     torch.manual_seed(seed)
-    sample = TrainSamples(domains, WIDE_DATA, "all")[0]
+    batch = finish_batch(collate([TrainSamples(domains, WIDE_DATA, "all")[0]]), WIDE_DATA)
+    sample = {key: values[0] for key, values in batch.items()}
     assert (sample["labels"] != IGNORED).all()  # a wide picture fills the crop
     assert (255 * sample["source"][0] / 2 - sample["labels"]).abs().max() < 0.75
     carried = carry(picture[None] / 255, sample["weak_view"][None], (48, 48)).values[0]
     assert (carried - sample["weak"]).abs().max() < 1 / 255
+
+
+def test_the_sampling_grid_is_torchs():
+    maps, matrices = torch.rand(2, 3, 9, 14), torch.randn(2, 3, 3)
+    grid = F.affine_grid(matrices[:, :2], [2, 1, 5, 7], align_corners=False)
+    expected = F.grid_sample(maps, grid, padding_mode="border", align_corners=False)
+    values, valid = carry(maps, matrices, (5, 7))
+    torch.testing.assert_close(values, expected)
+    assert torch.equal(valid, (grid.abs() <= 1).all(-1))
+
+
+def test_sharpness_is_torchvisions():
+    pixels = torch.randint(256, (3, 20, 30), dtype=torch.uint8)
+    expected = transforms.adjust_sharpness(pixels, 0.05 + 0.9 * 0.3)
+    assert torch.equal(views.COLOUR_CHANGES["sharpness"](pixels, 0.3), expected)
+
+
+def samples_of_several_sizes():
+    sizes = [(48, 120), (70, 60), (30, 40), (400, 600)]
+    images = [torch.randint(256, (3, *size), dtype=torch.uint8) for size in sizes]
+    source = [(image, image[0] // 64) for image in images]
+    config = WIDE_DATA.model_copy(update={"match_tones": 0.5})
+    samples = TrainSamples(Domains(source, images, []), config, "all")
+    return [samples[index % len(sizes)] for index in range(12)]
+
+
+def test_a_batch_of_several_sizes_is_rendered_as_each_sample_alone_and_left_unchanged():
+    samples = samples_of_several_sizes()
+    loaded = collate(samples)
+    before = [x.clone() for x in tensors_in(loaded)]
+    alone = [finish_batch(collate([sample]), WIDE_DATA) for sample in samples]
+    batch = finish_batch(loaded, WIDE_DATA)
+    assert_identical(batch, {key: torch.cat([x[key] for x in alone]) for key in batch})
+    assert_identical(tensors_in(loaded), before)
+    assert_identical(finish_batch(batch, WIDE_DATA), batch)  # floats pass through
+
+
+def test_workers_hand_over_uint8_of_at_most_twice_the_size_that_is_needed():
+    sample = samples_of_several_sizes()[3]
+    assert sample["source_pixels"].shape == (96, 144, 3)
+    assert sample["source_labels"].shape == (96, 144)
+    assert {x.dtype for x in tensors_in(sample) if x.numel() > 9} == {torch.uint8}
+
+
+@pytest.mark.cuda
+def test_the_device_renders_the_views_that_the_cpu_does():
+    samples = samples_of_several_sizes()
+    for sample in samples:  # these would magnify the one level by which resizing may differ
+        sample["strong_parameters"].colour_changes.clear()
+    expected = finish_batch(collate(samples), WIDE_DATA)
+    batch = finish_batch(map_tensors(torch.Tensor.cuda, collate(samples)), WIDE_DATA)
+    batch = map_tensors(torch.Tensor.cpu, batch)
+    # A pixel that lies exactly between two labels may get either.
+    assert (batch.pop("labels") != expected.pop("labels")).float().mean() < 1e-3
+    torch.testing.assert_close(batch, expected, atol=4 / 255, rtol=0)
+
+
+@pytest.mark.standin
+def test_rendering_never_makes_the_host_wait():
+    from counting import counted
+
+    samples = samples_of_several_sizes()
+    for sample, name in zip(samples, views.COLOUR_CHANGES, strict=False):
+        sample["strong_parameters"].colour_changes.append((name, 0.5))
+    assert any(sample["tone_pixels"] is not None for sample in samples)
+    loaded = map_tensors(torch.Tensor.cuda, collate(samples))
+    with counted() as counts:
+        finish_batch(loaded, WIDE_DATA)
+    assert counts.launches and not counts.waits
 
 
 def test_matched_tones_agree_with_scikit_images():
