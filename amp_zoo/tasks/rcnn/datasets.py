@@ -1,14 +1,16 @@
 """From scenes to what torchvision's models take.
 
-A sample has an `image` (3, h, w) in [0, 1] at the network's size. To train it has a `target` of
-that size; to be scored it has the `truth` in the file's own pixels.
+A finished batch has an `image` (3, h, w) in [0, 1] for each sample, at the network's size. To train
+it has a `target` of that size; to be scored it has the `truth` in the file's own pixels.
+Workers hand over uint8 images and masks. `finish_batch` enlarges and flips them on the device.
 """
 
 import bisect
 import dataclasses
 import logging
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,17 +52,78 @@ def collate(samples: list[dict[str, Any]]) -> dict[str, list[Any]]:
     return {key: [sample[key] for sample in samples] for key in samples[0]}
 
 
-def network_image(image: Tensor, short_side: int, max_side: int) -> Tensor:
+def finish_batch(batch: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+    """Make images and masks ready for the model, on their device. Float images pass through."""
+    finished = {key: values for key, values in batch.items() if key != "loaded"}
+    if "loaded" in batch:
+        finished["image"] = [x.image() for x in batch["loaded"]]
+        finished["target"] = [
+            target if x.mask_columns is None else target | {"masks": x.masks()}
+            for target, x in zip(batch["target"], batch["loaded"], strict=True)
+        ]
+    finished["image"] = [x if x.is_floating_point() else to_float(x) for x in finished["image"]]
+    return finished
+
+
+class Loaded(NamedTuple):
+    """A training image and its masks, laid out as they were decoded, and what is left to do."""
+
+    pixels: Tensor  # uint8 (H, W, 3)
+    mask_columns: Tensor | None  # uint8 (objects, W, H)
+    size: tuple[int, ...]  # the network's
+    is_flipped: bool
+
+    def image(self) -> Tensor:
+        image = resize(self.pixels.permute(2, 0, 1), self.size)
+        return image.flip(-1) if self.is_flipped else image
+
+    def masks(self) -> Tensor:
+        assert self.mask_columns is not None
+        masks = _resize_masks(self.mask_columns.mT, self.size)
+        return masks.flip(-1) if self.is_flipped else masks
+
+
+def load_scene(scene: Scene, size: tuple[int, ...], head: Head, is_flipped: bool) -> Loaded:
+    """Shrink a scene that is larger than `size` now: a large photo's masks fill the memory."""
+    stored = tuple(scene.image.shape[1:])
+    handed = min(stored, size, key=math.prod)
+    columns = None
+    if head == "mask":
+        objects = _objects(scene)
+        columns = torch.empty(len(objects), *handed[::-1], dtype=torch.uint8)
+        for index, instance in enumerate(objects):
+            columns[index] = _resize_masks(decode_mask(instance.rle(stored)), handed).T
+    return Loaded(resize(scene.image, handed).permute(1, 2, 0), columns, size, is_flipped)
+
+
+def _objects(scene: Scene) -> list[Instance]:
+    return [instance for instance in scene.instances if not instance.is_crowd]
+
+
+def _resize_masks(masks: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Resize uint8 (..., H, W) of zeros and ones."""
+    if masks.shape[-2:] == tuple(size):
+        return masks
+    grey = resize(255 * masks.contiguous().unsqueeze(-3), size).squeeze(-3)
+    return (grey > 127).to(torch.uint8)
+
+
+def _network_size(image: Tensor, short_side: int, max_side: int) -> tuple[int, ...]:
     size = image.shape[1:]
     scale = min(short_side / min(size), max_side / max(size))
-    return to_float(resize(image, tuple(max(1, round(side * scale)) for side in size)))
+    return tuple(max(1, round(side * scale)) for side in size)
+
+
+def network_image(image: Tensor, short_side: int, max_side: int) -> Tensor:
+    """Scale uint8 (3, H, W) to `short_side`, or less if its long side would pass `max_side`."""
+    return resize(image, _network_size(image, short_side, max_side))
 
 
 def make_target(
     scene: Scene, size: tuple[int, ...], head: Head, classes: Classes
 ) -> dict[str, Tensor]:
-    """The scene's objects, without crowds, for its picture resized to `size`."""
-    objects = [instance for instance in scene.instances if not instance.is_crowd]
+    """The boxes, labels and keypoints of all but crowds, for the image resized to `size`."""
+    objects = _objects(scene)
     (height, width), stored = size, tuple(scene.image.shape[1:])
     scale = torch.tensor([width / stored[1], height / stored[0]])
     corner, extent = torch.tensor([x.box for x in objects]).view(-1, 2, 2).unbind(1)
@@ -71,26 +134,16 @@ def make_target(
         "boxes": corners.flatten(1),
         "labels": torch.tensor([x.label for x in objects], dtype=torch.int64),
     }
-    if head == "mask":
-        masks = [_resized_mask(x, stored, size) for x in objects]
-        target["masks"] = torch.stack(masks) if masks else torch.zeros(0, *size, dtype=torch.uint8)
-    else:
+    if head == "keypoint":
         points = torch.tensor([x.keypoints for x in objects]).view(-1, len(classes.keypoints), 3)
         target["keypoints"] = torch.cat([points[..., :2] * scale, points[..., 2:]], dim=-1)
     return target
 
 
-def _resized_mask(instance: Instance, stored: tuple[int, ...], size: tuple[int, ...]) -> Tensor:
-    mask = decode_mask(instance.rle(stored))
-    return (resize(255 * mask[None], size)[0] > 127).to(torch.uint8)
-
-
 def flip_target(target: dict[str, Tensor], width: int, order: Sequence[int]) -> dict[str, Tensor]:
     left, top, right, bottom = target["boxes"].unbind(1)
     flipped = target | {"boxes": torch.stack([width - right, top, width - left, bottom], dim=1)}
-    if "masks" in target:
-        flipped["masks"] = target["masks"].flip(-1)
-    else:
+    if "keypoints" in target:
         points = target["keypoints"][:, list(order)]
         points[..., 0] = width - points[..., 0]
         flipped["keypoints"] = points * (points[..., 2:] > 0)  # unlabelled points stay at zero
@@ -111,11 +164,11 @@ class TrainSamples:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         scene, config = self.scenes[index], self.config
-        image = network_image(scene.image, draws.choice(config.short_sides), config.max_side)
-        target = make_target(scene, image.shape[1:], self.head, self.classes)
+        size = _network_size(scene.image, draws.choice(config.short_sides), config.max_side)
+        target, is_flipped = make_target(scene, size, self.head, self.classes), False
         if self.mirror is not None and draws.chance(0.5):
-            image, target = image.flip(-1), flip_target(target, image.shape[-1], self.mirror)
-        return {"image": image, "target": target}
+            target, is_flipped = flip_target(target, size[1], self.mirror), True
+        return {"loaded": load_scene(scene, size, self.head, is_flipped), "target": target}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 import torchvision
 from torch import Tensor, nn
-from torchvision.models.detection import faster_rcnn, keypoint_rcnn, mask_rcnn
+from torchvision.models.detection import keypoint_rcnn, mask_rcnn
 from torchvision.models.detection.anchor_utils import AnchorGenerator
-from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops.poolers import LevelMapper, MultiScaleRoIAlign
 
 from amp_zoo.networks import imagenet
+from amp_zoo.tasks.rcnn import dynamic
 from amp_zoo.tasks.rcnn.config import ModelConfig
 from amp_zoo.tasks.rcnn.scenes import Classes, Head
 
@@ -24,6 +24,13 @@ class NormaliseAndPad(GeneralizedRCNNTransform):
 
     def __init__(self) -> None:
         super().__init__(0, 0, list(imagenet.MEAN), list(imagenet.STD))
+        self.normalise = imagenet.Normalise()
+
+    def normalize(self, image: Tensor) -> Tensor:
+        """torchvision's own makes the host wait, as it copies the mean to the device each time."""
+        if not image.is_floating_point():
+            raise TypeError(f"The model takes float images in [0, 1], not {image.dtype}.")
+        return self.normalise(image)
 
     def resize(self, image: Tensor, target: Any = None) -> tuple[Tensor, Any]:
         return image, target
@@ -36,7 +43,7 @@ def build_model(config: ModelConfig, head: Head, classes: Classes) -> Any:
     """With the reference's sizes, the `state_dict` is that of torchvision's own model."""
     channels, widths, labels = config.fpn_channels, config.head_widths, len(classes.ids) + 1
     resnet = torchvision.models.get_model(config.backbone)
-    backbone = BackboneWithFPN(
+    backbone = dynamic.Backbone(
         resnet,
         return_layers={f"layer{level + 1}": str(level) for level in range(4)},
         in_channels_list=[resnet.inplanes // 2**level for level in (3, 2, 1, 0)],
@@ -50,8 +57,8 @@ def build_model(config: ModelConfig, head: Head, classes: Classes) -> Any:
         "rpn_post_nms_top_n_train": config.train_proposals.after_nms,
         "rpn_pre_nms_top_n_test": config.test_proposals.before_nms,
         "rpn_post_nms_top_n_test": config.test_proposals.after_nms,
-        "box_head": faster_rcnn.TwoMLPHead(channels * _BOX_POOL_SIDE**2, config.box_width),
-        "box_predictor": faster_rcnn.FastRCNNPredictor(config.box_width, labels),
+        "box_head": dynamic.BoxHead(channels * _BOX_POOL_SIDE**2, config.box_width),
+        "box_predictor": dynamic.BoxPredictor(config.box_width, labels),
         "box_batch_size_per_image": config.regions_per_image,
         "box_detections_per_img": config.detections,
         "box_score_thresh": config.min_score,
@@ -59,16 +66,18 @@ def build_model(config: ModelConfig, head: Head, classes: Classes) -> Any:
     if head == "mask":
         model = mask_rcnn.MaskRCNN(
             backbone,
-            mask_head=mask_rcnn.MaskRCNNHeads(channels, widths, dilation=1),
-            mask_predictor=mask_rcnn.MaskRCNNPredictor(widths[-1], widths[-1], labels),
+            mask_head=dynamic.MaskHead(channels, widths, dilation=1),
+            mask_predictor=dynamic.MaskPredictor(widths[-1], widths[-1], labels),
+            rpn_head=dynamic.RpnHead(channels, len(config.anchor_ratios)),
             **shared,
         )
     else:
         count = len(classes.keypoints)
         model = keypoint_rcnn.KeypointRCNN(
             backbone,
-            keypoint_head=keypoint_rcnn.KeypointRCNNHeads(channels, widths),
-            keypoint_predictor=keypoint_rcnn.KeypointRCNNPredictor(widths[-1], count),
+            keypoint_head=dynamic.KeypointHead(channels, widths),
+            keypoint_predictor=dynamic.KeypointPredictor(widths[-1], count),
+            rpn_head=dynamic.RpnHead(channels, len(config.anchor_ratios)),
             **shared,
         )
     model.transform = NormaliseAndPad()

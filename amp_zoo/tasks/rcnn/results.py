@@ -1,57 +1,112 @@
 """Turn the model's outputs into COCO results, in the pixels of the picture's file."""
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from amp_zoo.tasks.rcnn.scenes import encode_mask
 
 log = logging.getLogger(__name__)
 
+# The most mask pixels that are pasted at once: 256 MB of floats. A COCO image's 100 masks fit.
+_PASTED_PIXELS = 2**26
+
 
 def to_results(
     output: Mapping[str, Tensor], seen: tuple[int, ...], stored: tuple[int, ...]
 ) -> list[dict[str, Any]]:
-    """`output` is for the picture at the size `seen`. Each `category_id` is still a label."""
-    scale = torch.tensor([stored[1] / seen[1], stored[0] / seen[0]])
-    boxes, results = output["boxes"] * scale.repeat(2), []
-    for index, (left, top, right, bottom) in enumerate(boxes.tolist()):
-        if not all(values[index].isfinite().all() for values in output.values()):
+    """Convert the detections of an image of size `seen`. Each `category_id` is still a label.
+
+    The work is done on `output`'s device, and fetched once. Only masks of more than
+    `_PASTED_PIXELS` in all take several turns.
+    """
+    count, scale = len(output["boxes"]), (stored[1] / seen[1], stored[0] / seen[0])
+    at_once = max(1, _PASTED_PIXELS // math.prod(stored) if "masks" in output else count)
+    results = []
+    for start in range(0, count, at_once):
+        some = {name: values[start : start + at_once] for name, values in output.items()}
+        results += _convert(some, scale, stored)
+    return results
+
+
+def _convert(
+    output: Mapping[str, Tensor], scale: tuple[float, float], size: tuple[int, ...]
+) -> list[dict[str, Any]]:
+    count = len(output["boxes"])
+    boxes = _scaled(output["boxes"].view(count, 2, 2), scale)
+    is_finite = torch.cat([x.reshape(count, -1).isfinite() for x in output.values()], dim=1).all(1)
+    tensors = {
+        "labels": output["labels"],
+        "scores": output["scores"],
+        "boxes": boxes,
+        "is_finite": is_finite,
+    }
+    if "masks" in output:
+        tensors["mask_columns"] = _paste(output["masks"][:, 0], boxes, scale, size)
+    else:
+        tensors["keypoints"] = _scaled(output["keypoints"], scale)
+    fetched, results = _fetch_together(tensors), []
+
+    for index, ((left, top), (right, bottom)) in enumerate(fetched["boxes"].tolist()):
+        if not fetched["is_finite"][index]:
             log.warning("Left out a detection that is not finite.")
             continue
         result = {
-            "category_id": int(output["labels"][index]),
+            "category_id": int(fetched["labels"][index]),
             "bbox": [round(x, 2) for x in (left, top, right - left, bottom - top)],
-            "score": float(output["scores"][index]),
+            "score": float(fetched["scores"][index]),
         }
-        if "masks" in output:  # one at a time: a hundred masks of a large photo fill the memory
-            mask = _paste(output["masks"][index], boxes[index], scale, stored)
-            result["segmentation"] = encode_mask(mask.numpy())
+        if "masks" in output:
+            result["segmentation"] = encode_mask(fetched["mask_columns"][index].T.numpy())
         else:
-            points = (output["keypoints"][index, :, :2] * scale).tolist()
+            points = fetched["keypoints"][index].tolist()
             result["keypoints"] = [round(value, 2) for point in points for value in (*point, 1)]
         results.append(result)
     return results
 
 
-def _paste(chances: Tensor, box: Tensor, scale: Tensor, size: tuple[int, ...]) -> Tensor:
-    """Turn a box's mask (1, M, M) into one of the whole picture, of `size`.
+def _scaled(points: Tensor, scale: tuple[float, float]) -> Tensor:
+    """Scale (..., x and y) by Python numbers, which unlike a tensor need no copy to the device."""
+    return torch.stack([points[..., 0] * scale[0], points[..., 1] * scale[1]], dim=-1)
+
+
+def _paste(
+    probabilities: Tensor, boxes: Tensor, scale: tuple[float, float], size: tuple[int, ...]
+) -> Tensor:
+    """Turn the masks (N, M, M) of boxes (N, 2, 2) into masks of the whole image, of `size`.
+
+    They are transposed, (N, W, H), since COCO's run lengths go column by column.
 
     This exactly undoes how torchvision cuts its training targets, half a network pixel down and to
     the right. Its own pasting rounds the box to whole pixels, which costs small objects their AP.
     """
-    spans, axes = [], []
+    cells = torch.arange(probabilities.shape[-1], device=boxes.device)
+    weights = []  # of bilinear sampling along x and along y: (N, pixels, M)
     for axis, side in enumerate(size[::-1]):
-        low, high = box[axis].item(), box[axis + 2].item()
-        spans.append(slice(min(round(low), side), min(round(high), side)))
-        centres = torch.arange(spans[-1].start, spans[-1].stop) + 0.5
-        axes.append(2 * (centres - scale[axis] / 2 - low) / (high - low) - 1)
-    grid = torch.stack(torch.meshgrid(*axes, indexing="xy"), dim=-1)
-    inside = F.grid_sample(chances[None], grid[None], padding_mode="border", align_corners=False)
-    mask = torch.zeros(size, dtype=torch.bool)
-    mask[spans[1], spans[0]] = inside[0, 0] > 0.5
-    return mask
+        low, high = boxes[:, :1, axis], boxes[:, 1:, axis]
+        pixels = torch.arange(side, device=boxes.device)
+        fraction = (pixels + 0.5 - scale[axis] / 2 - low) / (high - low)
+        position = (fraction * len(cells) - 0.5).clamp(0, len(cells) - 1)
+        is_inside = (pixels >= low.round()) & (pixels < high.round())
+        nearness = (1 - (position[..., None] - cells).abs()).clamp(min=0)
+        weights.append(nearness.where(is_inside[..., None], 0))
+    along_x, along_y = weights
+    return along_x @ probabilities.mT @ along_y.mT > 0.5
+
+
+def _fetch_together(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Bring tensors to the CPU in one copy of their bytes, so that the host waits once."""
+    if all(x.is_cpu for x in tensors.values()):
+        return tensors
+    # The widest dtypes come first, so that each tensor starts at a multiple of its own width.
+    widest_first = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
+    joined = torch.cat([x.contiguous().view(-1).view(torch.uint8) for x in widest_first.values()])
+    pieces = joined.cpu().split([x.nbytes for x in widest_first.values()])
+    return {
+        name: piece.view(x.dtype).view(x.shape)
+        for (name, x), piece in zip(widest_first.items(), pieces, strict=True)
+    }

@@ -78,8 +78,8 @@ def encode_mask(mask: np.ndarray) -> Rle:
 
 
 def decode_mask(rle: Rle) -> Tensor:
-    """Return uint8 (H, W) of zeros and ones."""
+    """Return uint8 (H, W) of zeros and ones. In memory it lies column by column, as `rle` does."""
     with warnings.catch_warnings():
         # pycocotools 2.0.11 converts its array in a way that NumPy 2 remarks on at every call.
         warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning)
-        return torch.from_numpy(np.ascontiguousarray(coco_mask.decode(rle)))
+        return torch.from_numpy(coco_mask.decode(rle))

@@ -46,7 +46,7 @@ class Rcnn(Task):
     head: ClassVar[Head]
     higher_is_better = True
     network_inputs = ("image",)
-    compiled_modules = ("model.backbone",)  # the shapes in the heads depend on the data
+    measures_on_device = True
     collate = staticmethod(datasets.collate)
     # Random weights need every layer trained and live BatchNorm. A resumed run must know which.
     backbone_is_trained: Tensor
@@ -58,6 +58,14 @@ class Rcnn(Task):
         self.sigmas = oks_sigmas(self.classes.keypoints, config.data.kpt_oks_sigmas)
         self.model = build_model(config.model, self.head, self.classes)
         self.register_buffer("backbone_is_trained", torch.tensor(False))
+        self._freezes_backbone = False  # the buffer's value, which the host need not wait for
+        self.register_load_state_dict_post_hook(Rcnn._read_backbone_flag)
+        # What lies between these networks depends on the data, and stays uncompiled.
+        self.compiled_methods = [
+            f"{name}.dynamic_forward"
+            for name, module in self.named_modules()
+            if hasattr(module, "dynamic_forward")
+        ]
         self.primary_metric = f"{self.head}_ap"
         self.keep_fp32 = config.keep_fp32
 
@@ -78,11 +86,15 @@ class Rcnn(Task):
             self.model, self.config.model, self.head, self.classes
         )
         self.backbone_is_trained.fill_(is_trained)
+        self._freezes_backbone = is_trained
         return sources
+
+    def _read_backbone_flag(self, incompatible_keys: object) -> None:
+        self._freezes_backbone = bool(self.backbone_is_trained)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.backbone_is_trained:
+        if self._freezes_backbone:
             freeze_statistics(self.model.backbone.body)
         return self
 
@@ -96,8 +108,11 @@ class Rcnn(Task):
     def validation_data(self) -> Samples:
         return datasets.ValidationSamples(self.data.validation, self.config.data)
 
+    def after_transfer(self, batch: Batch) -> Batch:
+        return datasets.finish_batch(batch)
+
     def optimizers(self, stage: str) -> Mapping[str, Optimizer]:
-        if self.backbone_is_trained:
+        if self._freezes_backbone:
             freeze_lower_stages(self.model.backbone.body, self.config.model.trainable_stages)
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         return {"model": build_optimizer(trained, self.config.optimizer)}

@@ -26,6 +26,6 @@ trainer:
   batch_size: 2
   accumulate: 8
   clip_norm: null
-  workers: 4
+  workers: null
   checkpoint_every: 1000
   log_every: 20

@@ -4,6 +4,7 @@ from pathlib import Path
 import torch
 
 from amp_zoo.data.images import write_png
+from amp_zoo.tasks.rcnn import datasets
 
 TASKS = {"mask": "task=mask_rcnn", "keypoint": "task=keypoint_rcnn"}
 BRIEF = ["trainer.steps=2", "data.val_samples=2", "precision.initial_scale=16", "trainer.workers=0"]
@@ -22,6 +23,15 @@ def real_coco(real_data, head):
         f"data.annotations='{root}/annotations/{kind}_train2017.json'",
         f"data.val_annotations='{root}/annotations/{kind}_val2017.json'",
     ]
+
+
+def finished_target(scene, size, head, classes):
+    """The target that the model gets for `scene`, resized to `size`."""
+    sample = {
+        "loaded": datasets.load_scene(scene, size, head, is_flipped=False),
+        "target": datasets.make_target(scene, size, head, classes),
+    }
+    return datasets.finish_batch(datasets.collate([sample]))["target"][0]
 
 
 def small_coco():

@@ -16,7 +16,7 @@ from amp_zoo.tasks.rcnn.coco_file import read_coco
 from amp_zoo.tasks.rcnn.scenes import decode_mask, encode_mask
 from amp_zoo.tasks.rcnn.skeleton import mirror_order, oks_sigmas
 from tests.helpers import assert_identical, job
-from tests.tasks.rcnn.samples import TASKS, real_coco, small_coco, write_coco
+from tests.tasks.rcnn.samples import TASKS, finished_target, real_coco, small_coco, write_coco
 
 
 def split_of(head, *overrides):
@@ -24,7 +24,7 @@ def split_of(head, *overrides):
 
 
 def target_of(split, head, index=0, size=(40, 60)):
-    return datasets.make_target(split.train[index], size, head, split.classes)
+    return finished_target(split.train[index], size, head, split.classes)
 
 
 def test_polygons_run_lengths_crowds_sparse_ids_and_empty_pictures():
@@ -221,12 +221,26 @@ def test_picture_mask_and_box_flip_together():
     picture[:, 5:15, 10:30] = 1
     write_png(Path("pictures/p0.png"), picture)
     samples, lefts = train_samples("mask", *overrides, "data.short_sides=[40]"), set()
-    for sample in (samples[1] for _ in range(12)):
-        masks, boxes = sample["target"]["masks"], sample["target"]["boxes"]
-        assert torch.equal(masks[0].float(), sample["image"][0])
+    batch = datasets.finish_batch(datasets.collate([samples[1] for _ in range(12)]))
+    for image, target in zip(batch["image"], batch["target"], strict=True):
+        masks, boxes = target["masks"], target["boxes"]
+        assert torch.equal(masks[0].float(), image[0])
         assert torch.equal(masks_to_boxes(masks) + torch.tensor([0, 0, 1, 1]), boxes)
         lefts.add(boxes[0, 0].item())
     assert lefts == {10, 30}
+
+
+@pytest.mark.parametrize(("side", "handed", "area"), [(80, (40, 60), 800), (16, (16, 24), 32)])
+def test_workers_hand_over_uint8_at_the_smaller_size(side, handed, area):
+    sample = train_samples("mask", *write_coco(small_coco()), f"data.short_sides=[{side}]")[1]
+    pixels, columns, _, _ = sample["loaded"]
+    assert (pixels.shape, columns.shape) == ((*handed, 3), (1, *handed[::-1]))
+    assert pixels.dtype == columns.dtype == torch.uint8
+    batch = datasets.finish_batch(datasets.collate([sample]))
+    assert batch["image"][0].shape == (3, side, side * 3 // 2)
+    assert batch["target"][0]["masks"].sum() == area
+    assert "masks" not in sample["target"]  # a repeated step meets the same batch
+    assert_identical(datasets.finish_batch(batch), batch)  # floats pass through
 
 
 def test_pictures_are_filtered_and_grouped_as_configured():

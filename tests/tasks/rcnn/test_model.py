@@ -67,7 +67,7 @@ def test_geometry_and_outputs_are_fp32_while_the_trunks_are_half(head, half, mon
     for name in trunks:
         model.get_submodule(name).register_forward_hook(lambda m, x, y, name=name: record(name, y))
 
-    batch = task.collate([task.train_data("train")[index] for index in range(2)])
+    batch = task.after_transfer(task.collate([task.train_data("train")[x] for x in range(2)]))
     with amp_zoo.autocast(task, half, task.keep_fp32):
         record("losses", task.losses(batch, None))
         with torch.no_grad():

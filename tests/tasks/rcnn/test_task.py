@@ -11,9 +11,15 @@ from pycocotools.cocoeval import COCOeval
 from torchvision.models.detection.roi_heads import project_masks_on_boxes
 
 from amp_zoo.data.images import read_image
-from amp_zoo.tasks.rcnn import datasets
 from tests.helpers import build_task, read_board, refusal, run
-from tests.tasks.rcnn.samples import BRIEF, TASKS, real_coco, small_coco, write_coco
+from tests.tasks.rcnn.samples import (
+    BRIEF,
+    TASKS,
+    finished_target,
+    real_coco,
+    small_coco,
+    write_coco,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 
@@ -46,7 +52,7 @@ def test_precision_changes_no_batch_and_workers_no_weight(head):
 
 def perfect_outputs(task, scene, size, error=0.0):
     """What a model would return if it knew the targets that it is trained on."""
-    target = datasets.make_target(scene, size, task.head, task.classes)
+    target = finished_target(scene, size, task.head, task.classes)
     output = target | {"scores": torch.linspace(1, 0.6, len(target["boxes"]))}
     if task.head == "mask":
         each = torch.arange(len(target["boxes"]))
