@@ -3,16 +3,19 @@
 import contextlib
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
 
+from amp_zoo.errors import UserError
 from amp_zoo.precision.emulation import emulation
 from amp_zoo.precision.fp32_set import Fp32Set, idle_warning
 from amp_zoo.precision.policy import require_dtype
 from amp_zoo.precision.tensors import model_device
-from amp_zoo.precision.torch_private import backward_compiled_without_autocast
+from amp_zoo.precision.torch_private import as_one_module, backward_compiled_without_autocast
+
+Modules = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
 
 # Activation checkpointing runs modules again during backward(), after the block has ended.
 _kept_for_backward: weakref.WeakKeyDictionary[nn.Module, Fp32Set] = weakref.WeakKeyDictionary()
@@ -20,25 +23,26 @@ _kept_for_backward: weakref.WeakKeyDictionary[nn.Module, Fp32Set] = weakref.Weak
 
 @contextlib.contextmanager
 def autocast(
-    model: nn.Module, dtype: torch.dtype = torch.float16, keep_fp32: Iterable[str] = ()
+    model: Modules, dtype: torch.dtype = torch.float16, keep_fp32: Iterable[str] = ()
 ) -> Iterator[None]:
     """Run a forward pass under CUDA's autocast rules, on whatever device `model` is.
 
     The modules named in `keep_fp32` (names as in `model.named_modules()`, or globs) run with
-    autocast off and their half inputs upcast. Call `backward()` after the block.
+    autocast off and their half inputs upcast. Call `backward()` after the block. `model` may also
+    be a dict or list of modules, whose names then start with their key or position.
 
     On a CPU the rules are emulated. As the emulation must also cover `backward()`, the first call
     installs it for the whole process: from then on `torch.autocast("cpu")` follows CUDA's rules.
     """
-    device = model_device(model)
+    root = root_module(model)
+    device = model_device(root)
     require_dtype(device, dtype)
     if device.type == "cpu":
         emulation.switch(True)
-    if model in _kept_for_backward:
-        _kept_for_backward.pop(model).remove()
+    release_fp32_set(model)
 
     patterns = [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32
-    fp32_set = Fp32Set(model, patterns, device.type, watch_checkpointing=True)
+    fp32_set = Fp32Set(root, patterns, device.type, watch_checkpointing=True)
     cuda_blocks = (
         emulation.covering_cuda_blocks() if device.type == "cpu" else contextlib.nullcontext()
     )
@@ -47,8 +51,38 @@ def autocast(
             yield
     finally:
         if fp32_set.end_forward():
-            _kept_for_backward[model] = fp32_set
+            _kept_for_backward[_owner(model)] = fp32_set
         else:
             fp32_set.remove()
     for pattern in fp32_set.never_ran():
         warnings.warn(idle_warning(pattern), stacklevel=3)
+
+
+def root_module(model: Modules) -> nn.Module:
+    """Return `model`, or a module whose children are those of a dict or list."""
+    if isinstance(model, nn.Module):
+        return model
+    if not isinstance(model, Mapping | list | tuple) or not model:
+        raise UserError(
+            f"model must be an nn.Module, or a dict or list of them, not {type(model).__name__}. "
+            'For a plain class, hand over its modules: {"net": trainer.net, ...}.'
+        )
+    items = model.items() if isinstance(model, Mapping) else enumerate(model)
+    children = {str(name): module for name, module in items}
+    for name, module in children.items():
+        if not isinstance(module, nn.Module):
+            raise UserError(f"model[{name}] must be an nn.Module, not {type(module).__name__}.")
+        if not name or "." in name:
+            raise UserError(f"The module name '{name}' must not be empty or contain a dot.")
+    return as_one_module(children)
+
+
+def release_fp32_set(model: Modules) -> None:
+    """Remove the set that the last block on `model` has left in place for `backward()`."""
+    if fp32_set := _kept_for_backward.pop(_owner(model), None):
+        fp32_set.remove()
+
+
+def _owner(model: Modules) -> nn.Module:
+    """Return the module that stands for `model`, as a dict or list cannot be a weak key."""
+    return model if isinstance(model, nn.Module) else next(root_module(model).children())

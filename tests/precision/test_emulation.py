@@ -181,3 +181,81 @@ def test_emulation_leaves_no_trace():
         raise KeyError
     assert fingerprint() == before
     assert before[0] == (torch.float16, torch.float32)
+
+
+@pytest.mark.parametrize("norm", [None, "ortho", "forward"])
+@pytest.mark.parametrize("size", ["", "2", "n"])
+@pytest.mark.parametrize("kind", ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"])
+def test_an_fp16_fft_has_cudas_dtype_and_the_values_of_fp32(kind, size, norm):
+    fft = getattr(torch.fft, kind + size)
+    x = torch.randn(2, 4, 5 if kind in ("irfft", "hfft") else 8).half().requires_grad_()
+    exact = x.detach().float().requires_grad_()
+    expected = fft(exact, norm=norm)
+    expected.abs().sum().backward()
+    with FakeTensorMode():
+        dtype = fft(torch.ones(x.shape, dtype=x.dtype, device="cuda")).dtype
+    with emulation.switched(True):
+        result = fft(x, norm=norm)
+        result.abs().sum().backward()
+    assert result.dtype == dtype
+    assert (result.to(expected.dtype) - expected).norm() < 2e-3 * expected.norm()
+    assert (x.grad - exact.grad).norm() < 1e-2 * exact.grad.norm()
+
+
+def test_an_fp16_fft_needs_powers_of_two_and_overflows_before_it_is_normalised():
+    with emulation.switched(True):
+        with pytest.raises(RuntimeError, match="powers of two"):
+            torch.fft.rfft2(torch.ones(48, 64).half())
+        assert torch.fft.rfft(torch.ones(48).half(), n=64).shape == (33,)
+        assert torch.fft.rfft2(torch.ones(256, 256).half(), norm="ortho").real[0, 0].isinf()
+        with torch.inference_mode():
+            assert torch.fft.rfft(torch.ones(4).half()).dtype == torch.complex32
+
+
+def test_the_result_of_an_fp16_fft_can_be_computed_with():
+    def features(x):
+        z = torch.fft.fft(x)
+        return [z.angle(), z / 2, z / z.abs(), z.sum(), z.mean(), z.sqrt(), z**2, x / 3]
+
+    x = torch.rand(8).half()
+    expected = features(x.float())
+    with emulation.switched(True):
+        for result, exact in zip(features(x), expected, strict=True):
+            assert result.dtype in (torch.float16, torch.complex32)
+            torch.testing.assert_close(result.to(exact.dtype), exact, rtol=5e-3, atol=5e-3)
+
+
+@pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_an_rnn_rounds_its_input_weights_and_output(kind, is_packed, half):
+    def output(rnn, x):
+        return rnn(nn.utils.rnn.pack_padded_sequence(x, [5, 3]) if is_packed else x)[0].data
+
+    rnn, x = kind(4, 6, num_layers=2), torch.randn(5, 2, 4)
+    with emulated_autocast(half):
+        result = output(rnn, x)
+    assert_identical(result, output(rnn.to(half).float(), x.to(half).float()).to(half))
+
+
+def test_a_cuda_decorator_built_without_a_gpu_does_what_its_source_says():
+    @torch.autocast("cuda")
+    def enabled(x):
+        return x @ x
+
+    @torch.autocast("cuda", enabled=False)
+    def disabled(x):
+        return x @ x
+
+    @torch.cuda.amp.autocast(False)
+    def disabled_the_old_way(x):
+        return x @ x
+
+    if torch.cuda.is_available():
+        pytest.skip("with a GPU, torch builds the decorators as they are written")
+    x = torch.ones(2, 2)
+    with emulation.switched(True):
+        assert enabled(x).dtype == torch.float16
+        with torch.autocast("cuda"):
+            assert (x @ x).dtype == torch.float16
+            assert disabled(x).dtype == disabled_the_old_way(x).dtype == torch.float32
