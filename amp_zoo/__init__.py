@@ -1,20 +1,54 @@
-"""Real PyTorch trainers on one mixed-precision engine. Only these names are public."""
+"""Real PyTorch trainers on one mixed-precision (AMP) engine. Only these names are public.
+
+- `autocast` and `diagnose` work on any model, in a training loop of your own.
+- `Trainer` trains a `Task`, and calls each `Callback` as it goes.
+- The rest are the types of their hooks, and `UserError`, which reports bad input.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from amp_zoo.diagnosis.diagnose import diagnose
-    from amp_zoo.engine.task import Task
+    from amp_zoo.engine.callback import Callback, Run
+    from amp_zoo.engine.inference import Evaluation
+    from amp_zoo.engine.step_result import StepResult
+    from amp_zoo.engine.task import Infer, Losses, Part, Progress, Samples, Task
+    from amp_zoo.errors import UserError
     from amp_zoo.precision.user_autocast import autocast
-    from amp_zoo.trainer import Trainer
+    from amp_zoo.trainer.trainer import Trainer
 
-__all__ = ["Task", "Trainer", "autocast", "diagnose"]
+__all__ = [
+    "Callback",
+    "Evaluation",
+    "Infer",
+    "Losses",
+    "Part",
+    "Progress",
+    "Run",
+    "Samples",
+    "StepResult",
+    "Task",
+    "Trainer",
+    "UserError",
+    "autocast",
+    "diagnose",
+]
 
-# Loaded on first use, so that `--help` and config errors do not wait for torch.
+# Each is imported on first use, so that `--help` and config errors do not wait for torch.
 _MODULES = {
+    "Callback": "amp_zoo.engine.callback",
+    "Evaluation": "amp_zoo.engine.inference",
+    "Infer": "amp_zoo.engine.task",
+    "Losses": "amp_zoo.engine.task",
+    "Part": "amp_zoo.engine.task",
+    "Progress": "amp_zoo.engine.task",
+    "Run": "amp_zoo.engine.callback",
+    "Samples": "amp_zoo.engine.task",
+    "StepResult": "amp_zoo.engine.step_result",
     "Task": "amp_zoo.engine.task",
-    "Trainer": "amp_zoo.trainer",
+    "Trainer": "amp_zoo.trainer.trainer",
+    "UserError": "amp_zoo.errors",
     "autocast": "amp_zoo.precision.user_autocast",
     "diagnose": "amp_zoo.diagnosis.diagnose",
 }

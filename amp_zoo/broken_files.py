@@ -1,10 +1,6 @@
-"""`trainer.skip_broken_files`: a file that cannot be read ends the run, or is left out and counted.
-
-Whatever reads a user's file, where the run could do without it, does so inside `skippable()`.
-"""
+"""`trainer.skip_broken_files`: an unreadable file ends the run, or is left out and counted."""
 
 import contextlib
-import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -20,82 +16,73 @@ _CHECKED_AT_THE_START = 2000
 _SHOWN = 10  # the log file has all
 
 
-@dataclasses.dataclass
-class _Ledger:
-    may_skip: bool = False
-    reasons: dict[str, None] = dataclasses.field(default_factory=dict)  # a set, in order
-    unshared: list[str] = dataclasses.field(default_factory=list)
+class BrokenFiles:
+    """One run's rule for unreadable files, and the list of those that it has left out.
+
+    The trainer hands it to the task as `task.broken_files`, and the task to its readers.
+    """
+
+    def __init__(self, may_skip: bool = False) -> None:
+        self.may_skip = may_skip
+        self._reasons: dict[str, None] = {}  # a set that keeps its order
+        self._unshared: list[str] = []
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why each file was left out. Each reason names its file."""
+        return list(self._reasons)
+
+    def record(self, reasons: Iterable[str]) -> None:
+        """Count and log files that were left out. Each counts once."""
+        for reason in reasons:
+            if reason not in self._reasons:
+                level = logging.WARNING if len(self._reasons) < _SHOWN else logging.DEBUG
+                log.log(level, "Left out: %s", reason)
+                self._reasons[reason] = None
+                self._unshared.append(reason)
+
+    def restore(self, earlier: Iterable[str]) -> None:
+        """Count, without logging them again, the files that a resumed run left out before."""
+        self._reasons = dict.fromkeys(earlier) | self._reasons
+
+    def take_unshared(self) -> list[str]:
+        """Return the reasons that the other ranks have not been told yet."""
+        unshared, self._unshared = self._unshared, []
+        return unshared
+
+    @contextlib.contextmanager
+    def skippable(self) -> Iterator[None]:
+        """Read a file that the run can do without. With `may_skip`, an error is only counted."""
+        try:
+            yield
+        except UserError as error:
+            if not self.may_skip:
+                raise with_hint(str(error)) from error
+            self.record([str(error)])
+
+    def leave_out_missing(self, missing: Sequence[object], total: int, problem: str) -> None:
+        """Count `missing` files out of `total`, or raise. `problem` is the text before their names.
+
+        If all are missing, the folder is wrong, and that is always an error.
+        """
+        message = f"{problem} {first_few(missing, 3)}."
+        if missing and len(missing) == total:
+            raise UserError(message)
+        if missing and not self.may_skip:
+            raise with_hint(message)
+        self.record(f"{problem} {name}." for name in missing)
+
+    def check_early(self, items: Sequence[T], check: Callable[[T], object]) -> None:
+        """Check files now, so that a broken one does not stop the run hours from now.
+
+        Of very many, an evenly spaced sample is checked.
+        """
+        if not self.may_skip:
+            with self.skippable():
+                for item in items[:: 1 + len(items) // _CHECKED_AT_THE_START]:
+                    check(item)
 
 
-_ledger = _Ledger()
-
-
-@contextlib.contextmanager
-def counted(may_skip: bool) -> Iterator[None]:
-    """Around one run."""
-    global _ledger
-    outer, _ledger = _ledger, _Ledger(may_skip)
-    try:
-        yield
-    finally:
-        _ledger = outer
-
-
-def may_skip() -> bool:
-    return _ledger.may_skip
-
-
-def reasons() -> list[str]:
-    """Why each file was left out. Each reason names its file."""
-    return list(_ledger.reasons)
-
-
-def remember(earlier: Iterable[str]) -> None:
-    """Count what a resumed run left out before."""
-    _ledger.reasons = dict.fromkeys(earlier) | _ledger.reasons
-
-
-def note(found: Iterable[str]) -> None:
-    for reason in found:
-        if reason not in _ledger.reasons:
-            level = logging.WARNING if len(_ledger.reasons) < _SHOWN else logging.DEBUG
-            log.log(level, "Left out: %s", reason)
-            _ledger.reasons[reason] = None
-            _ledger.unshared.append(reason)
-
-
-def take_unshared() -> list[str]:
-    """What the other ranks have not been told yet."""
-    unshared, _ledger.unshared = _ledger.unshared, []
-    return unshared
-
-
-def with_hint(error: UserError) -> UserError:
-    return error if HINT in str(error) else UserError(f"{str(error).rstrip('.')}. {HINT}")
-
-
-@contextlib.contextmanager
-def skippable() -> Iterator[None]:
-    """If skipping is on, a `UserError` ends only this block."""
-    try:
-        yield
-    except UserError as error:
-        if not _ledger.may_skip:
-            raise with_hint(error) from error
-        note([str(error)])
-
-
-def leave_out_missing(missing: Sequence[object], total: int, problem: str) -> None:
-    """`problem` leads up to a name. If all are missing, it is the folder that is wrong."""
-    if missing and (len(missing) == total or not _ledger.may_skip):
-        error = UserError(f"{problem} {first_few(missing, 3)}.")
-        raise error if len(missing) == total else with_hint(error)
-    note(f"{problem} {name}." for name in missing)
-
-
-def check_early(items: Sequence[T], check: Callable[[T], object]) -> None:
-    """Name a broken file now, and not hours from now. Of very many, an even sample is checked."""
-    if not _ledger.may_skip:
-        with skippable():
-            for item in items[:: 1 + len(items) // _CHECKED_AT_THE_START]:
-                check(item)
+def with_hint(message: str) -> UserError:
+    """Return an error with this message, which also says how to skip such files."""
+    return UserError(message if HINT in message else f"{message.rstrip('.')}. {HINT}")

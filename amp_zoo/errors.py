@@ -1,4 +1,4 @@
-"""The error for what a user can put right, and help with wording it."""
+"""`amp_zoo.UserError`, for bad input, and helpers that word its messages."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,14 @@ from pathlib import Path
 
 
 class UserError(ValueError):
-    """A wrong key, value or file. The command line shows the message without a traceback."""
+    """Bad input: a wrong key, value or file. Its message names which, and what to do.
+
+    The command line prints it without a traceback. Raised by a data set's `__getitem__`, it marks
+    a broken file, which `trainer.skip_broken_files` leaves out.
+
+    Example:
+        raise amp_zoo.UserError(f"{path} has no column 'label'.")
+    """
 
 
 def nearest(wrong: object, choices: Iterable[str]) -> str:
@@ -16,6 +23,7 @@ def nearest(wrong: object, choices: Iterable[str]) -> str:
 
 
 def not_a_choice(key: str, wrong: object, choices: Sequence[str], meant: str | None = None) -> str:
+    """Word the message for a value that is not among `choices`, and suggest the nearest."""
     hint = nearest(meant or wrong, choices)
     return f"{key}={wrong} is not a choice.{hint} Choices: {', '.join(choices)}."
 

@@ -1,4 +1,4 @@
-"""The base of every typed config section. Free of torch, so a wrong key is answered at once."""
+"""Typed config sections, checked by pydantic. Without torch, so a wrong key shows at once."""
 
 import os
 import re
@@ -12,13 +12,15 @@ from amp_zoo.errors import UserError, not_a_choice
 
 
 class Settings(BaseModel):
+    """A config section: immutable, and with no keys but its fields."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
-    """Expand `~`. Unlike `Path.expanduser`, an unknown `~name` is left as it is."""
+    """Return the absolute path, with `~` expanded. An unknown `~name` is left as it is."""
     return Path(os.path.expanduser(path)).resolve()  # noqa: PTH111
 
 
@@ -27,6 +29,7 @@ def _weights_source(value: str) -> str:
 
 
 def as_list(value: object) -> object:
+    """Let one string stand for a list of one."""
     return [value] if isinstance(value, str) else value
 
 
@@ -36,7 +39,7 @@ WEIGHTS_WORDS = ("auto", "pretrained", "random")
 AbsolutePath = Annotated[Path, AfterValidator(absolute)]
 Weights = Annotated[str, AfterValidator(_weights_source)]
 ModulePatterns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 
 S = TypeVar("S", bound=Settings)
 
@@ -50,6 +53,7 @@ def parse(schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
 
 
 def _describe(problem: Mapping[str, Any], prefix: str) -> str:
+    """Reword one of pydantic's errors, with the key as it is typed on the command line."""
     path = [str(part) for part in problem["loc"]]
     # A task's schema holds the data section, which is a top-level key on the command line.
     key = ".".join([prefix, *path] if prefix and path[:1] != ["data"] else path)

@@ -19,6 +19,7 @@ precision:
   backend: auto           # auto (emulated on a CPU, else native), native or emulated
   keep_fp32: []           # module names or globs to keep in fp32, besides the task's own
   repair: false           # diagnose the first batch and any stall, and extend the fp32 set
+  small_map_kernels: true # on a CPU, run small convolutions and RoIAlign's gradient as matmuls; off if backend=native
   initial_scale: 65536.0  # the loss scale that fp16 starts from
   growth_interval: 2000   # applied steps in a row before the scale doubles
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from amp_zoo.precision.cpu.emulation import emulation
 from amp_zoo.precision.devices import supports_bf16
-from amp_zoo.precision.emulation import emulation
 
 CUDA = torch.device("cuda")
 

@@ -35,19 +35,24 @@ SYMPTOMS = {
 
 
 @pytest.mark.parametrize("symptom", SYMPTOMS)
-def test_troubleshooting_commands_print_what_their_comments_say(symptom, capsys):
+def test_troubleshooting_commands_print_and_exit_as_their_comments_say(symptom, capsys):
     for command, comment in SYMPTOMS[symptom]:
-        main(["device=cpu", *shlex.split(command)])
-        assert comment
-        assert comment in " ".join("".join(capsys.readouterr()).split()), command
+        text = comment.removeprefix("fails: ")
+        assert text
+        assert main(["device=cpu", *shlex.split(command)]) == (0 if text == comment else 1), command
+        assert text in " ".join("".join(capsys.readouterr()).split()), command
+
+
+# A command that reads the user's files is refused for the lack of them, and for nothing else.
+USERS_FILES = re.compile(r"Error: (data\.\w+|checkpoint|resume|input): \S+ does not exist\.")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_keys_and_choices_of_each_command_exist(page, capsys):
     Path("examples").symlink_to(ROOT / "examples")
     for command, _ in commands_in(page.read_text()):
-        if main(["--cfg", "job", *shlex.split(command)]):
-            assert "does not exist" in capsys.readouterr().err, command  # it names the user's files
+        code = main(["--cfg", "job", *shlex.split(command)])
+        assert code == (2 if USERS_FILES.match(capsys.readouterr().err) else 0), command
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

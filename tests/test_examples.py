@@ -1,3 +1,4 @@
+import ast
 import json
 import runpy
 from pathlib import Path
@@ -12,8 +13,10 @@ OWN = ("--config-dir", str(EXAMPLES / "own_task"), "task=spirals", "device=cpu")
 
 
 def test_a_task_of_your_own_gets_the_sweep_and_the_verdict():
-    files = [*(EXAMPLES / "own_task").glob("*.py"), *(EXAMPLES / "own_task").rglob("*.yaml")]
-    assert sum(len(file.read_text().splitlines()) for file in files) < 60
+    code = ast.parse((EXAMPLES / "own_task/spirals.py").read_text())
+    statements = [x for x in ast.walk(code) if isinstance(x, ast.stmt)]
+    # Comments and docstrings are free.
+    assert sum(not isinstance(getattr(x, "value", None), ast.Constant) for x in statements) < 35
     assert main([*OWN, "-m", "precision=fp32,amp", "seed=0,1,2", "output_dir=sweep"]) == 0
     comparisons = json.loads(Path("sweep/comparison.json").read_text())["comparisons"]
     assert [x["verdict"] for x in comparisons] == ["equivalent"]

@@ -1,4 +1,3 @@
-import ast
 import os
 import shutil
 import subprocess
@@ -10,15 +9,6 @@ import pytest
 import amp_zoo
 
 ROOT = Path(__file__).parent.parent
-MAY_IMPORT = {
-    "precision": set(),
-    "data": set(),
-    "networks": set(),
-    "engine": {"precision"},
-    "diagnosis": {"precision"},
-    "compare": {"engine"},
-    "cli": {"engine", "compare", "doctor"},
-}
 
 
 def test_a_plain_install_has_every_module_and_config_and_runs_from_anywhere(tmp_path):
@@ -45,26 +35,23 @@ def test_a_plain_install_has_every_module_and_config_and_runs_from_anywhere(tmp_
     assert str(site) in output
 
 
-@pytest.mark.parametrize("package", [*MAY_IMPORT, "tasks"])
-def test_imports_point_one_way(package):
-    for path in (ROOT / "amp_zoo" / package).rglob("*.py"):
-        own = path.relative_to(ROOT).parts
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("amp_zoo."):
-                parts = node.module.split(".")
-                allowed = MAY_IMPORT.get(package, {"data", "engine", "networks"}) | {
-                    "broken_files",
-                    "errors",
-                    "settings",
-                    package,
-                }
-                assert parts[1] in allowed, path
-                assert parts[1] != "tasks" or parts[2] == own[2], path
+def test_imports_respect_the_layers():
+    pytest.importorskip("importlinter")
+    script = (
+        "from importlinter.cli import lint_imports; raise SystemExit(lint_imports(no_cache=True))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_only_these_names_are_public():
-    assert [getattr(amp_zoo, name).__name__ for name in amp_zoo.__all__] == amp_zoo.__all__
-    assert amp_zoo.__all__ == ["Task", "Trainer", "autocast", "diagnose"]
+def test_only_these_names_are_public_and_each_class_or_function_is_documented():
+    released = {"Task", "Trainer", "autocast", "diagnose"}
+    hook_types = {"Infer", "Losses", "Part", "Progress", "Samples"}
+    for_callbacks = {"Callback", "Evaluation", "Run", "StepResult"}
+    assert set(amp_zoo.__all__) == released | hook_types | for_callbacks | {"UserError"}
+    assert all(getattr(amp_zoo, name).__doc__ for name in amp_zoo.__all__)
+    for name in released | {"Callback", "Part"}:
+        assert "Example" in getattr(amp_zoo, name).__doc__, name
 
 
 def test_a_checkout_runs_without_being_installed(tmp_path):

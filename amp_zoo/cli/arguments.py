@@ -15,8 +15,10 @@ from amp_zoo.errors import UserError
 from amp_zoo.settings import absolute
 
 _PATH_KEY = re.compile(
-    r"output_dir|resume|checkpoint|input|.*[._](root|annotations|weights)|data\.(source|target|validation)"
+    r"output_dir|resume|checkpoint|input|data\.((val_)?(root|annotations)|source|target|validation)"
 )
+# These are paths in our tasks. In a user's they may be anything, as in tie_weights=false.
+_LIKELY_PATH_KEY = re.compile(r".*[._](root|annotations|weights)")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,6 +28,8 @@ class _Parser(argparse.ArgumentParser):
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
+    """A parsed command line."""
+
     overrides: list[Override]
     help: bool
     multirun: bool
@@ -58,7 +62,7 @@ class Arguments:
         return [x.key_or_group for x in self.overrides if x.is_sweep_override()]
 
     def choices(self) -> list[list[str]]:
-        """For each override, the forms that it takes in the jobs."""
+        """Return, for each override, its `key=value` in each job of a sweep."""
         return [
             [f"{x.get_key_element()}={value}" for value in x.sweep_string_iterator()]
             if x.is_sweep_override()
@@ -68,6 +72,7 @@ class Arguments:
 
 
 def parse_overrides(texts: Sequence[str]) -> list[Override]:
+    """Parse `key=value` texts by Hydra's grammar, or say which cannot be read."""
     parser, overrides = OverridesParser.create(), []
     for text in texts:
         if text.startswith("~") or "=" not in text:
@@ -86,14 +91,29 @@ def _quote(text: str) -> str:
 
 
 def _quote_paths(text: str, multirun: bool) -> str:
-    """Hydra's grammar refuses `~`, accents, brackets and commas, all of which paths have."""
+    """Quote a value that is a path. Unquoted, Hydra refuses `~`, accents, brackets and commas."""
     key, _, value = text.partition("=")
+    name = key.lstrip("+")
     is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    if not _PATH_KEY.fullmatch(key.lstrip("+")) or value in ("", "null") or is_quoted:
+    if value in ("", "null") or is_quoted:
+        return text
+    may_be_path = _LIKELY_PATH_KEY.fullmatch(name) and not _is_typed_value(text)
+    if not (_PATH_KEY.fullmatch(name) or may_be_path):
         return text
     sweeps = multirun and key != "output_dir" and not absolute(value).exists()
     return f"{key}={','.join(map(_quote, value.split(',') if sweeps else [value]))}"
 
 
+def _is_typed_value(text: str) -> bool:
+    """Return whether Hydra reads an override's value as no string: a bool, number, list or dict."""
+    try:
+        (override,) = OverridesParser.create().parse_overrides([text])
+    except HydraException:
+        return False
+    values = override.sweep_iterator() if override.is_discrete_sweep() else [override.value()]
+    return not any(isinstance(value, str | QuotedString) for value in values)
+
+
 def path_override(key: str, path: Path) -> str:
+    """Return `key=path`, quoted for Hydra."""
     return f"{key}={_quote(str(path))}"

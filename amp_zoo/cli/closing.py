@@ -9,13 +9,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from amp_zoo.engine.run_folder import RunFolder
-from amp_zoo.engine.terminal import say, short_path
+from amp_zoo.runs.folder import RunFolder
+from amp_zoo.terminal import say, short_path
 
 _SAFER = {"half": "amp", "amp_naive": "amp", "amp": "amp_bf16", "amp_bf16": "fp32"}
 
 
 def print_closing(summary: Mapping[str, Any], folder: RunFolder, suggest_next: bool) -> None:
+    """Print a run's status and metrics, and with `suggest_next`, commands to run next."""
     console = Console(markup=False, highlight=False, emoji=False)
     emulated = " (emulated)" if summary["backend"] == "emulated" else ""
     results = {"predict": folder.predictions, "export": folder.weights_file}.get(
@@ -29,6 +30,8 @@ def print_closing(summary: Mapping[str, Any], folder: RunFolder, suggest_next: b
     if len(summary["stages"]) > 1 and (metric := summary["primary_metric"]):
         scores = [f"{x['name']} {_number(x['metrics'].get(metric))}" for x in summary["stages"]]
         lines.append(f"{metric} after each stage: {', '.join(scores)}")
+    if reason := summary.get("stopped_early"):
+        lines.append(f"Stopped early: {reason}")
     if added := [name for repair in summary.get("repairs", ()) for name in repair["keep_fp32"]]:
         lines.append(f"Repaired by keeping in fp32: {', '.join(added)}")
     if left_out := summary.get("skipped_files"):
@@ -88,5 +91,6 @@ def _next_commands(summary: Mapping[str, Any], folder: RunFolder) -> list[str]:
 
 
 def _is_about_precision(summary: Mapping[str, Any]) -> bool:
+    """Return whether the run failed for a cause that another precision may cure."""
     failure = summary["failure"]
     return bool(failure) and ("loss_terms" in failure or summary["precision"] == "half")

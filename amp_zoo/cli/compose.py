@@ -1,4 +1,4 @@
-"""From a job's overrides to its checked config. Call these while Hydra is initialised."""
+"""Compose and check a job's config from its overrides. Hydra must be initialised."""
 
 import dataclasses
 import importlib
@@ -15,9 +15,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from amp_zoo.cli.arguments import parse_overrides
-from amp_zoo.engine.config import RunConfig
-from amp_zoo.engine.run_folder import RunFolder
 from amp_zoo.errors import UserError, nearest, not_a_choice, require_path
+from amp_zoo.runs.config import RunConfig
+from amp_zoo.runs.folder import RunFolder
 from amp_zoo.settings import Settings, absolute, flatten, parse
 
 GROUPS = ("task", "precision", "data", "experiment")
@@ -29,6 +29,8 @@ _NOT_INHERITED = ("mode", "checkpoint", "input", "device", "precision.backend")
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """One run that the command line asks for, with its config checked."""
+
     config: RunConfig
     task_class: str  # always from the task's YAML: a stored config never names code to run
     task_config: Settings | dict[str, Any]  # without a schema, the keywords of the class
@@ -39,11 +41,13 @@ class Job:
 
 
 def group_options(group: str, search_path: Sequence[str] = ()) -> list[str]:
+    """Return the choices of a config group, such as the names of all tasks."""
     loader = GlobalHydra.instance().config_loader()
     return loader.get_group_options(group, config_name="config", overrides=list(search_path))
 
 
 def import_name(dotted: str) -> Any:
+    """Import and return the object that a path like `package.module.Class` names."""
     module, _, name = dotted.rpartition(".")
     try:
         return getattr(importlib.import_module(module), name)
@@ -52,6 +56,7 @@ def import_name(dotted: str) -> Any:
 
 
 def load_job(texts: Sequence[str]) -> Job:
+    """Compose one job. Typed keys win over a stored run's config, which wins over the YAML."""
     typed = {x.key_or_group: x for x in parse_overrides(texts)}
     search_path = [str(x.input_line) for key, x in typed.items() if key == "hydra.searchpath"]
     typed = {key: x for key, x in typed.items() if not key.startswith(("hydra.", "hydra/"))}
@@ -95,7 +100,7 @@ def load_job(texts: Sequence[str]) -> Job:
 
 
 def _allow_imports_from(search_path: Sequence[str]) -> None:
-    """A user's task may lie in their `--config-dir`, beside the YAML that names it."""
+    """Put each `--config-dir` on `sys.path`, as a user's task may lie beside its YAML file."""
     for override in parse_overrides(search_path):
         for entry in map(str, cast(list[Any], override.value())):
             if entry.startswith("file://") and entry.removeprefix("file://") not in sys.path:
@@ -105,6 +110,7 @@ def _allow_imports_from(search_path: Sequence[str]) -> None:
 def _check(
     tree: dict[str, Any], resume: Path | None, steps_back: bool, implied_groups: list[str]
 ) -> Job:
+    """Check a composed config against the task's schema and the run's, and return its job."""
     output_dir, _ = tree.pop("output_dir"), tree.pop("resume")
     output_dir = absolute(output_dir) if output_dir else None
     if resume and output_dir not in (None, resume):
@@ -143,7 +149,7 @@ def _inherit(
         if stored.get("mode") != "train":
             raise UserError(f"resume: {resume} holds no training run.")
     else:
-        from amp_zoo.engine.checkpoint import Checkpoint  # imports torch
+        from amp_zoo.runs.checkpoint import Checkpoint  # imports torch
 
         assert checkpoint is not None
         stored, dropped = Checkpoint.load(checkpoint).config, list(_NOT_INHERITED)
@@ -179,6 +185,7 @@ def _require_same_task(experiment: str, task: str, search_path: Sequence[str]) -
 
 
 def _require_known_keys(typed: Mapping[str, Override], known: Mapping[str, Any]) -> None:
+    """Refuse a key that the config does not have, and suggest the nearest one that it has."""
     for key in flatten({key: override.value() for key, override in typed.items()}):
         if key in (f"task.{name}" for name in _TASK_WIRING) or key == "data.name":
             group = key.split(".")[0]

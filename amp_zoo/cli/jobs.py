@@ -6,14 +6,19 @@ import re
 import signal
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from amp_zoo.cli.closing import print_closing
 from amp_zoo.cli.compose import Job, import_name
-from amp_zoo.engine.config import RunConfig
-from amp_zoo.engine.run_folder import OUTPUTS, RunFolder, new_folder, opened_for_all_ranks
 from amp_zoo.errors import UserError
+from amp_zoo.runs.config import RunConfig
+from amp_zoo.runs.folder import OUTPUTS, RunFolder, new_folder
 from amp_zoo.settings import flatten
+from amp_zoo.trainer.trainer import Trainer
+
+if TYPE_CHECKING:
+    from amp_zoo.engine.task import Task
+    from amp_zoo.runs.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +27,7 @@ _LONGEST_WORD = 80  # a swept path must not push a name past the file system's l
 
 
 def run_name(config: RunConfig, swept_keys: Sequence[str] = ()) -> str:
-    """Like optic_flow-amp-seed0, followed by the mode and whatever else a sweep varies."""
+    """Name a run like optic_flow-amp-seed0, followed by its mode and whatever a sweep varies."""
     values = flatten(config.to_dict())
     words = [values["task.name"], config.precision.name, f"seed{config.seed}"]
     words += [config.mode] if config.mode != "train" else []
@@ -33,41 +38,46 @@ def run_name(config: RunConfig, swept_keys: Sequence[str] = ()) -> str:
 
 
 def run_job(job: Job, path: Path | None, suggest_next: bool = True) -> int:
-    def choose() -> Path:
-        return path or new_folder(OUTPUTS, run_name(job.config))
-
-    with opened_for_all_ranks(choose, job.config, job.is_resume, job.steps_back) as (
-        folder,
-        summary,
-    ):
-        if summary:
-            log.info("This run has already finished, and is left as it is.")
-        else:
-            summary = _execute(job, folder)
-    print_closing(summary, folder, suggest_next)
+    """Run a job in `path`, or else in a new folder. Print its results, and return its exit code."""
+    trainer = _JobTrainer(job, path)
+    summary = trainer.fit(resume=job.is_resume)
+    print_closing(summary, trainer.folder, suggest_next)
     if summary["status"] == "interrupted":
         return SIGNALLED + signal.Signals[summary["signal"]]
     return 0 if summary["status"] == "finished" else FAILED
 
 
-def _execute(job: Job, folder: RunFolder) -> dict[str, Any]:
-    # torch takes seconds to import. By now the config is checked, and stored for `resume=`.
-    from amp_zoo.doctor import diagnose_step
-    from amp_zoo.engine.modes import Run, build_policy, find_checkpoint
-    from amp_zoo.engine.seeding import seed_generators
+class _JobTrainer(Trainer):
+    """The command line's `Trainer`. It runs any mode, and builds its task from the job's config.
 
-    config = job.config
-    policy = build_policy(config)
-    checkpoint = find_checkpoint(config, folder)
-    task_class = import_name(job.task_class)
-    seed_generators(config.seed, "weights")
-    if isinstance(job.task_config, dict):
-        task = _with_keywords(task_class, job.task_config)
-    elif config.mode != "train" and checkpoint:
-        task = task_class.restore(job.task_config, checkpoint.facts)
-    else:
-        task = task_class(job.task_config)
-    return Run(task, policy, config, folder, checkpoint, diagnose_step).execute()
+    torch takes seconds to import, so that waits until the config is stored for `resume=`.
+    """
+
+    def __init__(self, job: Job, path: Path | None) -> None:
+        self._job, self._job_path = job, path
+        self._config, self._callbacks, self._steps_back = job.config, [], job.steps_back
+
+    @property
+    def folder(self) -> RunFolder:
+        return self._folder
+
+    def _choose_path(self) -> Path:
+        return self._job_path or new_folder(OUTPUTS, run_name(self._config))
+
+    def _reuse_finished_run(self) -> bool:
+        log.info("This run has already finished, and is left as it is.")
+        return True
+
+    def _build_task(self, checkpoint: "Checkpoint | None") -> "Task":
+        from amp_zoo.engine.seeding import seed_generators
+
+        task_class, task_config = import_name(self._job.task_class), self._job.task_config
+        seed_generators(self._config.seed, "weights")
+        if isinstance(task_config, dict):
+            return _with_keywords(task_class, task_config)
+        if self._config.mode != "train" and checkpoint:
+            return task_class.restore(task_config, checkpoint.facts)
+        return task_class(task_config)
 
 
 def _with_keywords(task_class: Any, keywords: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Check every job of a command line, then run them and exit once."""
+"""The entry point of `python -m amp_zoo`: check every job first, and then run them."""
 
 import itertools
 import logging
@@ -14,9 +14,9 @@ from amp_zoo.cli.configs import hydra_initialised
 from amp_zoo.cli.help import help_text
 from amp_zoo.cli.jobs import FAILED, REFUSED, SIGNALLED, run_job
 from amp_zoo.cli.sweep import sweep
-from amp_zoo.engine import ranks
-from amp_zoo.engine.terminal import printing_log
+from amp_zoo.distributed import ranks
 from amp_zoo.errors import UserError
+from amp_zoo.terminal import printing_log
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _FOR_MANY_RANKS = ("train", "evaluate")
 
 
 def main(argv: Sequence[str]) -> int:
-    """Return 0 if all runs finished, 1 if one failed, 2 for bad input, or 128 + a signal."""
+    """Run a command line. Return 0, or 1 if a run failed, 2 for bad input, or 128 + a signal."""
     with printing_log(), hydra_initialised():
         try:
             return _dispatch(Arguments.parse(argv))
@@ -47,7 +47,9 @@ def _dispatch(arguments: Arguments) -> int:
     if arguments.show_config:
         print(yaml.safe_dump_all([job.config.to_dict() for job in jobs], sort_keys=False), end="")
         return 0
-    if ranks.count() > 1 and (arguments.multirun or jobs[0].config.mode not in _FOR_MANY_RANKS):
+    if ranks.world_size() > 1 and (
+        arguments.multirun or jobs[0].config.mode not in _FOR_MANY_RANKS
+    ):
         what = "-m" if arguments.multirun else f"mode={jobs[0].config.mode}"
         raise UserError(f"{what} runs in one process. Start it without torchrun.")
     if arguments.multirun:

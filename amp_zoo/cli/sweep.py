@@ -18,9 +18,9 @@ from amp_zoo.cli.allocator import keep_freed_memory
 from amp_zoo.cli.arguments import Arguments, path_override
 from amp_zoo.cli.compose import Job, load_job
 from amp_zoo.cli.jobs import FAILED, REFUSED, SIGNALLED, run_job, run_name
-from amp_zoo.engine.run_folder import OUTPUTS, RunFolder, make_folder, new_folder
-from amp_zoo.engine.terminal import printing_log, say, short_path
 from amp_zoo.errors import UserError
+from amp_zoo.runs.folder import OUTPUTS, RunFolder, make_folder, new_folder
+from amp_zoo.terminal import printing_log, say, short_path
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def _run(job: Job, folder: RunFolder) -> int:
 
 
 def sweep(arguments: Arguments, jobs: Sequence[Job]) -> int:
-    """Call it while Hydra is initialised. A job that fails does not stop the others."""
+    """Run all jobs and compare them. One that fails does not stop the others."""
     if any(job.is_resume for job in jobs):
         raise UserError("To go on with a sweep, repeat its command with the same output_dir.")
     typed = [str(x.input_line) for x in arguments.overrides if x.key_or_group != "output_dir"]
@@ -91,7 +91,7 @@ def sweep(arguments: Arguments, jobs: Sequence[Job]) -> int:
 
 
 def _has_run(job: Job, folders: dict[str, Path]) -> bool:
-    """A job may have found its folder taken by another config. That run is not this sweep's."""
+    """Return whether the job's folder holds its run, and not one of another config."""
     folder = RunFolder(folders[job.config.model_dump_json()])
     return folder.config_file.exists() and folder.holds(job.config)
 
@@ -118,7 +118,7 @@ def _require_launcher(typed: Sequence[str]) -> None:
 
 
 def _folders(root: Path, jobs: Sequence[Job], swept_keys: Sequence[str]) -> dict[str, Path]:
-    """A readable name for each config. TensorBoard shows it as the run's."""
+    """Choose a folder for each config. TensorBoard shows its name as the run's."""
     names = {job.config.model_dump_json(): run_name(job.config, swept_keys) for job in jobs}
     if len(set(names.values())) < len(names):
         names = {config: f"{name}-job{n}" for n, (config, name) in enumerate(names.items())}

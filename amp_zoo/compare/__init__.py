@@ -1,1 +1,1 @@
-"""Is a precision safe for a task, and what does it buy? Reads run folders only, without torch."""
+"""Compare finished runs with fp32's: is a precision safe, and what does it save? Needs no torch."""

@@ -9,16 +9,16 @@ from pathlib import Path
 from amp_zoo.compare.publish import publish
 from amp_zoo.compare.runs import find_run_folders
 from amp_zoo.compare.verdict import Margin
-from amp_zoo.engine.run_folder import OUTPUTS, new_folder
-from amp_zoo.engine.terminal import printing_log
 from amp_zoo.errors import UserError
+from amp_zoo.runs.folder import OUTPUTS, new_folder
 from amp_zoo.settings import absolute
+from amp_zoo.terminal import printing_log
 
 log = logging.getLogger("amp_zoo.compare")
 
 
 def main(argv: Sequence[str]) -> int:
-    """Return 0, or 1 if `--check` finds a precision that is not proven safe, or 2 for bad input."""
+    """Compare runs. Return 0, or 1 if `--check` finds one not proven safe, or 2 for bad input."""
     parser = argparse.ArgumentParser(
         prog="python -m amp_zoo.compare",
         description="Pair runs by seed, and judge each precision against fp32.",

@@ -21,7 +21,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  #
 
 
 def colours(labels: Sequence[str]) -> dict[str, str]:
-    """The first label, fp32's, is grey."""
+    """Choose a colour for each label. The first, fp32's, is grey."""
     others = {label: _COLOURS[i % len(_COLOURS)] for i, label in enumerate(labels[1:])}
     return {labels[0]: _GREY, **others}
 
@@ -29,7 +29,7 @@ def colours(labels: Sequence[str]) -> dict[str, str]:
 def curve_chart(
     tag: str, curves: Mapping[str, Sequence[Curve]], colour: Mapping[str, str]
 ) -> bytes:
-    """For each label, the mean over its seeds, in a band from the lowest seed to the highest."""
+    """Plot each label's mean over its seeds, in a band from the lowest seed to the highest."""
     svg = io.BytesIO()
     with _axes(svg, 3.5, 2.4) as axes:
         for label, seeds in curves.items():
@@ -49,7 +49,7 @@ def curve_chart(
 
 
 def interval_chart(comparisons: Mapping[str, Comparison], colour: Mapping[str, str]) -> bytes:
-    """Each seed's difference to fp32, and their mean with its interval, over the margin."""
+    """Plot each seed's difference to fp32, their mean with its interval, and the margin."""
     svg = io.BytesIO()
     with _axes(svg, 7, 0.9 + 0.45 * len(comparisons)) as axes:
         for row, (label, x) in enumerate(comparisons.items()):

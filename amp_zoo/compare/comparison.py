@@ -63,7 +63,7 @@ class Comparison:
 def compare(
     arm: Arm, group: Group, groups: Sequence[Group], margins: Mapping[str | None, Margin]
 ) -> Comparison:
-    """`margins` is by task. The one under None serves all others."""
+    """Judge one precision against its group's fp32 runs. `margins` is by task, or None for all."""
     pairs, notes = pair_by_seed(arm, group.baseline)
     if not group.baseline:
         notes.append(explain_missing_baseline(group, groups))
@@ -109,6 +109,7 @@ def _was_cut_off(run: Run) -> bool:
 
 
 def _cautions(judgement: Judgement, baseline: Sequence[Run], margin: float) -> list[str]:
+    """Return notes on a verdict that says less than it seems to."""
     if judgement.verdict == "inconclusive" and judgement.seeds_needed is None:
         return [
             f"The difference is so near the margin that {MOST_SEEDS} seeds would not settle it."
@@ -128,7 +129,7 @@ def _mostly_skipped(run: Run) -> bool:
 
 
 def _speed_up(pairs: Sequence[tuple[Run, Run]], candidate: Side, fp32: Side) -> float | None:
-    """Only real half kernels, timed on the same hardware as fp32's, can show one."""
+    """Return fp32's step time over the precision's. None if emulated, or on other hardware."""
     machines = [(x.summary.hardware | {"device": None}) for pair in pairs for x in pair]
     if candidate.emulated or not machines or any(x != machines[0] for x in machines):
         return None
@@ -138,5 +139,6 @@ def _speed_up(pairs: Sequence[tuple[Run, Run]], candidate: Side, fp32: Side) -> 
 
 
 def mean(values: Iterable[float | None]) -> float | None:
+    """Return the mean of the values that are not None, or None if there are none."""
     known = [value for value in values if value is not None]
     return statistics.fmean(known) if known else None

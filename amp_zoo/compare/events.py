@@ -1,4 +1,4 @@
-"""Read a run's curves and last pictures from its TensorBoard files."""
+"""Read a run's curves and last images from its TensorBoard files."""
 
 import dataclasses
 import logging
@@ -17,12 +17,12 @@ _LENGTH, _CHECKSUM = 8, 4
 @dataclasses.dataclass(frozen=True)
 class Events:
     curves: dict[str, dict[int, float]]  # by tag and step
-    pictures: dict[str, bytes]  # by tag, as PNG
+    images: dict[str, bytes]  # by tag, as PNG
 
 
 def read_events(folder: Path) -> Events:
     curves: dict[str, dict[int, float]] = defaultdict(dict)
-    pictures = {}
+    images = {}
     for file in sorted(folder.glob("events.out.tfevents.*")):
         for event in _events(file):
             if event.session_log.status == SessionLog.START:  # a resumed run takes these back
@@ -32,8 +32,8 @@ def read_events(folder: Path) -> Events:
                 if value.HasField("simple_value"):
                     curves[value.tag][event.step] = value.simple_value
                 elif value.HasField("image"):
-                    pictures[value.tag] = value.image.encoded_image_string
-    return Events(dict(curves), pictures)
+                    images[value.tag] = value.image.encoded_image_string
+    return Events(dict(curves), images)
 
 
 def _events(file: Path) -> Iterator[Event]:

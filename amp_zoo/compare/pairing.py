@@ -32,6 +32,8 @@ class Arm:
 
 @dataclasses.dataclass(frozen=True)
 class Group:
+    """The runs of one task and config: fp32's, and an arm for each other precision."""
+
     task: str
     settings: dict[str, Any]  # the keys in which it differs from another group of its task
     baseline: list[Run]
@@ -51,6 +53,7 @@ class Group:
 
 
 def spell(settings: Mapping[str, Any]) -> str:
+    """Write the first few settings as `key=value`, for a label."""
     # A recipe or layout stands for all the keys that it sets.
     names = {key: settings[key] for key in ("experiment", "data.name") if key in settings}
     words = [f"{key}={value}" for key, value in (names | dict(settings)).items()]
@@ -58,6 +61,7 @@ def spell(settings: Mapping[str, Any]) -> str:
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
+    """Sort runs into groups by task and config, and each group into arms by precision."""
     groups = []
     for same_task in _partition(runs, lambda run: run.summary.task):
         for members, settings in _split_by(same_task, _settings):
@@ -91,6 +95,7 @@ def pair_by_seed(arm: Arm, baseline: Sequence[Run]) -> tuple[list[tuple[Run, Run
 
 
 def explain_missing_baseline(group: Group, groups: Sequence[Group]) -> str:
+    """Say how the nearest fp32 run's config differs from that of a group which has none."""
     own = group.shared_settings
     others = [x.shared_settings for x in groups if x.task == group.task and x.baseline]
     if not others:
@@ -101,6 +106,7 @@ def explain_missing_baseline(group: Group, groups: Sequence[Group]) -> str:
 
 
 def _obstacle(run: Run, twin: Run) -> str | None:
+    """Return why two runs of one seed cannot be paired, or None if they can."""
     for member in (run, twin):
         if member.summary.status != "finished":
             return f"{member.name} is {member.summary.status}"

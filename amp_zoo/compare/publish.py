@@ -1,4 +1,4 @@
-"""From run folders to the table, `comparison.json` and `report.html`."""
+"""Compare run folders: print the table, and write `comparison.json` and `report.html`."""
 
 import dataclasses
 import json
@@ -10,9 +10,9 @@ from amp_zoo.compare.comparison import Comparison, compare
 from amp_zoo.compare.pairing import group_runs
 from amp_zoo.compare.runs import Run
 from amp_zoo.compare.verdict import Margin
-from amp_zoo.engine.storage import atomic_write
-from amp_zoo.engine.terminal import say, short_path
 from amp_zoo.errors import UserError, not_a_choice
+from amp_zoo.runs.storage import atomic_write
+from amp_zoo.terminal import say, short_path
 
 COMPARISON_FORMAT = 1
 

@@ -23,12 +23,13 @@ class Section:
     colours: dict[str, str]  # by label
     intervals: bytes | None
     charts: dict[str, dict[str, bytes]]  # by heading and tag
-    pictured_seed: int
-    pictures: dict[str, dict[str, bytes]]  # by tag and label
+    shown_seed: int
+    images: dict[str, dict[str, bytes]]  # by tag and label
     metrics: dict[str, dict[str, float | None]]  # by name and label
 
 
 def render(results: Sequence[tuple[Group, Sequence[Comparison]]], notes: Sequence[str]) -> str:
+    """Return the report's HTML, with a section for each group of runs."""
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
@@ -46,7 +47,7 @@ def _section(group: Group, comparisons: Sequence[Comparison]) -> Section:
     runs = {label: members for label, members in runs.items() if members}
     events = {label: [read_events(run.path) for run in members] for label, members in runs.items()}
     paired = {a.label: x for a, x in zip(group.arms, comparisons, strict=True) if x.seeds}
-    seed, pictures = _pictures(runs, events)
+    seed, images = _images(runs, events)
     return Section(
         group,
         comparisons,
@@ -54,7 +55,7 @@ def _section(group: Group, comparisons: Sequence[Comparison]) -> Section:
         charts.interval_chart(paired, colours) if paired else None,
         _charts(group, events, colours),
         seed,
-        pictures,
+        images,
         _mean_metrics(runs),
     )
 
@@ -79,10 +80,10 @@ def _charts(
     return {name: {tag: chart(tag) for tag in shown} for name, shown in headings.items() if shown}
 
 
-def _pictures(
+def _images(
     runs: Mapping[str, Sequence[Run]], events: Mapping[str, Sequence[Events]]
 ) -> tuple[int, dict[str, dict[str, bytes]]]:
-    """The last pictures of the lowest seed that most precisions finished."""
+    """Choose a seed that most precisions finished, and return it with its last images."""
     by_seed: dict[int, dict[str, Events]] = {}
     for label, members in runs.items():
         for run, own in zip(members, events[label], strict=True):
@@ -91,16 +92,16 @@ def _pictures(
     if not by_seed:
         return 0, {}
     seed = max(sorted(by_seed), key=lambda seed: len(by_seed[seed]))
-    tags = list(dict.fromkeys(tag for x in by_seed[seed].values() for tag in x.pictures))
+    tags = list(dict.fromkeys(tag for x in by_seed[seed].values() for tag in x.images))
     samples = list(dict.fromkeys(tag.rpartition("/")[2] for tag in tags))
     shown = samples[:: max(1, (len(samples) - 1) // (_SAMPLES_SHOWN - 1))]
-    pictures = {
-        tag: {label: x.pictures[tag] for label, x in by_seed[seed].items() if tag in x.pictures}
+    images = {
+        tag: {label: x.images[tag] for label, x in by_seed[seed].items() if tag in x.images}
         for tag in tags
         if tag.rpartition("/")[2] in shown
     }
     # What is the same in all precisions is an input, and shows nothing of them.
-    return seed, {tag: x for tag, x in pictures.items() if len(set(x.values())) > 1} or pictures
+    return seed, {tag: x for tag, x in images.items() if len(set(x.values())) > 1} or images
 
 
 def _mean_metrics(runs: Mapping[str, Sequence[Run]]) -> dict[str, dict[str, float | None]]:

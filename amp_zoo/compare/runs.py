@@ -8,13 +8,22 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from amp_zoo.engine.run_folder import RunFolder
 from amp_zoo.errors import UserError, require_path
+from amp_zoo.runs.config import PrecisionConfig, TrainerConfig
+from amp_zoo.runs.folder import RunFolder
 from amp_zoo.settings import flatten
+
+# A stored config lacks the keys that were added after it was written.
+_DEFAULTS = flatten(
+    {
+        "precision": PrecisionConfig().model_dump(mode="json"),
+        "trainer": TrainerConfig().model_dump(mode="json"),
+    }
+)
 
 
 class Summary(BaseModel):
-    """A run that was refused at its start has only the fields without a default."""
+    """The fields of `summary.json` that a comparison reads. A refused run has only the first."""
 
     task: str
     precision: str
@@ -49,7 +58,7 @@ class Run:
     @classmethod
     def read(cls, path: Path) -> Self:
         folder = RunFolder(path)
-        config, content = flatten(folder.read_config()), folder.read_summary()
+        config, content = _DEFAULTS | flatten(folder.read_config()), folder.read_summary()
         if content is None:  # killed, or still going
             names = {"task": "task.name", "precision": "precision.name", "seed": "seed"}
             content = {field: config.get(key) for field, key in names.items()}
@@ -82,7 +91,7 @@ class Run:
 
 
 def find_run_folders(folders: Sequence[Path]) -> list[Path]:
-    """Each of `folders` is a run, or holds runs at any depth."""
+    """Return all runs in `folders`, each of which is a run or holds runs at any depth."""
     found: dict[Path, None] = {}
     for folder in folders:
         runs = list(_runs_below(require_path(folder, "FOLDER")))

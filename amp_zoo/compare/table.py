@@ -22,6 +22,7 @@ def title(comparison: Comparison) -> str:
 
 
 def cells(comparison: Comparison) -> dict[str, str]:
+    """Return one row of the table, by column heading."""
     x, ours, fp32 = comparison, comparison.candidate, comparison.fp32
     interval = " to ".join(f"{end:+.3g}" for end in x.interval) if x.interval else "n/a"
     return {
@@ -61,7 +62,7 @@ def _memory(comparison: Comparison) -> str:
 
 
 def terminal_table(comparisons: Sequence[Comparison]) -> str:
-    """The verdicts and the costs are two tables, so that each fits a terminal."""
+    """Format the costs and the verdicts as two tables, so that each fits a terminal."""
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200

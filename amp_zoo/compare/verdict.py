@@ -17,7 +17,7 @@ MOST_SEEDS = 1000
 
 @dataclasses.dataclass(frozen=True)
 class Margin:
-    """The smallest difference that matters: in the metric's units, or a share of fp32's score."""
+    """The smallest difference that matters: in the metric's units, or relative to fp32's score."""
 
     size: float
     is_relative: bool = False
@@ -53,7 +53,7 @@ class Judgement:
 
 
 def judge(differences: Sequence[float], margin: float, higher_is_better: bool) -> Judgement:
-    """`differences` holds, for each seed, a precision's score minus fp32's."""
+    """Give the verdict from `differences`: for each seed, a precision's score minus fp32's."""
     count, mean = len(differences), statistics.fmean(differences)
     if count < 2:
         return Judgement("inconclusive", mean, seeds_needed=_SEEDS_FOR_A_SPREAD)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from amp_zoo.broken_files import check_early, skippable
+from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.files import find_files, output_names
 from amp_zoo.data.images import IMAGE_SUFFIXES, read_image, shrink, stored_size
 from amp_zoo.data.video import VIDEO_SUFFIXES, Video
@@ -55,16 +55,16 @@ class Clip:
         return list(output_names(list(self.source), root).values())
 
 
-def find_clips(root: Path) -> list[Clip]:
+def find_clips(root: Path, broken: BrokenFiles) -> list[Clip]:
     """Each video at or below `root` is a clip, and so are the pictures of each folder."""
     clips, folders = [], defaultdict(list)
     for file in find_files(root, IMAGE_SUFFIXES | VIDEO_SUFFIXES):
         if file.suffix.lower() in VIDEO_SUFFIXES:
-            with skippable():
+            with broken.skippable():
                 clips.append(Clip(file, Video(file)))
         else:
             folders[file.parent].append(file)
-    check_early(list(itertools.chain(*folders.values())), stored_size)
+    broken.check_early(list(itertools.chain(*folders.values())), stored_size)
     return clips + [Clip(folder, files) for folder, files in folders.items()]
 
 

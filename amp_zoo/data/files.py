@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from amp_zoo.broken_files import leave_out_missing
+from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,12 @@ def output_names(files: list[Path], root: Path) -> dict[Path, Path]:
 
 
 def match_files(
-    files: list[Path], root: Path, partners: list[Path], partner_root: Path, ending: str = ""
+    files: list[Path],
+    root: Path,
+    partners: list[Path],
+    partner_root: Path,
+    broken: BrokenFiles,
+    ending: str = "",
 ) -> list[tuple[Path, Path]]:
     """Pair each file with the partner of the same name, which may have `ending` after its stem."""
     by_name = {
@@ -80,7 +85,7 @@ def match_files(
     }
     names = output_names(files, root)
     alone = [file for file, name in names.items() if name not in by_name]
-    leave_out_missing(alone, len(names), f"{partner_root} has no file for")
+    broken.leave_out_missing(alone, len(names), f"{partner_root} has no file for")
     if unused := len(by_name) - len(names) + len(alone):
         log.warning("Left out %d files in %s that match none in %s.", unused, partner_root, root)
     return [(file, by_name[name]) for file, name in names.items() if name in by_name]

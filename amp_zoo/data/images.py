@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
 
-from amp_zoo.broken_files import check_early, skippable
+from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.files import find_files, output_names
 from amp_zoo.errors import UserError, require_path
 
@@ -155,21 +155,21 @@ def read_label_array(path: Path) -> np.ndarray:
         return np.asarray(image)
 
 
-def find_images(root: Path, key: str) -> list[Path]:
+def find_images(root: Path, key: str, broken: BrokenFiles) -> list[Path]:
     """The pictures at or below `root`, the value of the config key `key`. There must be some."""
     files = find_files(require_path(root, key), IMAGE_SUFFIXES)
     if not files:
         raise UserError(f"{key}: {root} holds no picture ({', '.join(sorted(IMAGE_SUFFIXES))}).")
-    check_early(files, stored_size)
+    broken.check_early(files, stored_size)
     return files
 
 
 def named_pictures(
-    source: Path, read: Callable[[Path], Tensor] = read_image
+    source: Path, broken: BrokenFiles, read: Callable[[Path], Tensor] = read_image
 ) -> Iterator[tuple[Path, Path, Tensor]]:
     """For `input=`: each picture's file, the name of its outputs, and its pixels."""
-    for file, name in output_names(find_images(source, "input"), source).items():
-        with skippable():
+    for file, name in output_names(find_images(source, "input", broken), source).items():
+        with broken.skippable():
             yield file, name, read(file)
 
 

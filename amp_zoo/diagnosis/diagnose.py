@@ -18,7 +18,7 @@ from amp_zoo.diagnosis.survey import ModuleRow, survey
 from amp_zoo.diagnosis.trials import USUAL_EXPONENT, Trial, Trials
 from amp_zoo.diagnosis.values import dtype_name
 from amp_zoo.errors import UserError, first_few
-from amp_zoo.precision.emulation import emulation
+from amp_zoo.precision.cpu.emulation import emulation
 from amp_zoo.precision.fp32_set import Fp32Set
 from amp_zoo.precision.policy import require_dtype, supports_bf16
 from amp_zoo.precision.tensors import HALF_DTYPES, model_device

@@ -15,10 +15,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from amp_zoo.diagnosis.choices import Choices
 from amp_zoo.diagnosis.subject import LAYERS, Outcome, Subject
 from amp_zoo.diagnosis.trace import hookable, running
 from amp_zoo.errors import UserError
-from amp_zoo.precision.choices import Choices
 from amp_zoo.precision.tensors import tensors_in
 from amp_zoo.precision.torch_private import unobserved
 

@@ -1,7 +1,11 @@
-"""Batches keyed by seed and position, so that workers, precision and resuming change none."""
+"""Load batches reproducibly: each depends only on the seed and its number.
+
+So the number of workers, the precision, and stopping and resuming change no batch.
+"""
 
 import contextlib
 import dataclasses
+import errno
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -11,17 +15,21 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch.utils.data import DataLoader, Dataset
 
-from amp_zoo import broken_files
+from amp_zoo.broken_files import BrokenFiles, with_hint
 from amp_zoo.engine.hashing import batch_fingerprint
 from amp_zoo.engine.seeding import derive_seed, seed_generators
 from amp_zoo.engine.task import Samples
 from amp_zoo.engine.workers import ignore_stop_signals, naming_full_shared_memory, share_from_worker
 from amp_zoo.errors import UserError
 
-_MOST_STAND_INS = 100
+_MOST_SUBSTITUTES = 100
+# These are the machine's faults, and say nothing of the file that was being read.
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
 
 
 class Batch(NamedTuple):
+    """What a worker hands over: the collated samples, their hash, and any broken files."""
+
     values: Any  # None if all of its samples were left out
     fingerprint: str
     left_out: Sequence[str] = ()
@@ -29,9 +37,9 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass
 class Batches(Dataset[Batch | UserError]):
-    """Batch n holds positions n × size onward of an endless stream of epochs.
+    """A data set of batches. Batch n holds positions n × size onward of a stream of epochs.
 
-    With `one_epoch` the stream ends, and a broken sample is left out with none in its place.
+    The stream is endless. With `one_epoch` it ends, and a broken sample gets no substitute.
     """
 
     samples: Samples
@@ -40,7 +48,7 @@ class Batches(Dataset[Batch | UserError]):
     key: tuple[object, ...]
     shuffle: bool
     one_epoch: bool = False
-    may_skip: bool = dataclasses.field(default_factory=broken_files.may_skip)
+    broken_files: BrokenFiles = dataclasses.field(default_factory=BrokenFiles)
     _epoch: int = -1
     _order: torch.Tensor | None = None
 
@@ -61,23 +69,27 @@ class Batches(Dataset[Batch | UserError]):
         return Batch(values, "" if self.one_epoch else batch_fingerprint(values), left_out)
 
     def _sample_at(self, position: int, left_out: list[str]) -> Any:
-        """In training, another sample stands in for a broken one, so batches keep their size."""
+        """Load one sample. In training a broken one is substituted, so batches keep their size."""
         index, key = self._index_at(position), (*self.key, "sample", position)
-        for _ in range(_MOST_STAND_INS):
+        for _ in range(_MOST_SUBSTITUTES):
             seed_generators(*key)
             try:
                 return self.samples[index]
-            except UserError as error:
-                if not self.may_skip:
-                    raise broken_files.with_hint(error) from error
-                left_out.append(str(error))
+            except (UserError, OSError) as error:
+                reason = _why_broken(error, index)
+                if not self.broken_files.may_skip:
+                    raise with_hint(reason) from error
+                left_out.append(reason)
             if self.one_epoch:
                 return None
             key = (*key, "instead")
             index = derive_seed(*key) % len(self.samples)
-        raise UserError(f"{_MOST_STAND_INS} samples in a row are broken. The last: {left_out[-1]}")
+        raise UserError(
+            f"{_MOST_SUBSTITUTES} samples in a row are broken. The last: {left_out[-1]}"
+        )
 
     def _index_at(self, position: int) -> int:
+        """Return the index of the sample at this position. Each epoch is shuffled anew."""
         epoch, offset = divmod(position, len(self.samples))
         if not self.shuffle:
             return offset
@@ -104,12 +116,21 @@ class Batches(Dataset[Batch | UserError]):
         for batch in loader:
             if isinstance(batch, UserError):
                 raise batch
-            broken_files.note(batch.left_out)
+            self.broken_files.record(batch.left_out)
             yield batch
 
 
+def _why_broken(error: UserError | OSError, index: int) -> str:
+    """Describe a sample that cannot be read. A user's data set reports one with an OSError."""
+    if isinstance(error, UserError):
+        return str(error)
+    if error.errno in _OUT_OF_RESOURCES:
+        raise error
+    return f"Cannot read sample {index}: {type(error).__name__}: {error}"
+
+
 def _in_groups(order: list[int], groups: Sequence[int], size: int, lead: int) -> torch.Tensor:
-    """Rearrange an epoch so that each batch is of one group, but for those of the leftovers.
+    """Reorder an epoch so that each batch comes from one group. Only the leftovers are mixed.
 
     The first `lead` samples complete a batch that the epoch before began.
     """
@@ -132,8 +153,8 @@ def _openmp() -> ThreadpoolController:
 
 
 def _one_thread() -> contextlib.AbstractContextManager[Any]:
-    """Workers have one thread, and a sum split over several rounds differently.
+    """Limit torch to one thread, as in a worker, because a sum on several rounds differently.
 
-    Not `torch.set_num_threads`: it rebuilds pools and caches, which slows the next step by half.
+    `torch.set_num_threads` would do, but it rebuilds pools and caches, which slows the next step.
     """
     return _openmp().limit(limits=1)

@@ -10,13 +10,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from amp_zoo.engine.config import TrainerConfig
+from amp_zoo.engine import replay
 from amp_zoo.engine.failure import is_cuda_error
 from amp_zoo.engine.step import Step
 from amp_zoo.engine.task import Progress, Task
 from amp_zoo.errors import UserError, first_line
 from amp_zoo.precision.policy import Policy
-from amp_zoo.precision.torch_private import compiled_graph_count, uncompile
+from amp_zoo.precision.torch_private import (
+    compilation_count,
+    eager_where_compiling_fails,
+    uncompile,
+)
+from amp_zoo.runs.config import TrainerConfig
+from amp_zoo.runs.state import RunState
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +30,11 @@ log = logging.getLogger(__name__)
 class Compiled:
     """The compiled parts of a task. No parameter is renamed, so checkpoints stay the same."""
 
-    def __init__(self, task: Task, policy: Policy, options: TrainerConfig) -> None:
+    def __init__(self, task: Task, policy: Policy, options: TrainerConfig, state: RunState) -> None:
         self._task, self._policy, self._cuda_graphs = task, policy, options.cuda_graphs
         self._undo = contextlib.ExitStack()
         self._prepared_for: object = None
-        self._recompilations = 0
+        self._state = state
         self.names: list[str] = []
         if options.cuda_graphs and policy.device.type != "cuda":
             raise UserError(f"trainer.cuda_graphs needs a CUDA GPU, and {policy.device} is none.")
@@ -46,6 +52,7 @@ class Compiled:
             self.names = [*task.compiled_modules, *task.compiled_methods] or _default_names(task)
 
     def start(self) -> None:
+        """Wrap the modules and methods in `torch.compile`, until `close`."""
         if not self.names:
             return
         options: dict[str, Any] = {
@@ -85,34 +92,30 @@ class Compiled:
         try:
             for rehearsed in (progress, last):
                 self._begin_step()
-                step.backpropagate(batches[:1], rehearsed)
+                replay.backward(step, batches[:1], rehearsed)
         except Exception as error:  # an error of the task's own will come again, uncompiled
-            self.give_up(error)
+            self._give_up(error)
         step.buffers.restore()
         self._task.train()
 
     @contextlib.contextmanager
     def stepping(self, progress: Progress) -> Iterator[None]:
-        """Around a training step: count and report any graph that is compiled in it."""
+        """Wrap a training step, to count and report any compiling that happens in it."""
         if not self.names:
             yield
             return
         self._begin_step()
-        before = compiled_graph_count()
-        yield
-        if compiled_graph_count() > before:
-            self._recompilations += 1
+        before = compilation_count()
+        with eager_where_compiling_fails():
+            yield
+        if compilation_count() > before:
+            self._state.recompilations += 1
             log.warning(
                 "Step %d was compiled again. Run with TORCH_LOGS=recompiles to see why.",
                 progress.step,
             )
 
-    def take_recompilations(self) -> int:
-        """Return how many steps were compiled again since the last call."""
-        count, self._recompilations = self._recompilations, 0
-        return count
-
-    def give_up(self, error: Exception) -> None:
+    def _give_up(self, error: Exception) -> None:
         """Go on uncompiled, unless the error has left the GPU unusable."""
         if is_cuda_error(error):
             raise error

@@ -1,54 +1,10 @@
-"""The typed keys that every run has. `conf/config.yaml` explains each."""
+"""The typed keys of a task's `optimizer` and `schedule`. Free of torch, unlike `optim.py`."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from amp_zoo.settings import AbsolutePath, ModulePatterns, Settings, Share
-
-
-class PrecisionConfig(Settings):
-    name: Literal["fp32", "tf32", "amp", "amp_bf16", "amp_naive", "half"] = "amp"
-    backend: Literal["auto", "native", "emulated"] = "auto"
-    keep_fp32: ModulePatterns = ()
-    repair: bool = False
-    initial_scale: PositiveFloat = 65536.0
-    growth_interval: PositiveInt = 2000
-
-
-class TrainerConfig(Settings):
-    steps: PositiveInt = 1000
-    batch_size: PositiveInt = 8
-    accumulate: PositiveInt = 1
-    clip_norm: PositiveFloat | None = None
-    workers: NonNegativeInt | None = 0
-    checkpoint_every: NonNegativeInt = 100
-    eval_every: NonNegativeInt = 250
-    log_every: PositiveInt = 10
-    shadow_every: NonNegativeInt = 0
-    deterministic: bool = False
-    compile: bool = False
-    cuda_graphs: bool = False
-    skip_broken_files: bool = False
-
-
-class RunConfig(Settings):
-    """All that decides a run's result. It is stored in the run folder and in each checkpoint."""
-
-    mode: Literal["train", "evaluate", "predict", "diagnose", "export"] = "train"
-    experiment: str | None = None
-    seed: int = Field(default=0, ge=0, lt=2**63)
-    device: str = "auto"
-    checkpoint: AbsolutePath | None = None
-    input: AbsolutePath | None = None
-    precision: PrecisionConfig = PrecisionConfig()
-    trainer: TrainerConfig = TrainerConfig()
-    # The task checks these two against a schema of its own.
-    task: dict[str, Any]
-    data: dict[str, Any] = Field(default_factory=dict)
-
-    def to_dict(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+from amp_zoo.settings import Fraction, Settings
 
 
 class OptimizerConfig(Settings):
@@ -62,5 +18,5 @@ class ScheduleConfig(Settings):
     name: Literal["constant", "cosine", "poly", "exponential", "steps"]
     warmup_steps: NonNegativeInt
     decay_from: float = Field(ge=0, lt=1)
-    final_factor: Share
-    milestones: tuple[Share, ...]
+    final_factor: Fraction
+    milestones: tuple[Fraction, ...]

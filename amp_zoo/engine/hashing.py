@@ -15,14 +15,17 @@ def tensors_sha256(value: Any) -> str:
 
 
 def batch_fingerprint(batch: Any) -> str:
-    """Hash a batch likewise, with XXH3. It reads every byte too, but at the memory's speed."""
+    """Hash every tensor in a batch, with XXH3, which is several times as fast as SHA-256."""
     return _hash_tensors(batch, xxhash.xxh3_128())
 
 
 def _hash_tensors(value: Any, digest: Any) -> str:
     for tensor in tensors_in(value):
         digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        if tensor.numel():
+        if tensor.layout != torch.strided:
+            sparse = tensor.detach().to_sparse_coo().coalesce()
+            _hash_tensors([sparse.indices(), sparse.values()], digest)
+        elif tensor.numel():
             flat = tensor.detach().cpu().contiguous().view(-1)
             digest.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
     return digest.hexdigest()

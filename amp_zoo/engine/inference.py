@@ -1,6 +1,5 @@
 """Run a task without gradients, in the run's precision, and score it."""
 
-import collections
 import contextlib
 import dataclasses
 import math
@@ -10,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_zoo import broken_files
-from amp_zoo.engine import ranks
+from amp_zoo.distributed import ranks
 from amp_zoo.engine.batches import Batches
 from amp_zoo.engine.task import Samples, Task
 from amp_zoo.errors import UserError
@@ -19,17 +17,21 @@ from amp_zoo.precision.policy import Policy
 from amp_zoo.precision.tensors import map_tensors, upcast
 from amp_zoo.precision.torch_private import uncompiled
 
-PICTURED_SAMPLES = 4
+SHOWN_SAMPLES = 4  # in TensorBoard
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
+    """The result of scoring the validation data: metrics by name, and (3, H, W) images by tag."""
+
     metrics: dict[str, float]
-    pictures: dict[str, Tensor]
+    images: dict[str, Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
 class Inference:
+    """Runs and scores a task. Tasks get it as their `infer` argument; `Infer` documents that."""
+
     task: Task
     policy: Policy
     check_for_stop: Callable[[], None]
@@ -46,34 +48,38 @@ class Inference:
         batch_size: int = 1,
         shuffle: bool = False,
     ) -> Iterator[Any]:
-        key = (self.seed, "pass")
-        batches = Batches(samples, self.task.collate, batch_size, key, shuffle, one_epoch=True)
+        batches = self._one_epoch(samples, batch_size, (self.seed, "pass"), shuffle)
         numbers = range(math.ceil(len(samples) / batch_size))
-        with contextlib.closing(batches.load(numbers, self.workers, self._pins)) as loader:
+        with contextlib.closing(batches.load(numbers, self.workers, self.pins_memory)) as loader:
             for batch in loader:
                 if batch.values is not None:
                     yield self._apply(self._on_device(batch.values), function)
 
     @torch.no_grad()
     def evaluate(self, samples: Samples) -> Evaluation:
-        """Score each sample once. No seed enters, so that all runs meet the same samples."""
+        """Score each sample once. The run's seed is not used, so all runs see the same samples."""
         if len(samples) == 0:
             return Evaluation({}, {})
-        shares = ranks.gather(lambda: self._score_own_share(samples))
-        scored = [row for _, row in sorted(collections.ChainMap(*shares).items())]
-        if not scored:
-            raise UserError(f"No validation sample can be read. {broken_files.reasons()[-1]}")
-        metrics = self.task.summarize([measurement for measurement, _ in scored])
-        pictures = {name: picture for _, own in scored for name, picture in own.items()}
-        return Evaluation({name: float(value) for name, value in metrics.items()}, pictures)
+        by_index, broken_files = {}, self.task.broken_files
+        for scored, left_out in ranks.gather(
+            lambda: (self._score_on_this_rank(samples), broken_files.take_unshared())
+        ):
+            by_index.update(scored)
+            broken_files.record(left_out)
+        if not by_index:
+            raise UserError(f"No validation sample can be read. {broken_files.reasons[-1]}")
+        rows = [by_index[index] for index in sorted(by_index)]
+        metrics = self.task.summarize([measurement for measurement, _ in rows])
+        images = {tag: image for _, some in rows for tag, image in some.items()}
+        return Evaluation({name: float(value) for name, value in metrics.items()}, images)
 
-    def _score_own_share(self, samples: Samples) -> dict[int, tuple[Any, dict[str, Tensor]]]:
-        """By index, a measurement and any pictures."""
+    def _score_on_this_rank(self, samples: Samples) -> dict[int, tuple[Any, dict[str, Tensor]]]:
+        """Return the measurement, and any images, of each of this rank's samples, by index."""
         task, count, scored = self.task, len(samples), {}
-        pictured = {i * (count - 1) // (PICTURED_SAMPLES - 1) for i in range(PICTURED_SAMPLES)}
-        batches = Batches(samples, task.collate, 1, ("validation",), shuffle=False, one_epoch=True)
-        indices = range(ranks.own(), count, ranks.count())
-        with contextlib.closing(batches.load(indices, self.workers, self._pins)) as loader:
+        shown = {i * (count - 1) // (SHOWN_SAMPLES - 1) for i in range(SHOWN_SAMPLES)}
+        batches = self._one_epoch(samples, 1, ("validation",), shuffle=False)
+        indices = range(ranks.rank(), count, ranks.world_size())
+        with contextlib.closing(batches.load(indices, self.workers, self.pins_memory)) as loader:
             for index, loaded in zip(indices, loader, strict=True):
                 if loaded.values is None:
                     continue
@@ -82,12 +88,26 @@ class Inference:
                 if not task.measures_on_device:
                     batch, outputs = _to_cpu((batch, outputs))
                 measurement = task.measure(batch, outputs)
-                pictures = task.pictures(*_to_cpu((batch, outputs))) if index in pictured else {}
-                scored[index] = measurement, {f"{k}/sample_{index}": x for k, x in pictures.items()}
+                images = task.pictures(*_to_cpu((batch, outputs))) if index in shown else {}
+                scored[index] = measurement, {f"{k}/sample_{index}": x for k, x in images.items()}
         return _to_cpu(scored)
 
+    def _one_epoch(
+        self, samples: Samples, size: int, key: tuple[object, ...], shuffle: bool
+    ) -> Batches:
+        task = self.task
+        return Batches(
+            samples,
+            task.collate,
+            size,
+            key,
+            shuffle,
+            one_epoch=True,
+            broken_files=task.broken_files,
+        )
+
     @property
-    def _pins(self) -> bool:
+    def pins_memory(self) -> bool:
         return self.policy.device.type == "cuda"
 
     @torch.no_grad()

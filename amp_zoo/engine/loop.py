@@ -1,34 +1,49 @@
-"""The training loop: stages, steps, evaluations and checkpoints, until the run ends."""
+"""The training loop: stages of steps, with evaluations and checkpoints between them."""
 
 import contextlib
 import itertools
 import logging
 import math
-from collections.abc import Mapping
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from torch.optim import Optimizer
+from torch import Tensor
 
-from amp_zoo import broken_files
-from amp_zoo.engine import failure, ranks, restore
-from amp_zoo.engine.board import Board
-from amp_zoo.engine.checkpoint import Checkpoint, RunState
-from amp_zoo.engine.config import RunConfig
-from amp_zoo.engine.examination import Repairer
+from amp_zoo.distributed import ranks
+from amp_zoo.distributed.signals import Interrupted
+from amp_zoo.engine import failure, hooks
+from amp_zoo.engine.batches import Batch
+from amp_zoo.engine.callback import Callback, Run
+from amp_zoo.engine.compiling import Compiled
+from amp_zoo.engine.hashing import chain_sha256
 from amp_zoo.engine.inference import Inference
-from amp_zoo.engine.run_folder import RunFolder
-from amp_zoo.engine.signals import Interrupted
-from amp_zoo.engine.stages import begin_stage, own_batch_numbers, plan_stages, stage_batches
-from amp_zoo.engine.stepper import Stepper, is_multiple
+from amp_zoo.engine.kernels import autotuned_convolutions
+from amp_zoo.engine.optimizers import Optimizers
+from amp_zoo.engine.resume import restore_optimizers
+from amp_zoo.engine.stages import batch_numbers, begin_stage, plan_stages, stage_batches
+from amp_zoo.engine.step import Step
+from amp_zoo.engine.step_result import StepResult
 from amp_zoo.engine.task import Progress
-from amp_zoo.engine.terminal import ProgressDisplay
 from amp_zoo.errors import UserError
+from amp_zoo.precision.loss_scale import LossScale
+from amp_zoo.runs.checkpoint import Checkpoint
+from amp_zoo.runs.config import RunConfig
+from amp_zoo.runs.folder import RunFolder
+from amp_zoo.runs.state import RunState
 
 log = logging.getLogger(__name__)
 
 
+class _StoppedEarly(Exception):
+    """A callback has called `run.stop()`."""
+
+
 class Loop:
-    """Building it checks all that can be refused; only `run` writes to the folder."""
+    """Trains a task. Constructing it refuses bad settings; only `train` writes to the folder."""
 
     def __init__(
         self,
@@ -37,92 +52,220 @@ class Loop:
         folder: RunFolder,
         state: RunState,
         resumed: Checkpoint | None,
-        repair: Repairer | None,
+        callbacks: Sequence[Callback],
     ) -> None:
         self.task, self.policy, self.infer = infer.task, infer.policy, infer
-        self.config, self.options, self.folder, self.state = config, config.trainer, folder, state
+        self.config, self.options = config, config.trainer
+        self.folder, self.state, self.callbacks = folder, state, callbacks
         self.plan = plan_stages(self.task.stages(), self.options.steps)
-        self.stepper = Stepper(infer, config, state, repair)
-        self.validation = self.task.validation_data()
-        self.total_steps = max(steps.stop for steps in self.plan.values())
-        self.optimizers: Mapping[str, Optimizer] = {}
-        self._prepare_stage(state.stage if state.stage in self.plan else next(iter(self.plan)))
-        self._resumed, self._saved_step = resumed is not None, state.steps
+        total_steps = max(steps.stop for steps in self.plan.values())
+        self.run = Run(self.task, folder.path, total_steps, state, is_resumed=resumed is not None)
+        self.validation = hooks.samples_of(self.task.validation_data(), "validation_data")
+        self.optimizers = Optimizers(self.task, {})  # each stage has its own
+        self.loss_scale = LossScale(
+            self.policy.device,
+            self.policy.precision.scales_loss,
+            config.precision.initial_scale,
+            config.precision.growth_interval,
+        )
+        self.compiled = Compiled(self.task, self.policy, self.options, state)
+        self._can_save = True  # false while a step or a new stage has half changed the task
+        self._saved_step = state.steps
+        self._step_seconds: deque[float] = deque(maxlen=1000)
         if resumed is not None:
             self._resume(resumed)
 
-    def run(self) -> None:
-        """Train to the last step, or until `Interrupted`. A failure is left in the state.
+    def train(self) -> Exception | None:
+        """Train to the last step. Return the error that failed the run, if one did.
 
-        Whatever ends the run, the state is saved if it is whole.
+        The run is saved however it ends, unless it ends in the middle of a step.
         """
-        state = self.state
-        if ranks.is_first():
+        if ranks.is_main():
             self._prepare_folder()
-        self.board = Board(self.folder.path, state.steps if self._resumed else None)
-        self.board.add_hparams(self.config)
-        with self.stepper.reporting(self.board, ProgressDisplay(state.steps, self.total_steps)):
+        with self.started():
             try:
-                self._run_stages()
-            except failure.Stalled as stall:
-                state.failure = stall.args[0]
+                self._evaluate_if_due()
+                with contextlib.suppress(_StoppedEarly):
+                    stages = list(self.plan)
+                    for stage in stages[stages.index(self.state.stage or stages[0]) :]:
+                        self._train_stage(stage)
+                    self.state.stopped_early = None  # a stop after the last step is no stop
+                self._finish()
             except Interrupted:
-                self._save_if_whole()
+                self._save_last()
                 raise
             except Exception as error:
-                state.failure = failure.describe_error(error, state.steps, self.config)
-                if failure.is_cuda_error(error):
-                    return  # the weights are out of reach
-            self._save_if_whole()
+                if isinstance(error, UserError) and not self._can_save and self.state.stage is None:
+                    raise  # the first stage cannot be set up: bad input, and not a failed run
+                self.state.failure = failure.describe_error(error, self.state.steps, self.config)
+                if not failure.is_cuda_error(error):  # else the weights are out of reach
+                    self._save_last()
+                return error
+            self._save_last()
+        return None
 
-    def _prepare_folder(self) -> None:
-        self.folder.summary_file.unlink(missing_ok=True)
-        if self.folder.steps_back:  # only now, when nothing can refuse the run any more
-            self.folder.step_back()
-        self.folder.write_config(self.config)
-        best = self.folder.best_checkpoint
-        if self._resumed and self.state.best is None and best.exists():
-            best.replace(best.with_stem(f"best-before-step-{self.state.steps}"))
+    @contextlib.contextmanager
+    def started(self) -> Iterator[None]:
+        """Compile the task and start the callbacks, and end both with the block."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.compiled.close)
+            self.compiled.start()
+            for callback in self.callbacks:
+                callback.on_start(self.run)
+                undo.callback(callback.on_end, self.run)
+            yield
 
-    def _run_stages(self) -> None:
-        state, stages = self.state, list(self.plan)
-        self._evaluate_if_due()
-        remaining = stages[stages.index(state.stage) if state.stage else 0 :]
-        for stage, following in itertools.zip_longest(remaining, remaining[1:]):
-            self._run_stage(stage, following)
-        if ruined := failure.check_last_weights(self.task, state):
-            raise failure.Stalled(ruined)
-        if state.skipped_steps == state.steps > 0:
-            log.warning("Every step was skipped. Train longer, or lower precision.initial_scale.")
+    # Stages
 
-    def _run_stage(self, stage: str, following: str | None) -> None:
+    def _train_stage(self, stage: str) -> None:
         state, steps = self.state, self.plan[stage]
         if state.stage != stage:
             self._begin_stage(stage)
-        if state.steps < steps.stop:
-            self._take_steps(stage, steps)
+        first_step = state.steps
+        if first_step < steps.stop:
+            self.task.train()
+            remaining = range(first_step - steps.start, len(steps))
+            numbers = batch_numbers(remaining, self.options.accumulate)
+            loader = self.batches.load(numbers, self.infer.workers, self.infer.pins_memory)
+            with contextlib.closing(loader):
+                for number in range(first_step, steps.stop):
+                    self.take_step(
+                        loader, Progress(number, stage, number - steps.start, len(steps))
+                    )
+                    if number == first_step and steps.stop == self.run.total_steps:
+                        self.policy.warn_of_idle_patterns()
+                    self._evaluate_if_due()
+                    if is_multiple(state.steps, self.options.checkpoint_every):
+                        self._save_last()
+        self._end_stage(stage)
+
+    def _begin_stage(self, stage: str) -> None:
+        self._stop_if_asked(ranks.gather(lambda: self.state.stopped_early))
+        if len(self.plan) > 1:
+            log.info("Stage %s: %d steps.", stage, len(self.plan[stage]))
+        self._can_save = False
+        begin_stage(self.infer, self.config.seed, stage)
+        self.prepare_stage(stage)
+        self.state.stage = stage
+        if not self.plan[stage]:  # the weights have changed, though the step number has not
+            self.state.metrics_step = None
+        self._can_save = True
+
+    def prepare_stage(self, stage: str) -> None:
+        """Ask the task for the stage's data and optimisers, and build its `Step`."""
+        if not self.plan[stage]:
+            self.optimizers = Optimizers(self.task, {})
+            return
+        self.batches = stage_batches(self.task, self.config, stage)
+        self.optimizers = Optimizers(self.task, hooks.optimizers_of(self.task.optimizers(stage)))
+        self.run.step = Step(
+            *(self.task, self.policy, self.optimizers, self.loss_scale, self.config.seed),
+            clip_norm=self.options.clip_norm,
+            before_backward=self._before_backward,
+        )
+
+    def _end_stage(self, stage: str) -> None:
         self._evaluate()
-        state.stage_metrics[stage] = state.metrics
-        if following is not None:
-            self._save(self.folder.last_checkpoint)  # beginning a stage cannot be saved half-way
-            if steps or self.plan[following]:
+        self.state.stage_metrics[stage] = self.state.metrics
+        if following := dict(itertools.pairwise(self.plan)).get(stage):
+            self._save_last()  # the next stage's beginning cannot be saved half-way
+            if self.plan[stage] or self.plan[following]:
                 self._save(self.folder.stage_checkpoint(stage), with_optimizers=False)
 
-    def _take_steps(self, stage: str, steps: range) -> None:
-        state, options = self.state, self.options
-        self.task.train()
-        first_step = state.steps
-        numbers = own_batch_numbers(range(first_step - steps.start, len(steps)), options.accumulate)
-        loader = self.batches.load(numbers, self.infer.workers, self.policy.device.type == "cuda")
-        with contextlib.closing(loader):
-            for number in range(first_step, steps.stop):
-                progress = Progress(number, stage, number - steps.start, len(steps))
-                self.stepper.take(loader, progress, measure_memory=number == first_step)
-                if number == first_step and steps.stop == self.total_steps:
-                    self.policy.warn_of_idle_patterns()
-                self._evaluate_if_due()
-                if is_multiple(state.steps, options.checkpoint_every):
-                    self._save(self.folder.last_checkpoint)
+    def _finish(self) -> None:
+        state = self.state
+        if state.stopped_early and state.stage is not None:
+            self._evaluate()
+            state.stage_metrics[state.stage] = state.metrics
+        failure.check_last_weights(self.task, state)
+        if state.skipped_steps == state.steps > 0:
+            log.warning("Every step was skipped. Train longer, or lower precision.initial_scale.")
+
+    # Steps
+
+    def take_step(self, loader: Iterator[Batch], progress: Progress) -> None:
+        """Load the micro-batches, take one step, count it, and tell the callbacks."""
+        state, run = self.state, self.run
+        asked = time.perf_counter()
+        batches, fingerprints = self._next_batches(loader)
+        waited = time.perf_counter() - asked
+        if not self.task.training:
+            self.task.train()
+
+        with autotuned_convolutions(self.task.static_shapes and not self.options.deterministic):
+            for callback in self.callbacks:
+                callback.before_step(run, batches, progress)
+            while True:
+                self._can_save = False
+                self.compiled.prepare(run.step, batches, progress)
+                started = time.perf_counter()
+                with self.compiled.stepping(progress):
+                    result = run.step(batches, progress)
+                run.step_seconds = time.perf_counter() - started
+                if result.finite or not self._repair_or_fail(batches, progress, result):
+                    break
+
+        state.steps += 1
+        state.skipped_steps += not result.finite
+        state.skips_in_a_row = 0 if result.finite else state.skips_in_a_row + 1
+        for fingerprint in fingerprints:
+            state.batches_sha256 = chain_sha256(state.batches_sha256, fingerprint)
+        state.data_wait_seconds += waited
+        state.training_seconds += waited + run.step_seconds
+        self._step_seconds.append(run.step_seconds)
+        self._can_save = True
+        for callback in self.callbacks:
+            callback.after_step(run, progress, result)
+
+    def _next_batches(self, loader: Iterator[Batch]) -> tuple[list[Any], list[str]]:
+        """Return this rank's micro-batches, and the fingerprints of all ranks'.
+
+        This is also where the ranks agree to stop, so that none waits for another in a step.
+        """
+        batches: list[Batch] = []
+        broken_files = self.task.broken_files
+
+        def load() -> tuple[list[str], list[str], str | None]:
+            self.infer.check_for_stop()
+            if not self.state.stopped_early:
+                batches.extend(itertools.islice(loader, self.options.accumulate))
+            fingerprints = [batch.fingerprint for batch in batches]
+            return fingerprints, broken_files.take_unshared(), self.state.stopped_early
+
+        fingerprints, left_out, stop_reasons = zip(*ranks.gather(load), strict=True)
+        self._stop_if_asked(stop_reasons)
+        broken_files.record(itertools.chain(*left_out))
+        return [batch.values for batch in batches], list(itertools.chain(*fingerprints))
+
+    def _stop_if_asked(self, reasons_by_rank: Sequence[str | None]) -> None:
+        for reason in filter(None, reasons_by_rank):
+            self.state.stopped_early = reason
+            log.info("Stopping after %d steps: %s", self.state.steps, reason)
+            raise _StoppedEarly
+
+    def _before_backward(self, loss: Tensor) -> None:
+        for callback in self.callbacks:
+            callback.before_backward(self.run, loss)
+
+    def _repair_or_fail(self, batches: list[Any], progress: Progress, result: StepResult) -> bool:
+        """Handle a skipped step. Return True to take it again, or False to go on to the next.
+
+        If the run has stalled, and no callback repairs it, raise `Stalled`.
+        """
+        skips = self.state.skips_in_a_row + 1
+        reason = failure.stall_reason(self.task, result, skips, self.options.steps)
+        if reason is None:
+            return False
+        self.loss_scale.hold(result.scale)  # so that the checkpoint is of before this step
+        stall = failure.explain_stall(reason, self.run.step, batches, progress, result)
+        self._can_save = True
+        if not any(callback.on_stall(self.run, batches, progress) for callback in self.callbacks):
+            raise stall
+        self.state.skips_in_a_row = 0
+        self.loss_scale.restart()
+        return True
+
+    # Evaluations
 
     def _evaluate_if_due(self) -> None:
         steps = self.state.steps
@@ -134,11 +277,14 @@ class Loop:
         if state.metrics_step == state.steps:
             return
         evaluation = self.infer.evaluate(self.validation)
-        self.board.add_evaluation(state.steps, evaluation, metric)
         state.metrics, state.metrics_step = evaluation.metrics, state.steps
         if state.stage is None:
             state.initial_metrics = evaluation.metrics
-        if metric is None or not evaluation.metrics:
+        if not evaluation.metrics:
+            return
+        for callback in self.callbacks:
+            callback.after_evaluation(self.run, evaluation)
+        if metric is None:
             return
         value, sign = evaluation.metrics[metric], 1 if self.task.higher_is_better else -1
         log.info("After %d steps: %s %.4g", state.steps, metric, value)
@@ -146,23 +292,7 @@ class Loop:
             state.best = {"step": state.steps, "value": value}
             self._save(self.folder.best_checkpoint, with_optimizers=False)
 
-    def _prepare_stage(self, stage: str) -> None:
-        if not self.plan[stage]:
-            self.optimizers = {}
-            return
-        self.batches = stage_batches(self.task, self.config, stage)
-        self.stepper.prepare(stage)
-        self.optimizers = self.stepper.step.optimizers
-
-    def _begin_stage(self, stage: str) -> None:
-        if len(self.plan) > 1:
-            log.info("Stage %s: %d steps.", stage, len(self.plan[stage]))
-        with self.stepper.changing_state():
-            begin_stage(self.infer, self.config.seed, stage)
-            self._prepare_stage(stage)
-            self.state.stage = stage
-            if not self.plan[stage]:  # the state has changed, though the step number has not
-                self.state.metrics_step = None
+    # Checkpoints
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         state = self.state
@@ -173,34 +303,50 @@ class Loop:
                     f"The checkpoint is at step {state.steps}, in stage {state.stage}, which the "
                     "changed trainer.steps or stage shares put elsewhere."
                 )
-            restore.restore_optimizers(self.optimizers, self.config, checkpoint)
-        if state.failure and "loss_terms" in state.failure:
+            self.prepare_stage(state.stage)
+            restore_optimizers(self.optimizers, self.config, checkpoint)
+        if state.has_stalled:
             log.info("The run had stalled, so the search for a loss scale starts afresh.")
             state.skips_in_a_row = 0
-        elif checkpoint.scaler and self.stepper.scaler.is_enabled():
-            interval = {"growth_interval": self.config.precision.growth_interval}
-            self.stepper.scaler.load_state_dict(checkpoint.scaler | interval)
+        else:
+            self.loss_scale.load_state_dict(checkpoint.scaler)
         state.failure = None
 
-    def _save_if_whole(self) -> None:
-        if self.stepper.state_is_whole:
-            self._save(self.folder.last_checkpoint)
+    def _prepare_folder(self) -> None:
+        self.folder.summary_file.unlink(missing_ok=True)
+        if self.folder.steps_back:  # only now, when nothing can refuse the run any more
+            self.folder.step_back()
+        self.folder.write_config(self.config)
+        best = self.folder.best_checkpoint
+        if self.run.is_resumed and self.state.best is None and best.exists():
+            best.replace(best.with_stem(f"best-before-step-{self.state.steps}"))
+
+    def _save_last(self) -> None:
+        if not self._can_save:
+            return
+        if ranks.is_main() and self._saved_step != self.state.steps:
+            self.folder.keep_last_as_previous()
+        self._saved_step = self.state.steps
+        self._save(self.folder.last_checkpoint)
 
     def _save(self, path: Path, with_optimizers: bool = True) -> None:
-        self.stepper.record_costs()
-        self.state.skipped_files = broken_files.reasons()
-        if not ranks.is_first():
-            return
-        if path == self.folder.last_checkpoint:
-            if self._saved_step != self.state.steps:
-                self.folder.keep_last_as_previous()
-            self._saved_step = self.state.steps
-        Checkpoint(
-            config=self.config.to_dict(),
-            facts=self.task.facts(),
-            model=self.task.state_dict(),
-            optimizers=restore.optimizer_states(self.optimizers if with_optimizers else {}),
-            scaler=self.stepper.scaler.state_dict(),
-            state=self.state,
-        ).save(path)
-        self.board.flush()
+        state = self.state
+        state.skipped_files, state.compiled = self.task.broken_files.reasons, self.compiled.names
+        if self._step_seconds:
+            state.step_seconds = statistics.median(self._step_seconds)
+        for callback in self.callbacks:
+            callback.before_save(self.run)
+        if ranks.is_main():
+            Checkpoint(
+                config=self.config.to_dict(),
+                facts=self.task.facts(),
+                model=self.task.state_dict(),
+                optimizers=self.optimizers.state_dict() if with_optimizers else {},
+                scaler=self.loss_scale.state_dict(),
+                state=state,
+            ).save(path)
+
+
+def is_multiple(steps: int, period: int) -> bool:
+    """Return whether something that happens every `period` steps is due. 0 means never."""
+    return period > 0 and steps % period == 0

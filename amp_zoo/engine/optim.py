@@ -1,4 +1,4 @@
-"""How weights move: optimisers, learning-rate schedules and moving averages."""
+"""For tasks to use: optimisers and learning-rate schedules from a config, and an EMA update."""
 
 import math
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ _MILESTONE_FACTOR = 0.1
 
 
 def build_optimizer(parameters: Iterable[Any], config: OptimizerConfig) -> torch.optim.Optimizer:
-    """`parameters` holds tensors or parameter groups. For Adam, `momentum` is β₁."""
+    """Build a fused optimiser for parameters or parameter groups. For Adam, `momentum` is β₁."""
     options: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, "fused": True}
     if config.name == "sgd":
         return torch.optim.SGD(parameters, momentum=config.momentum, **options)
@@ -25,7 +25,7 @@ def build_optimizer(parameters: Iterable[Any], config: OptimizerConfig) -> torch
 
 
 def schedule_factor(config: ScheduleConfig, progress: Progress) -> float:
-    """The multiple of the base learning rate at this point of a stage."""
+    """Return the factor on the base learning rate at this point of a stage."""
     warmed = min(1.0, progress.stage_step / config.warmup_steps) if config.warmup_steps else 1.0
     warmup = _WARMUP_START + (1 - _WARMUP_START) * warmed
     decayed = max(0.0, progress.fraction - config.decay_from) / (1 - config.decay_from)
@@ -45,6 +45,6 @@ def schedule_factor(config: ScheduleConfig, progress: Progress) -> float:
 
 
 def move_average(average: torch.nn.Module, model: torch.nn.Module, momentum: float) -> None:
-    """Move a copy's parameters toward the model's, and take over its buffers."""
+    """Update an exponential moving average (EMA) of a model's parameters. Copy its buffers."""
     lerp_all(list(average.parameters()), list(model.parameters()), 1 - momentum)
     copy_all(list(average.buffers()), list(model.buffers()))

@@ -1,169 +1,100 @@
-"""The training step, the same for every task and precision. Start reading at `Step.__call__`."""
+"""The mixed-precision training step, the same for every task and precision.
 
-import dataclasses
-import itertools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+examples/amp_step.py is this step in plain torch, to copy into a loop of your own.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
-from torch.optim import Optimizer
+from torch import Tensor
 
-from amp_zoo.engine import ranks
+from amp_zoo.distributed import ranks
+from amp_zoo.distributed.replicas import GradientAverager, broadcast_from_main
 from amp_zoo.engine.buffers import BufferSnapshot
-from amp_zoo.engine.replicas import copy_from_first, gradient_averager
+from amp_zoo.engine.hooks import loss_parts
+from amp_zoo.engine.optimizers import Optimizers
 from amp_zoo.engine.seeding import seed_generators
-from amp_zoo.engine.task import Losses, Part, Progress, Task
+from amp_zoo.engine.step_result import LossMeans, StepResult, read_result
+from amp_zoo.engine.task import Progress, Task
+from amp_zoo.precision.loss_scale import LossScale
 from amp_zoo.precision.policy import Policy
 
 
-@dataclasses.dataclass(frozen=True)
-class StepResult:
-    losses: dict[str, float]
-    gradient_norms: dict[str, float]  # by optimiser: unscaled, before clipping
-    scale: float
-
-    @property
-    def gradients_finite(self) -> bool:
-        return all(map(math.isfinite, self.gradient_norms.values()))
-
-    @property
-    def finite(self) -> bool:
-        return self.gradients_finite and all(map(math.isfinite, self.losses.values()))
-
-
-@dataclasses.dataclass
 class Step:
-    task: Task
-    policy: Policy
-    optimizers: Mapping[str, Optimizer]
-    scaler: torch.amp.GradScaler
-    seed: int
-    clip_norm: float | None
+    """Takes the training steps of one stage."""
 
     def __call__(self, batches: Sequence[Any], progress: Progress) -> StepResult:
-        """Attempt one update. If anything is not finite, nothing changes but the loss scale."""
-        self.is_updating = False
-        self.buffers.save()
-        losses = self.backpropagate(batches, progress, averager=self._averager)
-        self.is_updating = True  # from here on, the step cannot be taken again
-        norms, scale = {}, self.scaler.scale(self._one)  # get_scale() would synchronise
-        for name, optimizer in self.optimizers.items():
-            self.scaler.unscale_(optimizer)
-            gradients = [p.grad.float() for p in self._parameters[name] if p.grad is not None]
-            norms[name] = get_total_norm(gradients)  # not finite if any gradient is not
-        result = self._read(losses, norms, scale)
+        """Update the weights from these micro-batches, or skip if anything is inf or NaN."""
+        self.buffers.save()  # forward changes BatchNorm statistics, even in a step that is skipped
+        self.clear_gradients()
+        losses = LossMeans(len(batches))
 
-        if result.finite:
-            self._set_learning_rates(progress)
-            # Not scaler.step(): it decides for each optimiser alone, and never sees the losses.
-            for name, optimizer in self.optimizers.items():
-                if self.clip_norm is not None and result.gradient_norms[name] > self.clip_norm:
-                    clip_grads_with_norm_(self._parameters[name], self.clip_norm, norms[name])
-                optimizer.step()
-            with torch.no_grad():
-                self.task.after_step(progress)
-            copy_from_first(self.task.buffers())
-        else:
-            self.buffers.restore()
-        self._update_scale(result)
-        return result
-
-    def _update_scale(self, result: StepResult) -> None:
-        """The scaler sees only gradients. With none, or if a loss alone was spoiled, it stays."""
-        saw_any = any(p.grad is not None for group in self._parameters.values() for p in group)
-        stays = not saw_any or (result.gradients_finite and not result.finite)
-        self.scaler.update(result.scale if stays else None)
-
-    def backpropagate(
-        self,
-        batches: Sequence[Any],
-        progress: Progress,
-        only_term: str | None = None,
-        averager: Callable[[], Tensor] | None = None,
-    ) -> dict[str, Tensor]:
-        """Leave scaled gradients in `.grad`; return each loss term's mean over micro-batches."""
-        for parameter in self._all_parameters:
-            parameter.grad = None
-        means: dict[str, Tensor] = {}
-        for losses, inputs, is_last in self.parts(batches, progress, self.policy.autocast):
-            terms = [loss for name, loss in losses.items() if only_term in (None, name)]
-            total = sum(terms, start=torch.zeros(())) / len(batches)
-            if averager and is_last:  # the all-reduce then overlaps with this backward pass
-                total, averager = total + averager(), None
-            if total.requires_grad and inputs != []:
-                self.scaler.scale(total).backward(inputs=inputs)
-            for name, loss in losses.items():
-                means[name] = means.get(name, 0) + loss.detach().float() / len(batches)
-        if averager:  # a generator does not say beforehand which part is its last
-            averager().backward()
-        return means
-
-    def parts(
-        self, batches: Sequence[Any], progress: Progress, autocast: Callable[[], torch.autocast]
-    ) -> Iterator[tuple[Losses, list[nn.Parameter] | None, bool]]:
-        """Compute each part under autocast, and yield it outside, where backward belongs.
-
-        With its losses come the parameters that they may change, and whether it is surely the last.
-        """
-        for index, batch in enumerate(batches):
-            number = ranks.own() * len(batches) + index  # among the micro-batches of all ranks
-            seed_generators(self.seed, "model", progress.step, number, device=self.policy.device)
-            with torch.no_grad():
-                placed = self.task.after_transfer(self.policy.to_device(batch))
-            placed = self.policy.cast_inputs(placed, self.task.network_inputs)
-            with autocast():
-                given = self.task.losses(placed, progress)
-            if isinstance(given, Mapping):
-                yield given, None, index == len(batches) - 1
-                continue
+        # Accumulate gradients. Most tasks have one part for each batch; ProDA has several.
+        for index in range(len(batches)):
+            parts = loss_parts(self.task, self.micro_batch(batches, index, progress), progress)
             while True:
-                with autocast():
-                    part = next(given, None)
+                with self.policy.autocast():  # forward: convolutions and matmuls run in half
+                    part = next(parts, None)
                 if part is None:
                     break
-                yield part.losses, _trainable(part), False
+                losses.add(part.terms)
+                loss = part.total() / len(batches)
+                if part.is_only_part and index == len(batches) - 1:
+                    loss = self.averager.attach(loss)
+                if loss.requires_grad and part.parameters != []:
+                    self.before_backward(loss)
+                    # Backward runs outside autocast. Scaling keeps small fp16 gradients above 0.
+                    self.loss_scale.scale(loss).backward(inputs=part.parameters)
+        self.averager.finish()  # under torchrun, all ranks now hold the mean gradient
 
-    def _read(
-        self, losses: dict[str, Tensor], norms: dict[str, Tensor], scale: Tensor
-    ) -> StepResult:
-        """Fetch all that the host needs from the device: the step's one synchronisation."""
-        scalars = [*losses.values(), *norms.values(), scale]
-        values = torch.stack([x.to(self._one).reshape(()) for x in scalars]).tolist()
-        each_rank = ranks.gather(lambda: dict(zip(losses, values, strict=False)))
-        return StepResult(
-            losses={
-                name: sum(own.get(name, 0.0) for own in each_rank) / len(each_rank)
-                for name in itertools.chain(*each_rank)
-            },
-            gradient_norms=dict(zip(norms, values[len(losses) : -1], strict=True)),
-            scale=values[-1],
-        )
+        self.loss_scale.unscale(self.optimizers.values())  # clipping needs the true gradients
+        norms = self.optimizers.gradient_norms()  # not finite if any gradient is not
+        rates = self.optimizers.learning_rates(self.task.learning_rate_factor(progress))
+        result = read_result(losses, norms, self.loss_scale.current(), rates)  # the one host wait
 
-    def learning_rates(self, progress: Progress) -> dict[str, list[float]]:
-        """For each optimiser, the rate of each parameter group: a function of the step alone."""
-        factor = self.task.learning_rate_factor(progress)
-        return {name: [rate * factor for rate in rates] for name, rates in self._base_rates.items()}
+        # All optimisers step, or none. GradScaler.step() would decide for each one on its own.
+        if result.finite:
+            self.optimizers.clip(self.clip_norm, norms, result.gradient_norms)
+            self.optimizers.step(rates)
+            with torch.no_grad():
+                self.task.after_step(progress)  # an EMA, say, must not follow a skipped step
+            broadcast_from_main(self.task.buffers())
+        else:
+            self.buffers.restore()
 
-    def _set_learning_rates(self, progress: Progress) -> None:
-        for name, rates in self.learning_rates(progress).items():
-            for group, rate in zip(self.optimizers[name].param_groups, rates, strict=True):
-                group["lr"] = rate
+        if result.losses_finite and self.optimizers.have_gradients():
+            self.loss_scale.update()  # halve it after an overflow, or double it after many steps
+        else:
+            self.loss_scale.hold(result.scale)  # a smaller scale cannot mend a forward pass
+        return result
 
-    def __post_init__(self) -> None:
-        groups = {name: optimizer.param_groups for name, optimizer in self.optimizers.items()}
-        self.buffers = BufferSnapshot(self.task)
-        self._base_rates = {name: [group["lr"] for group in groups[name]] for name in groups}
-        self._parameters = {
-            name: [parameter for group in groups[name] for parameter in group["params"]]
-            for name in groups
-        }
-        self._all_parameters = list(self.task.parameters())
-        self._averager = gradient_averager(list(itertools.chain(*self._parameters.values())))
-        self._one = torch.ones((), device=self.policy.device)
+    def __init__(
+        self,
+        task: Task,
+        policy: Policy,
+        optimizers: Optimizers,
+        loss_scale: LossScale,
+        seed: int,
+        clip_norm: float | None = None,
+        before_backward: Callable[[Tensor], None] = lambda loss: None,
+    ) -> None:
+        self.task, self.policy = task, policy
+        self.optimizers, self.loss_scale = optimizers, loss_scale
+        self.seed, self.clip_norm, self.before_backward = seed, clip_norm, before_backward
+        self.buffers = BufferSnapshot(task)
+        self.averager = GradientAverager(optimizers.parameters())
+        self._all_parameters = list(task.parameters())
 
+    def clear_gradients(self) -> None:
+        """Do as `task.zero_grad()` does, without its walk through all modules at each step."""
+        for parameter in self._all_parameters:
+            parameter.grad = None
 
-def _trainable(part: Part) -> list[nn.Parameter] | None:
-    return None if part.parameters is None else [p for p in part.parameters if p.requires_grad]
+    def micro_batch(self, batches: Sequence[Any], index: int, progress: Progress) -> Any:
+        """Seed the random numbers of one micro-batch, and return it ready on the device."""
+        number = ranks.rank() * len(batches) + index  # among the micro-batches of all ranks
+        seed_generators(self.seed, "model", progress.step, number, device=self.policy.device)
+        with torch.no_grad():
+            batch = self.task.after_transfer(self.policy.to_device(batches[index]))
+        return self.policy.cast_inputs(batch, self.task.network_inputs)

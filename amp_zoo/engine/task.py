@@ -1,6 +1,7 @@
-"""What a task tells the engine. It says what to compute, and never in which precision."""
+"""`amp_zoo.Task`, and the types of its hooks. A task says what to compute, not in which dtype."""
 
 import dataclasses
+import functools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,50 +12,68 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
-from amp_zoo.engine.replicas import from_all_ranks
+from amp_zoo.broken_files import BrokenFiles
+from amp_zoo.distributed.replicas import from_all_ranks
 from amp_zoo.errors import UserError
 
+# Scalar loss terms by name, each already weighted. The engine logs each, and minimises their sum.
 Losses = Mapping[str, Tensor]
 
 
-class Infer(Protocol):
-    def __call__(self, batch: Any, function: Callable[[Any], Any] | None = None, /) -> Any:
-        """Apply the task's `forward`, or `function`, in the run's precision and without gradients.
-
-        The batch is on the CPU. So is the result, in fp32.
-        """
-
-    def over(
-        self,
-        samples: "Samples",
-        function: Callable[[Any], Any],
-        batch_size: int = 1,
-        shuffle: bool = False,
-    ) -> Iterator[Any]:
-        """Apply `function` likewise to each batch of `samples`, while workers load the next.
-
-        The results are in fp32 and stay on the device, so the host need not wait for any.
-        """
-
-
 class Samples(Protocol):
-    """A map-style data set. The engine seeds torch, NumPy and `random` before each sample.
+    """A map-style data set, such as a `torch.utils.data.Dataset`, a list or a tensor.
 
-    If it has `groups`, an integer for each sample, training batches are drawn within a group.
+    The engine seeds torch, NumPy and `random` before it loads each sample, so random augmentation
+    is reproducible. If the data set has `groups`, an integer for each sample, then each training
+    batch comes from one group, as for images of like aspect ratio.
     """
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> Any: ...
 
 
+class Infer(Protocol):
+    """Runs a task for inference: in eval mode, in the run's precision, and without gradients."""
+
+    def __call__(self, batch: Any, function: Callable[[Any], Any] | None = None, /) -> Any:
+        """Apply the task's `forward`, or `function`, to a batch on the CPU.
+
+        The result comes back on the CPU, in fp32.
+        """
+
+    def over(
+        self,
+        samples: Samples,
+        function: Callable[[Any], Any],
+        batch_size: int = 1,
+        shuffle: bool = False,
+    ) -> Iterator[Any]:
+        """Apply `function` to each batch of `samples`, while workers load the next ones.
+
+        The results are in fp32 and stay on the device, so the host need not wait for any.
+        """
+
+
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """Losses that are back-propagated, and their graph freed, before the next part is computed.
+    """The losses of one backward pass, in a step that has several.
 
-    Gradients go to `parameters` alone, or with None to all that the losses depend on.
+    `Task.losses` yields parts. Each is back-propagated, and its graph freed, before the next is
+    computed. The optimisers step once, after the last.
+
+    Args:
+        losses: A scalar loss, or named ones.
+        parameters: The only parameters that get gradients from it. None is all that it depends on.
+
+    Example:
+        def losses(self, batch, progress):
+            fake = self.generator(batch["noise"])
+            yield Part({"fool": -self.critic(fake).mean()}, self.generator.parameters())
+            gap = self.critic(fake.detach()).mean() - self.critic(batch["real"]).mean()
+            yield Part({"critic": gap}, self.critic.parameters())
     """
 
-    losses: Losses
+    losses: Losses | Tensor
     parameters: Iterable[nn.Parameter] | None = None
 
 
@@ -63,7 +82,14 @@ Parts = Iterator[Part]
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    """Where a step stands. Steps count from 0, and skipped ones count too."""
+    """How far training has come. Steps count from 0, and skipped ones count too.
+
+    Attributes:
+        step: The number of this step in the whole run.
+        stage: The name of its stage.
+        stage_step: Its number within that stage.
+        stage_steps: How many steps that stage has.
+    """
 
     step: int
     stage: str
@@ -72,16 +98,43 @@ class Progress:
 
     @property
     def fraction(self) -> float:
-        """The share of this stage that is done."""
+        """The fraction of this stage that is done, from 0 to just under 1."""
         return self.stage_step / self.stage_steps
 
 
 class Task(nn.Module):
-    """Owns its networks, losses and state, so that one `state_dict` and one name space cover all.
+    """What to train: networks, losses, data and optimisers, in one module.
 
     To train, implement `train_data`, `optimizers` and `losses`. To be scored, add
-    `validation_data`, `forward` and `measure`. State that `losses` changes belongs in buffers,
-    which the engine puts back if the step is skipped.
+    `validation_data`, `forward` and `measure`. Write no autocast block and no GradScaler: the
+    engine adds them. Keep any state that `losses` changes in buffers, which the engine restores if
+    the step is skipped.
+
+    Attributes:
+        primary_metric: The metric that chooses `best.pt`, and on which precisions are compared.
+        higher_is_better: Its direction.
+        keep_fp32: Names or globs of the modules that run in fp32 under AMP.
+        network_inputs: The batch's keys that `precision=half` casts. None is all.
+        compiled_modules, compiled_methods: What `trainer.compile` compiles, by name. With neither,
+            that is `losses`, or each child module if `losses` yields parts.
+        static_shapes: Whether all training batches have the same shapes. cuDNN then autotunes, and
+            CUDA graphs can be used.
+        measures_on_device: Whether `measure` gets its arguments on the device, and not on the CPU.
+
+    Example:
+        class Regression(amp_zoo.Task):
+            def __init__(self):
+                super().__init__()
+                self.net = torch.nn.Linear(1, 1)
+
+            def train_data(self, stage):
+                return torch.randn(256, 1)
+
+            def optimizers(self, stage):
+                return torch.optim.SGD(self.parameters(), lr=0.1)
+
+            def losses(self, batch, progress):
+                return (self.net(batch) - 2 * batch).square().mean()
     """
 
     Part = Part
@@ -89,32 +142,36 @@ class Task(nn.Module):
 
     primary_metric: str | None = None
     higher_is_better: bool = False
-    keep_fp32: Sequence[str] = ()  # module names or globs
-    network_inputs: Sequence[str] | None = None  # the batch's keys that `half` casts; None is all
-    # What `trainer.compile` compiles. With neither, that is `losses`, or if it yields parts, each
-    # child module.
+    keep_fp32: Sequence[str] = ()
+    network_inputs: Sequence[str] | None = None
     compiled_modules: Sequence[str] = ()
     compiled_methods: Sequence[str] = ()
-    static_shapes: bool = False  # all training batches have the same shapes
-    measures_on_device: bool = False  # `measure` gets its arguments on the device, not on the CPU
+    static_shapes: bool = False
+    measures_on_device: bool = False
 
     # Training
 
     def stages(self) -> Mapping[str, float]:
-        """The stages in order, each with its share of `trainer.steps`.
+        """Return the stages in order, each with a weight by which they divide `trainer.steps`.
 
-        A stage with a share of 0 takes no steps: it is only begun, and scored.
+        A stage with a weight of 0 takes no steps: it is only begun, and scored.
         """
         return {"train": 1.0}
 
     def begin_stage(self, stage: str, infer: Infer) -> None:
-        """Change state once, before a stage's first step. It is not repeated on resume."""
+        """Prepare a stage: copy a teacher, say, or freeze layers.
+
+        It is called once, before the stage's `train_data` and `optimizers`, and not again when a
+        run resumes.
+        """
 
     def train_data(self, stage: str) -> Samples:
+        """Return the stage's data set, and not a DataLoader. The engine shuffles and batches it."""
         raise NotImplementedError
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
+        """Combine samples into a batch, as a DataLoader's `collate_fn` does."""
         return default_collate(samples)
 
     def after_transfer(self, batch: Any) -> Any:
@@ -125,32 +182,40 @@ class Task(nn.Module):
         """
         return batch
 
-    def optimizers(self, stage: str) -> Mapping[str, Optimizer]:
-        """New optimisers by name. All of them step, or none."""
+    def optimizers(self, stage: str) -> Mapping[str, Optimizer] | Optimizer:
+        """Return the stage's optimiser, or several by name. They all step, or none does.
+
+        To use a torch scheduler, make it an attribute here, and step it in `after_step`. It is then
+        saved and resumed with the run.
+        """
         raise NotImplementedError
 
     def learning_rate_factor(self, progress: Progress) -> float:
+        """Return the factor by which all learning rates are multiplied in this step."""
         return 1.0
 
-    def losses(self, batch: Any, progress: Progress) -> Losses | Parts:
-        """Named, weighted scalar losses for one micro-batch, or a generator of parts."""
+    def losses(self, batch: Any, progress: Progress) -> Losses | Tensor | Parts:
+        """Compute one micro-batch's loss: a scalar, or a dict of weighted terms to be summed.
+
+        It runs under autocast. For several backward passes, yield a `Part` for each.
+        """
         raise NotImplementedError
 
     def after_step(self, progress: Progress) -> None:
-        """Update what follows only an applied step, such as an EMA. Autocast and grad are off.
+        """Update an EMA, a scheduler or the like. It is not called after a skipped step.
 
-        Under torchrun, all ranks then get the first one's buffers. To let each rank's batch count,
-        combine `self.from_all_ranks(tensor)` here.
+        Autocast and grad are off. Under torchrun, all ranks then get rank 0's buffers. To let each
+        rank's batch count, combine `self.from_all_ranks(tensor)` here.
         """
 
     # Evaluation and prediction
 
     def validation_data(self) -> Samples:
-        """Samples to score, one at a time, so they may differ in size."""
+        """Return the samples to score. They come in batches of one, so they may differ in size."""
         return ()
 
     def measure(self, batch: Any, outputs: Any) -> Any:
-        """Score one sample. `outputs` is `forward(batch)`, in fp32; autocast is off.
+        """Score one sample, usually as a dict of numbers. `outputs` is `forward(batch)`, in fp32.
 
         Both are on the CPU, unless `measures_on_device` is set. Then return tensors, which the
         engine fetches after the last sample, and not numbers, for which the host would wait.
@@ -166,31 +231,36 @@ class Task(nn.Module):
         return {name: statistics.mean(values) for name, values in columns.items()}
 
     def pictures(self, batch: Any, outputs: Any) -> Mapping[str, Tensor]:
-        """Named (3, H, W) pictures of one sample, uint8 or in [0, 1]."""
+        """Return named images of one sample for TensorBoard: (3, H, W), uint8 or in [0, 1]."""
         return {}
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        """Write predictions for the file or folder `source` into `folder`, and count them."""
+        """Write predictions for the file or folder `source` into `folder`. Return their number."""
         raise UserError(f"{type(self).__name__} does not implement predict().")
 
     def exported(self) -> nn.Module:
-        """The network whose `state_dict` `mode=export` writes, for use without amp_zoo."""
+        """Return the network whose `state_dict` `mode=export` writes, for use without amp_zoo."""
         return self
 
     # Starting and restoring
 
     def load_pretrained(self) -> Mapping[str, str]:
-        """Load starting weights, and say for each network what was really loaded.
+        """Load starting weights, and return for each network where they really came from.
 
         It is not called when the weights come from a checkpoint.
         """
         return {}
 
     def facts(self) -> dict[str, Any]:
-        """JSON values learned from the data, such as class names. Checkpoints keep them."""
+        """Return JSON values learned from the data, such as class names. Checkpoints keep them."""
         return {}
 
     @classmethod
     def restore(cls, config: Any, facts: Mapping[str, Any]) -> Self:
-        """Build the task to receive a checkpoint's weights, without opening its data."""
+        """Build the task to receive a checkpoint's weights, from its `facts` and not its data."""
         return cls(config)
+
+    @functools.cached_property
+    def broken_files(self) -> BrokenFiles:
+        """The rule for unreadable files. The trainer sets it from `trainer.skip_broken_files`."""
+        return BrokenFiles()

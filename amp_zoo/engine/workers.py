@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from amp_zoo.engine.signals import STOP_SIGNALS
+from amp_zoo.distributed.signals import STOP_SIGNALS
 from amp_zoo.errors import UserError
 from amp_zoo.precision.tensors import tensors_in
 

@@ -1,1 +1,1 @@
-"""What runs in which precision. Knows nothing of tasks or training."""
+"""Autocast, the fp32 set and the loss scale. Knows nothing of tasks or training loops."""

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from amp_zoo.errors import UserError
+from amp_zoo.precision.cpu.emulation import emulation
 from amp_zoo.precision.devices import is_ampere_or_later, supports_bf16
-from amp_zoo.precision.emulation import emulation
 from amp_zoo.precision.fp32_set import Fp32Set, idle_warning, match_modules
 from amp_zoo.precision.tensors import HALF_DTYPES, map_tensors
 from amp_zoo.precision.tf32 import tf32_allowed
@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Precision:
+    """What a value of `precision=` turns on."""
+
     autocast_dtype: torch.dtype | None = None
     scales_loss: bool = False
     uses_task_fp32_set: bool = True
@@ -54,7 +56,7 @@ def require_dtype(device: torch.device, dtype: torch.dtype) -> None:
 
 
 class Policy:
-    """One precision on one device: the only place that casts."""
+    """Applies one precision on one device: autocast, the fp32 set, TF32 and the emulation."""
 
     def __init__(
         self, name: str, device: torch.device, backend: str = "auto", keep_fp32: Sequence[str] = ()
@@ -74,13 +76,14 @@ class Policy:
         self.keep_fp32: list[str] = []  # the set in force, known once the policy is applied
         self.extra_fp32 = list(keep_fp32)  # the user's, and what repairs added
         self._fp32_sets: list[Fp32Set] = []
+        self._caches_weights = weight_cache_keeps_gradients()
 
     @contextlib.contextmanager
     def applied_to(self, model: nn.Module, task_fp32_set: Sequence[str]) -> Iterator[None]:
         """Move `model` to the device, and set the process up for it until the block ends."""
         match_modules(model, [*task_fp32_set, *self.extra_fp32])  # an error in every precision
-        own = task_fp32_set if self.precision.uses_task_fp32_set else ()
-        self.keep_fp32 = list(dict.fromkeys([*own, *self.extra_fp32]))
+        from_task = task_fp32_set if self.precision.uses_task_fp32_set else ()
+        self.keep_fp32 = list(dict.fromkeys([*from_task, *self.extra_fp32]))
         model.to(self.device)
         if self.precision.half_weights:
             model.half()
@@ -108,8 +111,11 @@ class Policy:
         self.extra_fp32 += patterns
 
     def autocast(self) -> torch.autocast:
+        """Return the autocast block for a forward pass. Without a half dtype it is disabled."""
         dtype = self.precision.autocast_dtype
-        return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+        return torch.autocast(
+            self.device.type, dtype, enabled=dtype is not None, cache_enabled=self._caches_weights
+        )
 
     def to_device(self, batch: Any) -> Any:
         """Move a batch to the device. From pinned memory, the host does not wait for the copy."""
@@ -125,10 +131,25 @@ class Policy:
         return {**batch, **{key: _halved(batch[key]) for key in network_inputs if key in batch}}
 
     def warn_of_idle_patterns(self) -> None:
+        """Warn of each pattern in the fp32 set whose modules have not been called."""
         for pattern in self._fp32_sets[0].never_ran():
             # A task's own set also names modules that only some of its configs use.
             level = logging.WARNING if pattern in self.extra_fp32 else logging.DEBUG
             log.log(level, idle_warning(pattern))
+
+
+def weight_cache_keeps_gradients() -> bool:
+    """Return whether this torch can be trusted with autocast's cache of half weights.
+
+    In some versions, a weight that is first cast under `no_grad` is cached without its graph. It
+    then gets no gradient in that block, as when a network labels a batch and then learns from it.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        weight = torch.ones(1, 1, device="cpu", requires_grad=True)
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=True):
+            with torch.no_grad():
+                weight @ weight
+            return (weight @ weight).requires_grad
 
 
 def _halved(value: Any) -> Any:

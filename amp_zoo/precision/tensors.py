@@ -52,6 +52,7 @@ def upcast(value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """Return all tensors in lists, tuples, dicts and dataclasses, in order."""
     found: list[Tensor] = []
 
     def collect(tensor: Tensor) -> Tensor:
@@ -60,6 +61,13 @@ def tensors_in(value: Any) -> list[Tensor]:
 
     map_tensors(collect, value)
     return found
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """Return a dense tensor itself, or the values that a sparse one holds."""
+    if tensor.layout == torch.strided:
+        return tensor
+    return tensor.to_sparse_coo().coalesce().values()
 
 
 def model_device(model: torch.nn.Module) -> torch.device:

@@ -136,9 +136,15 @@ def backward_compiled_without_autocast() -> contextlib.AbstractContextManager[An
     return config.patch(backward_pass_autocast="off")
 
 
-def compiled_graph_count() -> int:
-    """Return how many graphs `torch.compile` has captured in this process."""
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+def compilation_count() -> int:
+    """Return how often `torch.compile` has tried to compile a function in this process."""
+    return torch._dynamo.utils.counters["frames"]["total"]
+
+
+def eager_where_compiling_fails() -> contextlib.AbstractContextManager[Any]:
+    """Make `torch.compile` log a warning and run a function eagerly, where it would raise."""
+    config: Any = torch._dynamo.config
+    return config.patch(suppress_errors=True)
 
 
 def get_fp32_precision(backend: str, op: str) -> str:
@@ -163,7 +169,7 @@ def unobserved() -> contextlib.AbstractContextManager[Any]:
 
 
 def only_views(op: Any) -> bool:
-    """Whether the op leaves all values as they are, and changes at most how they are viewed."""
+    """Return whether an op changes no value, but at most how values are viewed."""
     return op.is_view or torch.Tag.inplace_view in op.tags
 
 
@@ -176,7 +182,7 @@ def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
 
 
 def count_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
-    """Of a convolution, product or attention. Other ops count as 0."""
+    """Return the FLOPs of a convolution, matmul or attention. Other ops count as 0."""
     name = op.overloadpacket.__name__
     packet = getattr(torch.ops.aten, name.replace("_for_cpu", "")) if "_for_cpu" in name else None
     formula = flop_registry.get(packet or op.overloadpacket)
@@ -184,7 +190,7 @@ def count_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
 
 
 def running_node() -> int | None:
-    """The number of the autograd node that backward is in."""
+    """Return the sequence number of the autograd node that backward is running, if any."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 
@@ -210,8 +216,22 @@ def __getattr__(name: str) -> bool:
 
 
 def buffer_table(module: torch.nn.Module) -> dict[str, Tensor | None]:
-    """The module's own, live table. Unlike `named_buffers`, it lists those that are None."""
+    """Return the module's own dict of buffers. Unlike `named_buffers`, it has those set to None."""
     return module._buffers
+
+
+def saved_for_backward(node: Any) -> Iterator[Tensor]:
+    """Yield the tensors that one node of autograd's graph holds.
+
+    Those that hooks have packed away, as activation checkpointing does, are left out.
+    """
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            raw = getattr(node, name)
+            entries = raw if isinstance(raw, tuple) else [raw]
+            if all(entry is None or entry.unpack_hook is None for entry in entries):
+                public = "saved_tensors" if name == "_raw_saved_tensors" else name[len("_raw") :]
+                yield from tensors_in(getattr(node, public))
 
 
 def view_base(tensor: Tensor) -> Tensor:
@@ -220,9 +240,16 @@ def view_base(tensor: Tensor) -> Tensor:
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy many tensors in few kernel launches. torch fuses only lists of one dtype."""
-    for dtype in dict.fromkeys(target.dtype for target in targets):
-        pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0].dtype == dtype]
-        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+    by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        if target.layout == torch.strided:
+            same_targets, same_sources = by_dtype.setdefault(target.dtype, ([], []))
+            same_targets.append(target)
+            same_sources.append(source)
+        else:
+            target.copy_(source)
+    for same_targets, same_sources in by_dtype.values():
+        torch._foreach_copy_(same_targets, same_sources)
 
 
 def lerp_all(targets: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
@@ -235,7 +262,7 @@ def uncompile(module: torch.nn.Module) -> None:
 
 
 def is_transformed(tensor: Tensor) -> bool:
-    """Whether it lives inside `vmap`, `jacrev` or the like, and must not be taken out."""
+    """Return whether a tensor lives inside `vmap`, `jacrev` or the like, and must stay there."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from amp_zoo.errors import UserError
-from amp_zoo.precision.emulation import emulation
+from amp_zoo.precision.cpu.emulation import emulation
 from amp_zoo.precision.fp32_set import Fp32Set, idle_warning
 from amp_zoo.precision.policy import require_dtype
 from amp_zoo.precision.tensors import model_device
@@ -25,11 +25,22 @@ _kept_for_backward: weakref.WeakKeyDictionary[nn.Module, Fp32Set] = weakref.Weak
 def autocast(
     model: Modules, dtype: torch.dtype = torch.float16, keep_fp32: Iterable[str] = ()
 ) -> Iterator[None]:
-    """Run a forward pass under CUDA's autocast rules, on whatever device `model` is.
+    """Run a forward pass under `torch.autocast`, but keep some modules in fp32.
 
-    The modules named in `keep_fp32` (names as in `model.named_modules()`, or globs) run with
-    autocast off and their half inputs upcast. Call `backward()` after the block. `model` may also
-    be a dict or list of modules, whose names then start with their key or position.
+    It follows CUDA's autocast rules on whatever device `model` is. Call `backward()` after the
+    block, as with `torch.autocast`.
+
+    Args:
+        model: The network, whose weights stay fp32. Or a dict or list of modules, whose names then
+            start with their key or position.
+        dtype: `torch.float16`, which needs a `GradScaler`, or `torch.bfloat16`.
+        keep_fp32: Names as in `model.named_modules()`, or globs. These modules run with autocast
+            off and their half inputs upcast.
+
+    Example:
+        with amp_zoo.autocast(model, keep_fp32=["head", "*.norm"]):
+            loss = criterion(model(images), labels)
+        scaler.scale(loss).backward()
 
     On a CPU the rules are emulated. As the emulation must also cover `backward()`, the first call
     installs it for the whole process: from then on `torch.autocast("cpu")` follows CUDA's rules.

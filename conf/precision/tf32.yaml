@@ -1,2 +1,2 @@
-# fp32 with TF32 convolutions and products; needs an Ampere or later GPU.
+# fp32 with TF32 convolutions and matmuls; needs an Ampere or later GPU.
 name: tf32

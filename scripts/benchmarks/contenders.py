@@ -10,17 +10,21 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from amp_zoo.doctor import diagnose_step
-from amp_zoo.engine.board import Board
-from amp_zoo.engine.checkpoint import RunState
+from amp_zoo.callbacks.memory import Memory
+from amp_zoo.callbacks.progress import ProgressDisplay
+from amp_zoo.callbacks.repair import diagnose_step
+from amp_zoo.callbacks.skips import SkippedSteps
+from amp_zoo.callbacks.tensorboard import TensorBoard
+from amp_zoo.engine import hooks, replay
 from amp_zoo.engine.inference import Inference
-from amp_zoo.engine.modes import build_policy
-from amp_zoo.engine.small_maps import small_maps_as_products
-from amp_zoo.engine.stepper import Stepper
-from amp_zoo.engine.terminal import ProgressDisplay
+from amp_zoo.engine.loop import Loop
+from amp_zoo.precision.cpu.small_maps import small_map_kernels
 from amp_zoo.precision.devices import find_device
 from amp_zoo.precision.fp32_set import Fp32Set
 from amp_zoo.precision.tensors import map_tensors
+from amp_zoo.runs.folder import RunFolder
+from amp_zoo.runs.state import RunState
+from amp_zoo.trainer.modes import build_policy, precision_applied
 from benchmarks.workloads import Workload
 
 
@@ -52,26 +56,21 @@ class Ours:
             workload.fresh_task(),
             build_policy(config),
         )
-        self.state = RunState()
+        self.config, self.state = config, RunState()
         infer = Inference(self.task, self.policy, lambda: None)
-        self.stepper = Stepper(infer, config, self.state, repair=None)
+        folder = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        callbacks = [Memory(self.policy.device), SkippedSteps(), TensorBoard(config)]
+        callbacks.append(ProgressDisplay(show_bar=False))
         with self.turn():
-            self.stepper.prepare(workload.stage)
-        board = Board(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        display = ProgressDisplay(0, config.trainer.steps, show_bar=False)
-        stack.enter_context(self.stepper.reporting(board, display))
+            self.loop = Loop(infer, config, folder, self.state, None, callbacks)
+            self.loop.prepare_stage(workload.stage)
+        stack.enter_context(self.loop.started())
 
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        with (
-            small_maps_as_products(self.task, self.policy.device),
-            self.policy.applied_to(self.task, self.task.keep_fp32),
-        ):
-            yield
+    def turn(self) -> contextlib.AbstractContextManager[Any]:
+        return precision_applied(self.task, self.policy, self.config, self.state)
 
-    def step(self, number: int, measure_memory: bool = False) -> None:
-        batches = iter([self.workload.batch(number)])
-        self.stepper.take(batches, self.workload.progress(number), measure_memory)
+    def step(self, number: int) -> None:
+        self.loop.take_step(iter([self.workload.batch(number)]), self.workload.progress(number))
 
     @property
     def steps(self) -> int:
@@ -87,8 +86,7 @@ class Ours:
 
     def require_compiled(self) -> int:
         """Raise if the steps fell back to uncompiled code. Return how many were compiled again."""
-        self.stepper.record_costs()
-        if not self.state.compiled:
+        if not self.loop.compiled.names:
             raise RuntimeError("The steps ran uncompiled. The warning above says why.")
         return self.state.recompilations
 
@@ -96,13 +94,13 @@ class Ours:
         """Leave the first batch's scaled gradients in the task's parameters."""
         with self.turn():
             batches, progress = [self.workload.batch(0).values], self.workload.progress(0)
-            self.stepper.step.backpropagate(batches, progress)
+            replay.backward(self.loop.run.step, batches, progress)
 
     def diagnose(self) -> Any:
         """Return the diagnoser's report on the first batch."""
         with self.turn():
             batches, progress = [self.workload.batch(0).values], self.workload.progress(0)
-            return diagnose_step(self.stepper.step, batches, progress, lambda: None)
+            return diagnose_step(self.loop.run.step, batches, progress, lambda: None)
 
 
 class UsersModel:
@@ -120,17 +118,17 @@ class UsersModel:
             self.task.to(memory_format=torch.contiguous_format)
         if amp:
             Fp32Set(self.task, self.task.keep_fp32, self.device.type)
-        (optimizer,) = self.task.optimizers(workload.stage).values()
+        (optimizer,) = hooks.optimizers_of(self.task.optimizers(workload.stage)).values()
         self.optimizer = optimizer if tuned else not_fused(optimizer)
 
     def schedule(self) -> LambdaLR:
         progress = self.workload.progress
         return LambdaLR(self.optimizer, lambda n: self.task.learning_rate_factor(progress(n)))
 
-    def turn(self) -> contextlib.AbstractContextManager[None]:
+    def turn(self) -> contextlib.AbstractContextManager[Any]:
         if not self.tuned:
             return contextlib.nullcontext()
-        return small_maps_as_products(self.task, self.device)
+        return small_map_kernels(self.task, self.device)
 
     def on_device(self, values: Any) -> Any:
         moved = map_tensors(lambda x: x.to(self.device, non_blocking=True), values)
@@ -181,7 +179,7 @@ class Plain(UsersModel):
     def _losses(self, batch: Any, number: int) -> Iterator[Any]:
         autocast = torch.autocast(self.device.type, torch.float16, enabled=self.amp)
         with autocast:
-            given = self.task.losses(batch, self.workload.progress(number))
+            given: Any = self.task.losses(batch, self.workload.progress(number))
         parts = iter([self.task.Part(given)]) if isinstance(given, Mapping) else given
         while True:
             with autocast:

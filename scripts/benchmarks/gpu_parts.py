@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from amp_zoo.cli.compose import import_name
-from amp_zoo.precision.policy import supports_bf16
+from amp_zoo.precision.devices import supports_bf16
 from benchmarks import ROOT, measures, parity
 from benchmarks.end_to_end import Trial
 from benchmarks.recipes import NO_CACHE, RECIPES

@@ -83,7 +83,7 @@ def saved_bytes(workload: Workload, precision: str) -> int:
     with contextlib.ExitStack() as stack:
         ours = Ours(stack, workload, precision)
         with ours.turn():
-            ours.step(0, measure_memory=True)
+            ours.step(0)
     return ours.activation_bytes
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_zoo.precision.policy import supports_bf16
+from amp_zoo.precision.devices import supports_bf16
 from amp_zoo.precision.tensors import tensors_in
 from benchmarks.contenders import Ours
 from benchmarks.workloads import Workload

@@ -10,13 +10,13 @@ import torch
 from amp_zoo.cli.compose import Job, import_name, load_job
 from amp_zoo.cli.configs import hydra_initialised
 from amp_zoo.engine.batches import Batch
-from amp_zoo.engine.config import RunConfig
 from amp_zoo.engine.inference import Inference
-from amp_zoo.engine.modes import build_policy
 from amp_zoo.engine.seeding import seed_generators
 from amp_zoo.engine.stages import begin_stage, stage_batches
 from amp_zoo.engine.task import Progress, Task
 from amp_zoo.engine.workers import count_workers
+from amp_zoo.runs.config import RunConfig
+from amp_zoo.trainer.modes import build_policy
 
 STAGE1 = "task.stages=[soft_labels,prototypes,stage1]"  # ProDA's most costly step
 _AT_800 = ("data.short_sides=[800]", "trainer.accumulate=1")

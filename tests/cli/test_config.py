@@ -9,7 +9,7 @@ import yaml
 from amp_zoo.cli.compose import GROUPS, group_options
 from amp_zoo.cli.configs import hydra_initialised
 from amp_zoo.cli.main import main
-from amp_zoo.engine.config import PrecisionConfig, TrainerConfig
+from amp_zoo.runs.config import PrecisionConfig, TrainerConfig
 from tests.helpers import refusal
 
 with hydra_initialised():
@@ -116,3 +116,22 @@ def test_a_users_own_recipe_is_found_in_a_config_dir(capsys):
     Path("my conf/experiment/mine.yaml").write_text(recipe)
     config = shown_config(capsys, "--config-dir", "my conf", "experiment=mine")
     assert (config["task"]["model"]["name"], config["trainer"]["steps"]) == ("motionnet", 7)
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        ("tie_weights=false", False),
+        ("class_weights=[1,2.5]", [1, 2.5]),
+        ("square_root=3", 3),
+        ("init_weights=~/my weights (1).pth", "~/my weights (1).pth"),
+        ("init_weights=a,b.pth", "a,b.pth"),
+    ],
+)
+def test_a_users_key_that_ends_like_a_path_keeps_its_type(typed, value, capsys):
+    key = typed.partition("=")[0]
+    Path("own/task").mkdir(parents=True)
+    task = {"name": "mine", "_target_": "mine.Mine", key: None}
+    Path("own/task/mine.yaml").write_text("# @package _global_\n" + yaml.dump({"task": task}))
+    config = shown_config(capsys, "--config-dir", "own", "task=mine", f"task.{typed}")
+    assert repr(config["task"][key]) == repr(value)

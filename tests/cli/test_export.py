@@ -2,8 +2,8 @@ import segmentation_models_pytorch as smp
 import torch
 import torchvision
 
-from amp_zoo.engine.checkpoint import Checkpoint
 from amp_zoo.networks.imagenet import MEAN, STD
+from amp_zoo.runs.checkpoint import Checkpoint
 from tests.helpers import build_task, run
 
 BRIEF = ("trainer.steps=1", "trainer.batch_size=1", "data.val_samples=1", "precision=amp_bf16")

@@ -14,8 +14,8 @@ from torch.utils.tensorboard import SummaryWriter
 import amp_zoo
 from amp_zoo.compare.__main__ import main
 from amp_zoo.compare.events import read_events
-from amp_zoo.engine.config import RunConfig
-from amp_zoo.engine.run_folder import RunFolder
+from amp_zoo.runs.config import RunConfig
+from amp_zoo.runs.folder import RunFolder
 from tests.helpers import read_board
 
 

@@ -5,6 +5,7 @@ import av
 import pytest
 import torch
 
+from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.clips import Clip, FrameCache, find_clips
 from amp_zoo.data.images import write_png
 from amp_zoo.data.video import Video
@@ -93,7 +94,7 @@ def test_each_video_and_each_folder_is_a_clip_of_its_own(tmp_path):
     write_video(tmp_path / "v.MP4", frames)
     for name, frame in zip(["a/f2.png", "a/f10.png", "b/f1.png"], frames, strict=True):
         write_png(tmp_path / name, frame)
-    video, first, second = find_clips(tmp_path)
+    video, first, second = find_clips(tmp_path, BrokenFiles())
     assert (len(video), len(first), len(second)) == (3, 2, 1)
     assert_identical(first.read(0, 2), frames[:2])
     assert video.output_names(tmp_path)[2] == Path("v_000002")
@@ -104,14 +105,14 @@ def test_a_frame_of_another_size_is_named(tmp_path):
     write_png(tmp_path / "1.png", torch.rand(3, 8, 8))
     write_png(tmp_path / "2.png", torch.rand(3, 8, 9))
     with pytest.raises(UserError, match=r"2.png differs in size"):
-        find_clips(tmp_path)[0].read(0, 2)
+        find_clips(tmp_path, BrokenFiles())[0].read(0, 2)
 
 
 def test_the_cache_returns_the_same_frames_and_forgets_beyond_its_budget(tmp_path):
     frames = moving_frames(6)
     for number, frame in enumerate(frames):
         write_png(tmp_path / f"{number}.png", frame)
-    (clip,) = find_clips(tmp_path)
+    (clip,) = find_clips(tmp_path, BrokenFiles())
     cache = FrameCache(None, budget=3 * frames[0].nbytes)
     for start in (0, 1, 4, 3):
         assert_identical(cache.read(clip, start, 2), list(frames[start : start + 2]))

@@ -13,7 +13,7 @@ from torch import nn
 
 import amp_zoo
 from amp_zoo.errors import UserError
-from amp_zoo.precision.emulation import emulation
+from amp_zoo.precision.cpu.emulation import emulation
 from tests.diagnosis import models
 from tests.helpers import assert_identical, job
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from amp_zoo.errors import UserError
-from amp_zoo.precision.emulation import emulation
+from amp_zoo.precision.cpu.emulation import emulation
 from tests.engine.toys import Adversarial, Classifier, NoisyImages, fit, nan_gradient
 from tests.helpers import assert_identical, read_board, read_checkpoint, read_summary
 
@@ -96,7 +96,8 @@ def test_a_stalled_run_stops_names_the_cause_and_saves_the_state_before(precisio
     assert saved["state"]["steps"] == summary["steps"]
     assert_identical(saved["model"], healthy.state_dict())
     if precision["name"] == "amp":
-        assert saved["scaler"]["scale"] == 256 / 2 ** summary["skipped_steps"]
+        halvings = summary["skipped_steps"] if spoil is nan_gradient else 0
+        assert saved["scaler"]["scale"] == 256 / 2**halvings
 
 
 def test_scattered_overflows_stop_the_run_at_the_scales_floor():

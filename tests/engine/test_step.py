@@ -4,14 +4,19 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
+from amp_zoo.callbacks.memory import saved_bytes
+from amp_zoo.engine import replay
 from amp_zoo.engine.batches import Batches
-from amp_zoo.engine.memory import SavedBytes
+from amp_zoo.engine.optimizers import Optimizers
 from amp_zoo.engine.seeding import seed_generators
 from amp_zoo.engine.step import Step
 from amp_zoo.engine.task import Progress
-from amp_zoo.precision.emulation import emulation
-from amp_zoo.precision.policy import Policy
+from amp_zoo.precision import policy as policy_module
+from amp_zoo.precision.cpu.emulation import emulation
+from amp_zoo.precision.loss_scale import LossScale
+from amp_zoo.precision.policy import Policy, weight_cache_keeps_gradients
 from tests.engine.toys import Adversarial, Classifier, NoisyImages, fit, nan_gradient
 from tests.helpers import DEVICES, assert_identical, read_checkpoint
 
@@ -64,9 +69,9 @@ def test_the_engine_equals_a_hand_written_loop_bit_for_bit(precision, accumulate
 
 
 def make_step(task, policy):
-    enabled = policy.precision.scales_loss
-    scaler = torch.amp.GradScaler(policy.device.type, init_scale=64.0, enabled=enabled)
-    return Step(task, policy, task.optimizers("first"), scaler, seed=0, clip_norm=1.0)
+    loss_scale = LossScale(policy.device, policy.precision.scales_loss, initial=64.0)
+    optimizers = Optimizers(task, task.optimizers("first"))
+    return Step(task, policy, optimizers, loss_scale, seed=0, clip_norm=1.0)
 
 
 def everything(step):
@@ -92,16 +97,18 @@ def test_an_overflow_changes_nothing_but_the_scale(fault, precision, device):
         assert not step([batch(1), bad], Progress(1, "first", 1, 9)).finite
         assert_identical(everything(step), before)
         if policy.precision.scales_loss:  # no smaller scale would help a loss that is not finite
-            assert step.scaler.get_scale() == (64 if fault == "loss alone" else 32)
+            assert step.loss_scale.current() == (32 if "gradient" in fault else 64)
 
         assert step([batch(3)], Progress(2, "first", 2, 9)).finite
         assert not torch.equal(task.teacher.weight, before[0]["teacher.weight"])
 
 
-def test_each_part_reaches_only_the_parameters_that_it_names():
+@pytest.mark.parametrize("take", [Step.__call__, replay.backward], ids=["step", "replay"])
+def test_each_part_reaches_only_the_parameters_that_it_names(take):
     task, twin = Adversarial().eval(), Adversarial().eval()
-    policy = Policy("fp32", torch.device("cpu"))
-    make_step(task, policy).backpropagate([batch(0)], Progress(0, "first", 0, 9))
+    step = make_step(task, Policy("fp32", torch.device("cpu")))
+    step.clip_norm = None
+    take(step, [batch(0)], Progress(0, "first", 0, 9))
 
     logits = twin(batch(0))
     student = F.cross_entropy(logits, batch(0)["y"]) + twin.critic(logits).square().mean()
@@ -143,15 +150,34 @@ def test_a_pass_without_gradients_does_not_detach_the_next_one():
     assert task.body[0].weight.grad.abs().sum() > 0
 
 
+def test_the_weight_cache_is_off_where_torch_would_lose_gradients_through_it(monkeypatch):
+    assert weight_cache_keeps_gradients()
+    for is_safe in (True, False):
+        monkeypatch.setattr(policy_module, "weight_cache_keeps_gradients", lambda x=is_safe: x)
+        with Policy("amp", torch.device("cpu")).autocast():
+            assert torch.is_autocast_cache_enabled() == is_safe
+
+
+def test_saved_bytes_cover_a_custom_function_and_leave_out_what_is_recomputed():
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x, x * x)
+            return x**3
+
+    x, model, calls = torch.ones(100, requires_grad=True), torch.nn.Module(), []
+    assert saved_bytes(Cube.apply(x).sum(), model).activations == 2 * 400
+    loss = checkpoint(lambda x: calls.append(1) or x.exp().exp().exp(), x, use_reentrant=False)
+    assert saved_bytes(loss.sum(), model).activations <= 400
+    assert calls == [1]
+
+
 @pytest.mark.parametrize(("dtype", "size"), [(None, 4), (torch.float16, 2)])
 def test_saved_bytes_match_a_count_by_hand(dtype, size):
     model = torch.nn.Sequential(*(torch.nn.Linear(*x) for x in [(3, 5), (5, 7), (7, 2)]))
     model[2].requires_grad_(False)
-    saved = SavedBytes(model)
-    with saved.measuring():
-        with torch.autocast("cpu", dtype, enabled=dtype is not None):
-            loss = model(torch.ones(16, 3)).mean()
-        loss.backward()
+    with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        saved = saved_bytes(model(torch.ones(16, 3)).mean(), model)
     assert saved.activations == 16 * (3 + 5) * size  # the inputs of the two layers that learn
     assert saved.weight_copies == (2 * (5 * 7 + 7 * 2) if dtype else 0)
 

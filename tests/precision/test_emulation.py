@@ -13,8 +13,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
 from amp_zoo.precision import torch_private
-from amp_zoo.precision.cuda_rules import CUDA_RULES, CUDNN_OPS, Rule
-from amp_zoo.precision.emulation import emulation
+from amp_zoo.precision.cpu.cuda_rules import CUDA_RULES, CUDNN_OPS, Rule
+from amp_zoo.precision.cpu.emulation import emulation
 from tests.helpers import assert_identical
 from tests.precision.op_samples import CALLS, CUDA_ONLY, UNRULED_CALLS
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from amp_zoo.engine.config import PrecisionConfig
 from amp_zoo.errors import UserError
-from amp_zoo.precision.emulation import emulation
+from amp_zoo.precision.cpu.emulation import emulation
 from amp_zoo.precision.policy import PRECISIONS, Policy
+from amp_zoo.runs.config import PrecisionConfig
 
 CPU = torch.device("cpu")
 ON_A_CPU = [name for name in PRECISIONS if name != "tf32"]

@@ -6,10 +6,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
+import amp_zoo
 from amp_zoo.cli.main import main
-from amp_zoo.engine import modes, ranks, step
+from amp_zoo.distributed import ranks, replicas
 from amp_zoo.errors import UserError
 from amp_zoo.networks.imagenet import freeze_statistics
+from amp_zoo.trainer import modes
 from tests.engine.toys import Adversarial, Classifier, NoisyImages, fit, nan_gradient
 
 BRIEF = ("device=cpu", "trainer.batch_size=1", "data.val_samples=3", "precision.initial_scale=64")
@@ -58,25 +60,34 @@ class InParts(FrozenStatistics, Adversarial):
 
 
 class BrokenSample(NoisyImages):
+    def __init__(self, only_index=None):
+        self.only_index = only_index
+
     def __getitem__(self, index):
-        if ranks.own() == 1:
+        if ranks.rank() == 1 and self.only_index in (None, index):
             raise UserError("Cannot read x.jpg.")
         return super().__getitem__(index)
 
 
+class StopOnSecondRank(amp_zoo.Callback):
+    def after_step(self, run, progress, result):
+        if not run.is_main and run.steps == 4:
+            run.stop("enough")
+
+
 def toys(seen):
-    reductions, build = [], step.gradient_averager
+    reductions, build = [], replicas.DistributedDataParallel
 
     def counted(state, bucket):
         reductions.append(bucket.index())
         return allreduce_hook(state, bucket)
 
-    def build_counted(parameters):
-        averager = build(parameters)
+    def build_counted(*args, **kwargs):
+        averager = build(*args, **kwargs)
         averager.register_comm_hook(None, counted)
         return averager
 
-    step.gradient_averager = build_counted
+    replicas.DistributedDataParallel = build_counted
     for task in (Whole(), InParts()):
         name = type(task).__name__
         reductions.clear()
@@ -86,11 +97,11 @@ def toys(seen):
             "summary": summary,
             "reductions": len(reductions),
         }
-    step.gradient_averager = build
+    replicas.DistributedDataParallel = build
 
     spoilers = {2: nan_gradient, 4: lambda loss: loss + torch.inf}
-    task = Adversarial(spoilers if ranks.own() == 1 else {})
-    task.head.bias.data += ranks.own()  # the first rank's starting weights must win
+    task = Adversarial(spoilers if ranks.rank() == 1 else {})
+    task.head.bias.data += ranks.rank()  # the first rank's starting weights must win
     options = {"precision": {"name": "amp", "initial_scale": 64, "repair": True}, "shadow_every": 3}
     seen["poisoned"] = {"summary": fit(task, "poisoned", **options), "state": task.state_dict()}
 
@@ -98,12 +109,17 @@ def toys(seen):
     task.train_data = lambda stage: BrokenSample()
     seen["broken"] = fit(task, "broken")
 
+    task = Classifier()
+    task.train_data = lambda stage: BrokenSample(only_index=3)
+    seen["skipping"] = fit(task, "skipping", skip_broken_files=True)
+    seen["stopped"] = fit(Classifier(), "stopped_early", callbacks=[StopOnSecondRank()])
+
 
 def tasks(seen):
     summarize = modes.summarize
 
-    def remember(status, task, policy, config, state):
-        seen[config.task["name"]] = summarize(status, task, policy, config, state)
+    def remember(task, policy, config, *rest):
+        seen[config.task["name"]] = summarize(task, policy, config, *rest)
         return seen[config.task["name"]]
 
     modes.summarize = remember

@@ -60,6 +60,16 @@ def test_a_file_that_one_rank_cannot_read_is_named_by_all(seen):
     assert all("Cannot read x.jpg" in rank["broken"]["failure"]["message"] for rank in seen)
 
 
+def test_a_file_that_one_rank_leaves_out_is_counted_by_all(seen):
+    assert [rank["skipping"]["skipped_files"] for rank in seen] == [["Cannot read x.jpg."]] * 2
+
+
+def test_a_callback_on_one_rank_stops_both(seen):
+    for summary in (rank["stopped"] for rank in seen):
+        assert (summary["status"], summary["steps"]) == ("finished", 4)
+        assert summary["stopped_early"] == "enough"
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_each_task_ends_equal_on_both_ranks_in_one_folder(seen, folder, task):
     (path,) = (folder / "outputs").glob(f"{task}-*")

@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
-from amp_zoo.settings import AbsolutePath, ModulePatterns, Settings, Share, Weights, as_list
+from amp_zoo.settings import AbsolutePath, Fraction, ModulePatterns, Settings, Weights, as_list
 
 StageName = Literal[
     "warmup", "batch_norm", "soft_labels", "prototypes", "stage1", "distil1", "distil2"
@@ -38,25 +38,25 @@ class TrainedStageConfig(Settings):
 
 class WarmupConfig(TrainedStageConfig):
     adversarial_weight: NonNegativeFloat
-    adversarial_start: Share
+    adversarial_start: Fraction
     discriminator_lr: PositiveFloat
 
 
 class Stage1Config(TrainedStageConfig):
     rectify: bool
     temperature: PositiveFloat
-    threshold: Share
+    threshold: Fraction
     ce_weight: NonNegativeFloat
     reverse_ce_weight: NonNegativeFloat
     regulariser_weight: NonNegativeFloat
     consistency_weight: NonNegativeFloat
     strong_label_weight: NonNegativeFloat
-    teacher_momentum: Share
-    prototype_momentum: Share
+    teacher_momentum: Fraction
+    prototype_momentum: Fraction
 
 
 class DistilConfig(TrainedStageConfig):
-    threshold: Share
+    threshold: Fraction
     ce_weight: NonNegativeFloat
     kl_weight: NonNegativeFloat
 
@@ -73,7 +73,7 @@ class DataConfig(Settings):
     size: tuple[PositiveInt, PositiveInt]
     crop: tuple[PositiveInt, PositiveInt]
     zoom: tuple[PositiveFloat, PositiveFloat]
-    match_tones: Share
+    match_tones: Fraction
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -93,7 +93,7 @@ class DataConfig(Settings):
 class AdaptationConfig(Settings):
     stages: Annotated[tuple[StageName, ...], BeforeValidator(as_list)] = Field(min_length=1)
     model: ModelConfig
-    class_balance: Share
+    class_balance: Fraction
     warmup: WarmupConfig
     stage1: Stage1Config
     distil: DistilConfig

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from amp_zoo import broken_files
+from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data import draws
 from amp_zoo.data.images import histogram, resize, shrink, to_float
 from amp_zoo.data.splits import evenly_spaced
@@ -42,16 +42,16 @@ def class_names(config: DataConfig) -> list[str]:
     return list(config.class_names)
 
 
-def load_domains(config: DataConfig) -> Domains:
+def load_domains(config: DataConfig, broken: BrokenFiles) -> Domains:
     if config.name == "streets":
         log.info("Data: synthetic streets. The source is by day, the target in fog at dusk.")
         return synthetic.drawn_domains(config.size, config.val_samples)
-    domains = layouts.find_domains(config)
-    _require_classes(_classes_in(domains.source, config), config)
-    _classes_in(domains.validation, config)
-    first = next(readable(domains.target.__getitem__, range(len(domains.target))), None)
+    domains = layouts.find_domains(config, broken)
+    _require_classes(_classes_in(domains.source, config, broken), config)
+    _classes_in(domains.validation, config, broken)
+    first = next(readable(domains.target.__getitem__, range(len(domains.target)), broken), None)
     if first is None:
-        raise UserError(f"No target picture can be read. {broken_files.reasons()[-1]}")
+        raise UserError(f"No target picture can be read. {broken.reasons[-1]}")
     height, width = first.shape[1:]
     if not 0.9 < (fitting := round(config.size[1] * height / width)) / config.size[0] < 1.1:
         log.warning(
@@ -66,16 +66,16 @@ def load_domains(config: DataConfig) -> Domains:
     return domains
 
 
-def _classes_in(pictures: LabelledPictures, config: DataConfig) -> set[int]:
+def _classes_in(pictures: LabelledPictures, config: DataConfig, broken: BrokenFiles) -> set[int]:
     """Refuses colours and unknown ids now, and not hours from now. GTA5's are known to be right."""
     indices = evenly_spaced(range(len(pictures)), None if config.name == "label_folders" else 20)
     if len(indices) > _COUNTED_PICTURES:
         log.info("Checking %d label maps.", len(indices))
     found: set[int] = set()
-    for labels in readable(pictures.labels, indices):
+    for labels in readable(pictures.labels, indices, broken):
         found.update(labels.flatten().bincount().nonzero()[:, 0].tolist())
     if not found:
-        raise UserError(f"No label map can be read. {broken_files.reasons()[-1]}")
+        raise UserError(f"No label map can be read. {broken.reasons[-1]}")
     return found
 
 
@@ -91,18 +91,24 @@ def _require_classes(found: set[int], config: DataConfig) -> None:
         log.warning(problem)
 
 
-def readable(read: Callable[[int], Tensor], indices: Iterable[int]) -> Iterator[Tensor]:
+def readable(
+    read: Callable[[int], Tensor], indices: Iterable[int], broken: BrokenFiles
+) -> Iterator[Tensor]:
     for index in indices:
-        with broken_files.skippable():
+        with broken.skippable():
             yield read(index)
 
 
-def class_weights(source: LabelledPictures, class_count: int, balance: float) -> Tensor:
+def class_weights(
+    source: LabelledPictures, class_count: int, balance: float, broken: BrokenFiles
+) -> Tensor:
     """Each class's share of the source's pixels, to the power of −`balance`."""
     if not balance:
         return torch.ones(class_count)
     counts = torch.zeros(class_count)
-    for labels in readable(source.labels, evenly_spaced(range(len(source)), _COUNTED_PICTURES)):
+    for labels in readable(
+        source.labels, evenly_spaced(range(len(source)), _COUNTED_PICTURES), broken
+    ):
         counts += labels.flatten().bincount(minlength=class_count)[:class_count]
     return (counts / counts.sum().clamp(min=1)).clamp(min=1e-3) ** -balance
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from amp_zoo.broken_files import leave_out_missing
+from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.files import match_files
 from amp_zoo.data.images import find_images, read_image, read_label_array
 from amp_zoo.data.splits import evenly_spaced
@@ -105,21 +105,21 @@ class LabelledFiles:
         return torch.from_numpy(labels.astype(np.uint8))
 
 
-def find_domains(config: DataConfig) -> Domains:
+def find_domains(config: DataConfig, broken: BrokenFiles) -> Domains:
     root = require_path(config.root, "data.root")
     source, target, validation = (
         require_path(root / os.path.expanduser(getattr(config, key)), f"data.{key}")  # noqa: PTH111
         for key in ("source", "target", "validation")
     )
-    source_files = _pair(source / "images", source / "labels", "data.source")
+    source_files = _pair(source / "images", source / "labels", "data.source", broken)
     if config.name == "label_folders":
         classes = _class_table(range(len(config.class_names)), _UNKNOWN, config.ignore_index)
-        target_files = find_images(target / "images", "data.target")
-        scored = _pair(validation / "images", validation / "labels", "data.validation")
+        target_files = find_images(target / "images", "data.target", broken)
+        scored = _pair(validation / "images", validation / "labels", "data.validation", broken)
     else:
         classes = _class_table(list(CITYSCAPES_CLASSES), IGNORED, None)
-        target_files = find_images(target / "leftImg8bit/train", "data.target")
-        scored = _cityscapes_validation(validation)
+        target_files = find_images(target / "leftImg8bit/train", "data.target", broken)
+        scored = _cityscapes_validation(validation, broken)
     return Domains(
         LabelledFiles(source_files, classes, sizes_may_differ=config.name == "gta5_cityscapes"),
         PictureFiles(target_files),
@@ -135,16 +135,17 @@ def _class_table(ids: Sequence[int], others: int, ignore_index: int | None) -> n
     return table
 
 
-def _pair(images: Path, labels: Path, key: str) -> list[tuple[Path, Path]]:
-    return match_files(find_images(images, key), images, find_images(labels, key), labels)
+def _pair(images: Path, labels: Path, key: str, broken: BrokenFiles) -> list[tuple[Path, Path]]:
+    image_files, label_files = find_images(images, key, broken), find_images(labels, key, broken)
+    return match_files(image_files, images, label_files, labels, broken)
 
 
-def _cityscapes_validation(root: Path) -> list[tuple[Path, Path]]:
+def _cityscapes_validation(root: Path, broken: BrokenFiles) -> list[tuple[Path, Path]]:
     images, pairs = root / "leftImg8bit/val", []
-    for image in find_images(images, "data.validation"):
+    for image in find_images(images, "data.validation", broken):
         name = f"{image.stem.removesuffix('_leftImg8bit')}_gtFine_labelIds.png"
         labels = root / "gtFine/val" / image.relative_to(images).with_name(name)
         pairs.append((image, labels))
     missing = {labels for _, labels in pairs if not labels.exists()}
-    leave_out_missing(sorted(missing), len(pairs), "data.validation lacks")
+    broken.leave_out_missing(sorted(missing), len(pairs), "data.validation lacks")
     return [pair for pair in pairs if pair[1] not in missing]

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from amp_zoo.engine.replicas import from_all_ranks
+from amp_zoo.distributed.replicas import from_all_ranks
 from amp_zoo.tasks.domain_adaptation.model import Segmentation
 from amp_zoo.tasks.domain_adaptation.views import IGNORED
 

@@ -219,8 +219,6 @@ class TrainedStages(Task):
 
         with torch.no_grad(), normalising(self.student, config.statistics, "target"):
             targets = self.distillation_targets(batch)
-        # Ends the autocast block. Older torch would reuse weights that it cast without gradients.
-        yield Part({})
 
         with normalising(self.student, config.statistics, "strong"):
             losses = self.distillation_losses(batch, targets)

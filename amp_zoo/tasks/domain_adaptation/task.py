@@ -58,7 +58,7 @@ class DomainAdaptation(TrainedStages):
 
     @functools.cached_property
     def data(self) -> Domains:
-        return datasets.load_domains(self.config.data)
+        return datasets.load_domains(self.config.data, self.broken_files)
 
     def load_pretrained(self) -> Mapping[str, str]:
         self._update_restart()
@@ -112,7 +112,8 @@ class DomainAdaptation(TrainedStages):
                     self.student.uses_extra_norm = True
         if self.config.trained_stage(stage):
             balance, count = self.config.class_balance, len(self.class_names)
-            self.class_weights.copy_(datasets.class_weights(self.data.source, count, balance))
+            weights = datasets.class_weights(self.data.source, count, balance, self.broken_files)
+            self.class_weights.copy_(weights)
 
     def _estimate_statistics(self, infer: Infer) -> None:
         batches_before = itertools.count()
@@ -234,7 +235,7 @@ class DomainAdaptation(TrainedStages):
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         count = 0
-        for file, name, image in named_pictures(source):
+        for file, name, image in named_pictures(source, self.broken_files):
             scores = infer({"whole": datasets.network_image(image, self.config.data)[None]})
             if not scores["student"].isfinite().all():
                 log.warning("The scores for %s are not finite everywhere.", file)

@@ -12,7 +12,7 @@ from pydantic import (
 
 from amp_zoo.data.config import CroppedFilesConfig
 from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
-from amp_zoo.settings import ModulePatterns, Settings, Share, Weights
+from amp_zoo.settings import Fraction, ModulePatterns, Settings, Weights
 
 
 class PwcLiteConfig(Settings):
@@ -67,7 +67,7 @@ class SmoothnessConfig(CharbonnierConfig):
 
 class OcclusionConfig(Settings):
     method: Literal["none", "forward_backward", "range_map"]
-    start: Share
+    start: Fraction
 
 
 class LossConfig(Settings):
@@ -92,7 +92,7 @@ class LossConfig(Settings):
 
 class DataConfig(CroppedFilesConfig):
     name: Literal["samples", "video", "middlebury", "sintel", "kitti", "chairs"]
-    moving_crops: Share
+    moving_crops: Fraction
     max_motion: PositiveFloat
 
     @model_validator(mode="after")

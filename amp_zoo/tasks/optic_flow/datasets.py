@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data import draws
 from amp_zoo.data.augment import Colours, draw_colours, draw_window, recolour
 from amp_zoo.data.clips import FrameCache
@@ -46,12 +47,12 @@ class FlowData:
     has_truth: bool
 
 
-def load_data(config: DataConfig, frame_count: int) -> FlowData:
+def load_data(config: DataConfig, frame_count: int, broken: BrokenFiles) -> FlowData:
     if config.name == "samples":
         log.info("Data: synthetic motion of real photos. Validation uses other photos.")
         scenes = TrainScenes(config, frame_count), ValidationScenes(config, frame_count)
         return FlowData(*scenes, has_truth=True)
-    split = find_split(config, frame_count)
+    split = find_split(config, frame_count, broken)
     train = TrainWindows(split.train, config, frame_count)
     validation = ValidationWindows(split.validation, frame_count, config.val_samples)
     log.info(

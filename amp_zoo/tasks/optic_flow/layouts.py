@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from amp_zoo.broken_files import check_early
+from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.clips import Clip, find_clips
 from amp_zoo.data.files import find_files, split_at_gaps
 from amp_zoo.data.images import IMAGE_SUFFIXES, stored_size
@@ -37,13 +37,13 @@ class Split:
         return self.train is not self.validation
 
 
-def find_split(config: DataConfig, frame_count: int) -> Split:
+def find_split(config: DataConfig, frame_count: int, broken: BrokenFiles) -> Split:
     """Spans of at least `frame_count` frames to train on, and to score."""
     root = require_path(config.root, "data.root")
-    spans = _find(config.name, root, "data.root", frame_count)
+    spans = _find(config.name, root, "data.root", frame_count, broken)
     if config.val_root:
         val_root = require_path(config.val_root, "data.val_root")
-        return Split(spans, _find(config.name, val_root, "data.val_root", frame_count))
+        return Split(spans, _find(config.name, val_root, "data.val_root", frame_count, broken))
     if config.name == "video":
         return _hold_out_ends(spans, config.val_share, frame_count)
     if config.name == "chairs":
@@ -51,9 +51,9 @@ def find_split(config: DataConfig, frame_count: int) -> Split:
     return Split(spans, spans)
 
 
-def _find(layout: str, root: Path, key: str, frame_count: int) -> list[Span]:
+def _find(layout: str, root: Path, key: str, frame_count: int, broken: BrokenFiles) -> list[Span]:
     finder, expected = _LAYOUTS[layout]
-    spans = list(finder(root))
+    spans = list(finder(root, broken))
     if not spans:
         raise UserError(f"{key}: data={layout} needs {expected}, and {root} has none.")
     short = [span for span in spans if len(span.frames) < frame_count]
@@ -74,41 +74,41 @@ def _find(layout: str, root: Path, key: str, frame_count: int) -> list[Span]:
     return [span for span in spans if len(span.frames) >= frame_count]
 
 
-def _video(root: Path) -> Iterator[Span]:
-    return (Span(clip, range(len(clip))) for clip in find_clips(root))
+def _video(root: Path, broken: BrokenFiles) -> Iterator[Span]:
+    return (Span(clip, range(len(clip))) for clip in find_clips(root, broken))
 
 
-def _middlebury(root: Path) -> Iterator[Span]:
+def _middlebury(root: Path, broken: BrokenFiles) -> Iterator[Span]:
     for part in ("other-data", "eval-data"):
-        for files in _group(root / part, lambda file: file.parent):
+        for files in _group(root / part, lambda file: file.parent, broken):
             folder = root / "other-gt-flow" / files[0].parent.name
             yield _span(files, [folder / file.stem.replace("frame", "flow") for file in files])
 
 
-def _sintel(root: Path) -> Iterator[Span]:
+def _sintel(root: Path, broken: BrokenFiles) -> Iterator[Span]:
     root = _descend(root, "Sintel")
     for part in (root / "training", root / "test"):
         for render_pass in ("clean", "final"):
-            for files in _group(part / render_pass, lambda file: file.parent):
+            for files in _group(part / render_pass, lambda file: file.parent, broken):
                 folder = part / "flow" / files[0].parent.name
                 yield _span(files, [folder / file.stem for file in files], render_pass)
 
 
-def _kitti(root: Path) -> Iterator[Span]:
+def _kitti(root: Path, broken: BrokenFiles) -> Iterator[Span]:
     root = _descend(root, "KittiFlow")
     for part in (root / "training", root / "testing"):
-        for files in _group(part / "image_2", _stem_before_underscore):
+        for files in _group(part / "image_2", _stem_before_underscore, broken):
             yield _span(files, [part / "flow_occ" / file.stem for file in files])
 
 
-def _chairs(root: Path) -> Iterator[Span]:
-    for files in _group(_descend(root, "FlyingChairs") / "data", _stem_before_underscore):
+def _chairs(root: Path, broken: BrokenFiles) -> Iterator[Span]:
+    for files in _group(_descend(root, "FlyingChairs") / "data", _stem_before_underscore, broken):
         frames = [file for file in files if file.stem.endswith(("_img1", "_img2"))]
         if frames:
             yield _span(frames, [Path(f"{_stem_before_underscore(frames[0])}_flow")])
 
 
-_LAYOUTS: dict[str, tuple[Callable[[Path], Iterator[Span]], str]] = {
+_LAYOUTS: dict[str, tuple[Callable[[Path, BrokenFiles], Iterator[Span]], str]] = {
     "video": (_video, "video files or folders of frames"),
     "middlebury": (_middlebury, "files like other-data/<sequence>/frame10.png"),
     "sintel": (_sintel, "files like training/clean/<scene>/frame_0001.png"),
@@ -126,10 +126,10 @@ def _stem_before_underscore(file: Path) -> Path:
     return file.with_name(file.stem.rsplit("_", 1)[0])
 
 
-def _group(folder: Path, clip_of: Callable[[Path], Path]) -> list[list[Path]]:
+def _group(folder: Path, clip_of: Callable[[Path], Path], broken: BrokenFiles) -> list[list[Path]]:
     groups = defaultdict(list)
     files = find_files(folder, IMAGE_SUFFIXES) if folder.is_dir() else []
-    check_early(files, stored_size)
+    broken.check_early(files, stored_size)
     for file in files:
         groups[clip_of(file)].append(file)
     return [run for group in groups.values() for run in split_at_gaps(group)]

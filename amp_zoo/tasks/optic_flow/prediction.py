@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from amp_zoo.broken_files import skippable
+from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.clips import Clip, find_clips
 from amp_zoo.data.images import to_float, write_png
 from amp_zoo.engine.task import Infer
@@ -19,9 +19,11 @@ from amp_zoo.tasks.optic_flow.pictures import flow_colours, longest
 log = logging.getLogger(__name__)
 
 
-def predict_clips(source: Path, folder: Path, infer: Infer, frame_count: int) -> int:
+def predict_clips(
+    source: Path, folder: Path, infer: Infer, frame_count: int, broken: BrokenFiles
+) -> int:
     """Name each flow after the first frame of its pair. Returns the number of pairs."""
-    clips = find_clips(source)
+    clips = find_clips(source, broken)
     if not any(len(clip) > 1 for clip in clips):
         raise UserError(f"input: {source} holds no video or folder with two frames or more.")
     names = {clip: clip.output_names(source)[:-1] for clip in clips}
@@ -36,7 +38,7 @@ def predict_clips(source: Path, folder: Path, infer: Infer, frame_count: int) ->
             log.warning("Left out %s: flow needs two frames.", clip.path)
             continue
         log.info("%s: %d pairs.", clip.path, len(clip) - 1)
-        for name, flow in zip(names[clip], _flows(clip, infer, frame_count), strict=True):
+        for name, flow in zip(names[clip], _flows(clip, infer, frame_count, broken), strict=True):
             if flow is None:
                 continue
             if not flow.isfinite().all():
@@ -47,11 +49,13 @@ def predict_clips(source: Path, folder: Path, infer: Infer, frame_count: int) ->
     return count
 
 
-def _flows(clip: Clip, infer: Infer, frame_count: int) -> Iterator[Tensor | None]:
+def _flows(
+    clip: Clip, infer: Infer, frame_count: int, broken: BrokenFiles
+) -> Iterator[Tensor | None]:
     """One for each pair, and None for those that a broken frame spoils."""
     done = 0
     while done < len(clip) - 1:
-        with skippable():
+        with broken.skippable():
             for flow in _flows_from(clip, done, infer, frame_count):
                 done += 1
                 yield flow

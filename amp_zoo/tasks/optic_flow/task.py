@@ -38,7 +38,7 @@ class OpticFlow(Task):
 
     @functools.cached_property
     def data(self) -> FlowData:
-        return load_data(self.config.data, self.model.frame_count)
+        return load_data(self.config.data, self.model.frame_count, self.broken_files)
 
     @property
     def primary_metric(self) -> str:  # type: ignore[override]
@@ -114,4 +114,4 @@ class OpticFlow(Task):
         return getattr(self.model, "raft", self.model)
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        return predict_clips(source, folder, infer, self.model.frame_count)
+        return predict_clips(source, folder, infer, self.model.frame_count, self.broken_files)

@@ -11,7 +11,7 @@ from pydantic import (
 
 from amp_zoo.data.config import CroppedFilesConfig
 from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
-from amp_zoo.settings import ModulePatterns, Settings, Share, Weights
+from amp_zoo.settings import Fraction, ModulePatterns, Settings, Weights
 
 
 class ModelConfig(Settings):
@@ -63,7 +63,7 @@ class DataConfig(CroppedFilesConfig):
 class PerceptualConfig(Settings):
     model: ModelConfig
     loss: LossConfig
-    freeze_statistics_from: Share
+    freeze_statistics_from: Fraction
     optimizer: OptimizerConfig
     schedule: ScheduleConfig
     keep_fp32: ModulePatterns

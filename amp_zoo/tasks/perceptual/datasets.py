@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms.v2.functional import gaussian_blur
 
+from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data import draws
 from amp_zoo.data.augment import draw_colours, draw_noise_seed, draw_window, recolour, seeded_noise
 from amp_zoo.data.clips import Clip, FrameCache
@@ -38,15 +39,15 @@ class PerceptualData:
     validation: Samples
 
 
-def load_data(config: DataConfig) -> PerceptualData:
+def load_data(config: DataConfig, broken: BrokenFiles) -> PerceptualData:
     train: Sequence[Files]
     validation: Sequence[Files]
     if config.name == "photos":
         train, validation = ([(x,) for x in photo_files(s)] for s in ("train", "validation"))
     else:
-        train = _find(config, require_path(config.root, "data.root"), "data.root")
+        train = _find(config, require_path(config.root, "data.root"), "data.root", broken)
         if config.val_root:
-            validation = _find(config, config.val_root, "data.val_root")
+            validation = _find(config, config.val_root, "data.val_root", broken)
         else:
             train, validation = seeded_split(train, config.val_share, config.split_seed)
     validation = evenly_spaced(validation, config.val_samples)
@@ -54,11 +55,12 @@ def load_data(config: DataConfig) -> PerceptualData:
     return PerceptualData(Pictures(train, config, True), Pictures(validation, config, False))
 
 
-def _find(config: DataConfig, root: Path, key: str) -> list[Files]:
+def _find(config: DataConfig, root: Path, key: str, broken: BrokenFiles) -> list[Files]:
     if config.name == "images":
-        return [(file,) for file in find_images(root, key)]
+        return [(file,) for file in find_images(root, key, broken)]
     inputs, targets = root / config.input_folder, root / config.target_folder
-    return list(match_files(find_images(inputs, key), inputs, find_images(targets, key), targets))
+    degraded, clean = find_images(inputs, key, broken), find_images(targets, key, broken)
+    return list(match_files(degraded, inputs, clean, targets, broken))
 
 
 class Pictures:

@@ -40,7 +40,7 @@ class Perceptual(Task):
 
     @functools.cached_property
     def data(self) -> PerceptualData:
-        return load_data(self.config.data)
+        return load_data(self.config.data, self.broken_files)
 
     def load_pretrained(self) -> Mapping[str, str]:
         sources = {"encoder": self.model.load_pretrained()}
@@ -97,7 +97,7 @@ class Perceptual(Task):
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         count = 0
-        for file, name, image in named_pictures(source):
+        for file, name, image in named_pictures(source, self.broken_files):
             output = infer({"input": to_float(image)[None]})[0]
             if not output.isfinite().all():
                 log.warning("The result for %s is not finite everywhere.", file)

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
-from amp_zoo.settings import AbsolutePath, ModulePatterns, Settings, Share, Weights
+from amp_zoo.settings import AbsolutePath, Fraction, ModulePatterns, Settings, Weights
 
 
 class ProposalCounts(Settings):
@@ -28,7 +28,7 @@ class ModelConfig(Settings):
     box_width: PositiveInt
     head_widths: tuple[PositiveInt, ...] = Field(min_length=1)
     detections: PositiveInt
-    min_score: Share
+    min_score: Fraction
 
 
 class DataConfig(Settings):
@@ -64,7 +64,7 @@ class RcnnConfig(Settings):
     model: ModelConfig
     optimizer: OptimizerConfig
     schedule: ScheduleConfig
-    overlay_score: Share
+    overlay_score: Fraction
     keep_fp32: ModulePatterns
     data: DataConfig
 

@@ -7,6 +7,7 @@ Workers hand over uint8 images and masks. `finish_batch` enlarges and flips them
 
 import bisect
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -15,10 +16,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data import draws
 from amp_zoo.data.images import resize, to_float
-from amp_zoo.errors import UserError
+from amp_zoo.errors import UserError, require_path
 from amp_zoo.tasks.rcnn import layouts, synthetic
+from amp_zoo.tasks.rcnn.coco_file import CocoFile, read_coco
 from amp_zoo.tasks.rcnn.config import DataConfig
 from amp_zoo.tasks.rcnn.scenes import Classes, Head, Instance, Scene, Scenes, Split, decode_mask
 from amp_zoo.tasks.rcnn.skeleton import mirror_order
@@ -28,23 +31,47 @@ log = logging.getLogger(__name__)
 _ASPECT_EDGES = [2 ** (step / 3) for step in range(-3, 4)]
 
 
-def find_split(config: DataConfig, head: Head, classes: Classes | None) -> Split:
-    """`classes` are those of a trained model, which the data must then fit."""
-    if config.name == "coco":
-        split = layouts.find_coco(config, head, classes)
-    elif config.name == "penn_fudan":
-        split = layouts.find_penn_fudan(config, classes)
-    else:
-        split = synthetic.drawn_split(head, config.val_samples)
-        if classes not in (None, split.classes):
-            raise UserError(f"data={config.name} does not have the model's classes.")
-        log.info("Data: synthetic %s on real photos. Validation uses other photos.", config.name)
+class DataSource:
+    """The data that a config names. Its classes can be known before any image is looked for.
+
+    `trained_classes` are those of a trained model, which the data must then fit.
+    """
+
+    def __init__(self, config: DataConfig, head: Head, trained_classes: Classes | None) -> None:
+        self._config, self._head, self._trained_classes = config, head, trained_classes
+
+    @functools.cached_property
+    def _annotations(self) -> CocoFile:
+        require_path(self._config.root, "data.root")  # now, and not after a long read
+        path = require_path(self._config.annotations, "data.annotations")
+        return read_coco(path, self._head, self._trained_classes)
+
+    def classes(self) -> Classes:
+        if self._config.name == "coco":
+            return self._annotations.classes
+        is_real = self._config.name == "penn_fudan"
+        return layouts.PEDESTRIANS if is_real else synthetic.CLASSES[self._head]
+
+    def find_split(self, broken: BrokenFiles) -> Split:
+        """Find the images to train on, and those to score."""
+        config, head = self._config, self._head
+        if self._trained_classes not in (None, self.classes()):
+            names = ", ".join(self.classes().names)
+            raise UserError(f"data={config.name} does not have the model's classes, but {names}.")
+        if config.name == "coco":
+            split = layouts.find_coco(config, head, self._annotations, broken)
+        elif config.name == "penn_fudan":
+            split = layouts.find_penn_fudan(config, broken)
+        else:
+            log.info(
+                "Data: synthetic %s on real photos. Validation uses other photos.", config.name
+            )
+            return synthetic.drawn_split(head, config.val_samples)
+        log.info(
+            "Data: %d pictures to train on, %d to score, %d classes.",
+            *(len(split.train), len(split.validation), len(split.classes.ids)),
+        )
         return split
-    log.info(
-        "Data: %d pictures to train on, %d to score, %d classes.",
-        *(len(split.train), len(split.validation), len(split.classes.ids)),
-    )
-    return split
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, list[Any]]:

@@ -6,18 +6,18 @@ from pathlib import Path, PurePosixPath
 
 from torch import Tensor
 
-from amp_zoo.broken_files import check_early, leave_out_missing, skippable
+from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.files import match_files
 from amp_zoo.data.images import find_images, read_image, read_label_map, stored_size
 from amp_zoo.data.splits import evenly_spaced, seeded_split
 from amp_zoo.errors import UserError, first_few, require_path
-from amp_zoo.tasks.rcnn.coco_file import ImageEntry, read_coco
+from amp_zoo.tasks.rcnn.coco_file import CocoFile, ImageEntry, read_coco
 from amp_zoo.tasks.rcnn.config import DataConfig
 from amp_zoo.tasks.rcnn.scenes import Classes, Head, Instance, Scene, Split
 
 log = logging.getLogger(__name__)
 
-_PEDESTRIANS = Classes([1], ["person"])
+PEDESTRIANS = Classes([1], ["person"])
 
 CocoPicture = tuple[Path, ImageEntry]
 
@@ -37,15 +37,14 @@ class CocoScenes:
         return [entry.size[1] / entry.size[0] for _, entry in self.pictures]
 
 
-def find_coco(config: DataConfig, head: Head, classes: Classes | None) -> Split:
+def find_coco(config: DataConfig, head: Head, annotations: CocoFile, broken: BrokenFiles) -> Split:
     root = require_path(config.root, "data.root")
-    annotations = read_coco(require_path(config.annotations, "data.annotations"), head, classes)
-    train = _locate(annotations.images, root, "data.root")
+    train = _locate(annotations.images, root, "data.root", broken)
     if config.val_annotations:
         path = require_path(config.val_annotations, "data.val_annotations")
         images = read_coco(path, head, annotations.classes).images
         validation = _locate(
-            images, require_path(config.val_root or root, "data.val_root"), "data.val_root"
+            images, require_path(config.val_root or root, "data.val_root"), "data.val_root", broken
         )
         shared = sorted({file for file, _ in train} & {file for file, _ in validation})
         if shared and path != config.annotations:
@@ -114,17 +113,19 @@ def _path_of(entry: ImageEntry, root: Path) -> Path | None:
     return next(filter(Path.is_file, candidates), None)
 
 
-def _locate(entries: list[ImageEntry], root: Path, key: str) -> list[CocoPicture]:
+def _locate(
+    entries: list[ImageEntry], root: Path, key: str, broken: BrokenFiles
+) -> list[CocoPicture]:
     located = [(_path_of(entry, root), entry) for entry in entries]
     pictures = [(path, entry) for path, entry in located if path]
-    leave_out_missing(
+    broken.leave_out_missing(
         [x.file_name for path, x in located if not path], len(located), f"{key}: {root} lacks"
     )
     names: dict[Path, str] = {}
     for path, entry in pictures:
         if (name := names.setdefault(path, entry.file_name)) != entry.file_name:
             raise UserError(f"{key}: {name} and {entry.file_name} would both be read from {path}.")
-    check_early(pictures, _check_stated_size)
+    broken.check_early(pictures, _check_stated_size)
     return pictures
 
 
@@ -138,6 +139,7 @@ class InstanceMapScenes:
     """Pictures with a map in which 0 is the background, and each other value one object."""
 
     files: list[tuple[Path, Path]]
+    broken: BrokenFiles
 
     def __len__(self) -> int:
         return len(self.files)
@@ -152,29 +154,30 @@ class InstanceMapScenes:
     def aspect_ratios(self) -> list[float]:
         ratios = [1.0] * len(self.files)
         for index, (_, path) in enumerate(self.files):
-            with skippable():
+            with self.broken.skippable():
                 height, width = stored_size(path)
                 ratios[index] = width / height
         return ratios
 
 
-def find_penn_fudan(config: DataConfig, classes: Classes | None) -> Split:
+def find_penn_fudan(config: DataConfig, broken: BrokenFiles) -> Split:
     """Without `val_root`, the last pictures by name are held out."""
-    if classes not in (None, _PEDESTRIANS):
-        raise UserError("data=penn_fudan has the one class `person`, and the model has others.")
-    train = _pair_with_maps(require_path(config.root, "data.root"), "data.root")
+    train = _pair_with_maps(require_path(config.root, "data.root"), "data.root", broken)
     if config.val_root:
-        validation = _pair_with_maps(config.val_root, "data.val_root")
+        validation = _pair_with_maps(config.val_root, "data.val_root", broken)
     elif 0 < (count := round(config.val_share * len(train))) < len(train):
         train, validation = train[:-count], train[-count:]
     else:
         train, validation = seeded_split(train, config.val_share, config.split_seed)
     validation = evenly_spaced(validation, config.val_samples)
-    return Split(_PEDESTRIANS, InstanceMapScenes(train), InstanceMapScenes(validation))
+    return Split(
+        PEDESTRIANS, InstanceMapScenes(train, broken), InstanceMapScenes(validation, broken)
+    )
 
 
-def _pair_with_maps(root: Path, key: str) -> list[tuple[Path, Path]]:
+def _pair_with_maps(root: Path, key: str, broken: BrokenFiles) -> list[tuple[Path, Path]]:
     images, maps = root / "PNGImages", root / "PedMasks"
-    pairs = match_files(find_images(images, key), images, find_images(maps, key), maps, "_mask")
-    check_early([path for _, path in pairs], read_label_map)
+    image_files, map_files = find_images(images, key, broken), find_images(maps, key, broken)
+    pairs = match_files(image_files, images, map_files, maps, broken, "_mask")
+    broken.check_early([path for _, path in pairs], read_label_map)
     return pairs

@@ -53,8 +53,8 @@ class Rcnn(Task):
 
     def __init__(self, config: RcnnConfig, classes: Classes | None = None) -> None:
         super().__init__()
-        self.config, self._trained_classes = config, classes
-        self.classes = classes or self.data.classes
+        self.config, self._source = config, datasets.DataSource(config.data, self.head, classes)
+        self.classes = classes or self._source.classes()
         self.sigmas = oks_sigmas(self.classes.keypoints, config.data.kpt_oks_sigmas)
         self.model = build_model(config.model, self.head, self.classes)
         self.register_buffer("backbone_is_trained", torch.tensor(False))
@@ -71,7 +71,7 @@ class Rcnn(Task):
 
     @functools.cached_property
     def data(self) -> Split:
-        return datasets.find_split(self.config.data, self.head, self._trained_classes)
+        return self._source.find_split(self.broken_files)
 
     def facts(self) -> dict[str, Any]:
         sigmas = {"kpt_oks_sigmas": self.sigmas} if self.sigmas else {}
@@ -145,7 +145,7 @@ class Rcnn(Task):
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         data, everything, count = self.config.data, [], 0
-        names = output_names(find_images(source, "input"), source)
+        names = output_names(find_images(source, "input", self.broken_files), source)
         listed = find_listed(data, self.head, self.classes, list(names))
         image_ids = _ids_from_names(names) | {file: entry.id for file, (entry, _) in listed.items()}
         if len(set(image_ids.values())) < len(names):
@@ -154,7 +154,7 @@ class Rcnn(Task):
         def read(file: Path) -> Tensor:
             return read_as_labelled(file, listed[file][0]) if file in listed else read_image(file)
 
-        for file, name, image in named_pictures(source, read):
+        for file, name, image in named_pictures(source, self.broken_files, read):
             own_ids = listed[file][1] if file in listed else {}
             category_ids = dict(enumerate(self.classes.ids, 1)) | own_ids
             seen = datasets.network_image(image, data.test_short_side, data.max_side)

@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 
+from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.images import write_png
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.datasets import FlowData, load_data
@@ -28,7 +29,7 @@ class Finished:
 def data(*overrides, frame_count=2):
     """The task's data, with each sample as the network meets it."""
     task = build_task(*overrides)
-    loaded = load_data(task.config.data, frame_count)
+    loaded = load_data(task.config.data, frame_count, BrokenFiles())
     return FlowData(
         Finished(task, loaded.train), Finished(task, loaded.validation), loaded.has_truth
     )

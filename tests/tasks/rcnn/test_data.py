@@ -9,6 +9,7 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 from torchvision.ops import masks_to_boxes
 
+from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.images import write_png
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.rcnn import datasets
@@ -20,7 +21,8 @@ from tests.tasks.rcnn.samples import TASKS, finished_target, real_coco, small_co
 
 
 def split_of(head, *overrides):
-    return datasets.find_split(job(TASKS[head], *overrides).task_config.data, head, None)
+    config = job(TASKS[head], *overrides).task_config.data
+    return datasets.DataSource(config, head, None).find_split(BrokenFiles())
 
 
 def target_of(split, head, index=0, size=(40, 60)):
@@ -212,7 +214,8 @@ def test_drawn_objects_are_labelled_where_they_are_visible(head):
 
 def train_samples(head, *overrides):
     config = job(TASKS[head], *overrides).task_config.data
-    return datasets.TrainSamples(datasets.find_split(config, head, None), head, config)
+    split = datasets.DataSource(config, head, None).find_split(BrokenFiles())
+    return datasets.TrainSamples(split, head, config)
 
 
 def test_picture_mask_and_box_flip_together():

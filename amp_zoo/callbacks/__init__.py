@@ -1,0 +1,1 @@
+"""The built-in callbacks: all that watches a run. The loop imports none of them."""

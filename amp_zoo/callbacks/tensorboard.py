@@ -1,0 +1,77 @@
+"""Log to TensorBoard. Every precision writes the same tags at the same steps, so runs overlay."""
+
+from collections.abc import Mapping
+
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from torch.utils.tensorboard import SummaryWriter
+
+from amp_zoo.engine.callback import Callback, Run
+from amp_zoo.engine.inference import Evaluation
+from amp_zoo.engine.step_result import StepResult
+from amp_zoo.engine.task import Progress
+from amp_zoo.runs.config import RunConfig
+from amp_zoo.settings import flatten
+
+
+class TensorBoard(Callback):
+    def __init__(self, config: RunConfig) -> None:
+        self._config = config
+
+    def on_start(self, run: Run) -> None:
+        # What a killed run logged after its last checkpoint is about to be logged again.
+        purge_step = run.steps + 1 if run.is_resumed else None
+        self._writer = SummaryWriter(str(run.folder), purge_step=purge_step, flush_secs=10)
+        self._write_hparams(run.folder.name)
+
+    def after_step(self, run: Run, progress: Progress, result: StepResult) -> None:
+        if run.steps not in (1, run.total_steps) and run.steps % self._config.trainer.log_every:
+            return
+        scalars = {
+            "loss/total": sum(result.losses.values()),
+            **{f"loss/{name}": value for name, value in result.losses.items()},
+            **{f"learning_rate/{name}": x[0] for name, x in result.learning_rates.items()},
+            **{f"gradient_norm/{name}": norm for name, norm in result.gradient_norms.items()},
+            "amp/loss_scale": result.scale,
+            "amp/skipped_steps": run.skipped_steps,
+            "time/step_seconds": run.step_seconds,
+        }
+        self.write_scalars(scalars, run.steps)
+
+    def after_evaluation(self, run: Run, evaluation: Evaluation) -> None:
+        write_evaluation(self._writer, evaluation, run.task.primary_metric, run.steps)
+
+    def before_save(self, run: Run) -> None:
+        self._writer.flush()
+
+    def on_end(self, run: Run) -> None:
+        self._writer.close()
+
+    def write_scalars(self, scalars: Mapping[str, float], step: int) -> None:
+        for tag, value in scalars.items():
+            self._writer.add_scalar(tag, value, step)
+
+    def _write_hparams(self, run_name: str) -> None:
+        """Show the config in the HParams tab. `add_hparams` would put it in a run of its own."""
+        values = {
+            key.removesuffix(".name") if key.count(".") == 1 else key: _as_cell(value)
+            for key, value in flatten(self._config.to_dict()).items()
+            if value is not None
+        }
+        assert self._writer.file_writer is not None
+        self._writer.file_writer.add_summary(hparams_pb(values, trial_id=run_name))
+
+
+def write_evaluation(
+    writer: SummaryWriter, evaluation: Evaluation, primary_metric: str | None, step: int
+) -> None:
+    """Log an evaluation's metrics and images."""
+    if primary_metric in evaluation.metrics:  # capitals sort first, also among the HParams columns
+        writer.add_scalar(f"Score/{primary_metric}", evaluation.metrics[primary_metric], step)
+    for name, value in evaluation.metrics.items():
+        writer.add_scalar(f"metrics/{name}", value, step)
+    for tag, image in evaluation.images.items():
+        writer.add_image(tag, image.nan_to_num(), step)
+
+
+def _as_cell(value: object) -> float | str:
+    return value if isinstance(value, int | float) else str(value)

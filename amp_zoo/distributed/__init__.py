@@ -1,0 +1,1 @@
+"""Training in several processes under torchrun, and stopping them by a signal."""

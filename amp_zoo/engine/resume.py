@@ -1,0 +1,90 @@
+"""Start a run from pretrained weights or a checkpoint, or resume it and record what changed."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from amp_zoo.distributed import ranks
+from amp_zoo.engine.hashing import tensors_sha256
+from amp_zoo.engine.optimizers import Optimizers
+from amp_zoo.engine.task import Task
+from amp_zoo.errors import UserError, first_few
+from amp_zoo.runs.checkpoint import Checkpoint, load_weights
+from amp_zoo.runs.config import RunConfig
+from amp_zoo.runs.state import RunState
+from amp_zoo.settings import changed_keys
+
+log = logging.getLogger(__name__)
+
+
+def start(task: Task, config: RunConfig, checkpoint: Checkpoint | None) -> RunState:
+    """Give a new run its first weights: a checkpoint's, or else the task's pretrained ones."""
+    if checkpoint is None:
+        pretrained = dict(task.load_pretrained())
+    else:
+        _restore_weights(task, config, checkpoint)
+        trained = checkpoint.state
+        pretrained = trained.pretrained
+        if config.mode != "train":  # the summary then says how far these weights were trained
+            return RunState(
+                steps=trained.steps,
+                skipped_steps=trained.skipped_steps,
+                pretrained=pretrained,
+                primary_metric=trained.primary_metric,
+                stage=trained.stage,
+                ranks=trained.ranks,
+                repairs=trained.repairs,
+            )
+    return RunState(
+        ranks=ranks.world_size(),
+        pretrained=pretrained,
+        primary_metric=task.primary_metric,
+        initial_weights_sha256=tensors_sha256(task.state_dict()),
+    )
+
+
+def _restore_weights(task: Task, config: RunConfig, checkpoint: Checkpoint) -> None:
+    changes = changed_keys(checkpoint.config, config.to_dict())
+    load_weights(task, checkpoint.model, _cannot_take(changes, "task.", "data."))
+
+
+def resume(task: Task, config: RunConfig, checkpoint: Checkpoint) -> RunState:
+    """Load a run's weights and state, and record each key that has changed since it was saved."""
+    state = checkpoint.state
+    changes = changed_keys(checkpoint.config, config.to_dict())
+    if "seed" in changes:
+        raise UserError(f"{_cannot_take(changes, 'seed')}: its batches came from the old seed.")
+    if config.trainer.steps < state.steps:
+        raise UserError(f"trainer.steps={config.trainer.steps}: {state.steps} are already done.")
+    if task.primary_metric != state.primary_metric:
+        raise UserError(
+            f"{_cannot_take(changes, 'data.')}: its metric is {state.primary_metric}, not "
+            f"{task.primary_metric}. Use checkpoint= to start a new run from its weights."
+        )
+    _restore_weights(task, config, checkpoint)
+    task.broken_files.restore(state.skipped_files)
+    log.info("Resuming at step %d.", state.steps)
+    if state.ranks != ranks.world_size():
+        changes["ranks"], state.ranks = (state.ranks, ranks.world_size()), ranks.world_size()
+    for key, (old, new) in changes.items():
+        log.info("Changed on resume: %s from %s to %s.", key, old, new)
+        state.config_changes.append({"step": state.steps, "key": key, "old": old, "new": new})
+    if any(key.startswith("data.") for key in changes):
+        log.info("The data has changed, so scores from before are not compared with later ones.")
+        state.best, state.initial_metrics = None, {}
+    if changes and state.metrics_step == state.steps == config.trainer.steps:
+        state.metrics_step = None  # the closing metrics must be those of the new config
+    return state
+
+
+def restore_optimizers(optimizers: Optimizers, config: RunConfig, checkpoint: Checkpoint) -> None:
+    """Load the optimisers' state, or say which changed key has made it unusable."""
+    if not optimizers.fits(checkpoint.optimizers):
+        changes = changed_keys(checkpoint.config, config.to_dict())
+        raise UserError(f"{_cannot_take(changes, 'task.')}: it was made by other optimisers.")
+    optimizers.load_state_dict(checkpoint.optimizers)
+
+
+def _cannot_take(changes: Mapping[str, tuple[Any, Any]], *prefixes: str) -> str:
+    suspects = [f"{key}={new}" for key, (_, new) in changes.items() if key.startswith(prefixes)]
+    return f"The checkpoint cannot take {first_few(suspects) or 'this task'}"

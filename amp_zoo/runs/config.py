@@ -1,0 +1,52 @@
+"""The typed keys that every run has. `conf/config.yaml` explains each."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from amp_zoo.settings import AbsolutePath, ModulePatterns, Settings
+
+
+class PrecisionConfig(Settings):
+    name: Literal["fp32", "tf32", "amp", "amp_bf16", "amp_naive", "half"] = "amp"
+    backend: Literal["auto", "native", "emulated"] = "auto"
+    keep_fp32: ModulePatterns = ()
+    repair: bool = False
+    small_map_kernels: bool = True
+    initial_scale: PositiveFloat = 65536.0
+    growth_interval: PositiveInt = 2000
+
+
+class TrainerConfig(Settings):
+    steps: PositiveInt = 1000
+    batch_size: PositiveInt = 8
+    accumulate: PositiveInt = 1
+    clip_norm: PositiveFloat | None = None
+    workers: NonNegativeInt | None = 0
+    checkpoint_every: NonNegativeInt = 100
+    eval_every: NonNegativeInt = 250
+    log_every: PositiveInt = 10
+    shadow_every: NonNegativeInt = 0
+    deterministic: bool = False
+    compile: bool = False
+    cuda_graphs: bool = False
+    skip_broken_files: bool = False
+
+
+class RunConfig(Settings):
+    """The whole config of a run. It is stored in the run folder and in each checkpoint."""
+
+    mode: Literal["train", "evaluate", "predict", "diagnose", "export"] = "train"
+    experiment: str | None = None
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    device: str = "auto"
+    checkpoint: AbsolutePath | None = None
+    input: AbsolutePath | None = None
+    precision: PrecisionConfig = PrecisionConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    # The task checks these two against a schema of its own.
+    task: dict[str, Any]
+    data: dict[str, Any] = Field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")

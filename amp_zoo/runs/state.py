@@ -1,0 +1,53 @@
+"""What the training loop remembers besides tensors."""
+
+import dataclasses
+from typing import Any
+
+
+@dataclasses.dataclass
+class RunState:
+    """A run's counters, scores and costs, in memory.
+
+    `runs/checkpoint.py` and `trainer/summary.py` each list the fields that they store, so adding
+    one here changes no file format.
+    """
+
+    # Where the run stands
+    steps: int = 0  # attempted, skipped ones included; so also the number of the next
+    skipped_steps: int = 0
+    skips_in_a_row: int = 0
+    stage: str | None = None  # the last one begun
+    failure: dict[str, Any] | None = None
+    stopped_early: str | None = None  # the reason that a callback gave
+
+    # How it was run
+    ranks: int = 1
+    compiled: list[str] = dataclasses.field(default_factory=list)
+    recompilations: int = 0  # training steps in which something was compiled
+    pretrained: dict[str, str] = dataclasses.field(default_factory=dict)
+    initial_weights_sha256: str = ""
+    batches_sha256: str = ""  # a running hash of all training batches
+    config_changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    repairs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    skipped_files: list[str] = dataclasses.field(default_factory=list)  # each with its reason
+
+    # Its scores
+    primary_metric: str | None = None
+    initial_metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    metrics_step: int | None = None
+    stage_metrics: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    best: dict[str, float] | None = None  # step and value
+
+    # Its costs
+    step_seconds: float | None = None
+    training_seconds: float = 0.0
+    data_wait_seconds: float = 0.0
+    activation_bytes: int | None = None
+    weight_copy_bytes: int | None = None
+    peak_memory_bytes: int | None = None
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether the run failed on values that are not finite, and not on an error."""
+        return self.failure is not None and "loss_terms" in self.failure

@@ -1,0 +1,116 @@
+"""`amp_zoo.Trainer`. torch is imported only once the run's folder is open."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from amp_zoo.runs.config import RunConfig
+from amp_zoo.runs.folder import opened_for_all_ranks
+from amp_zoo.settings import absolute, parse
+from amp_zoo.terminal import printing_log
+
+if TYPE_CHECKING:
+    from amp_zoo.engine.callback import Callback
+    from amp_zoo.engine.task import Task
+    from amp_zoo.runs.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Trains a `Task` in any precision, and writes a run folder, as the command line does.
+
+    Args:
+        task: What to train. It is moved to the device, and trained in place.
+        output_dir: The run folder, for checkpoints, the log, TensorBoard and `summary.json`.
+        precision: "fp32", "tf32", "amp", "amp_bf16", "amp_naive" or "half". Or a mapping of the
+            `precision.` keys, such as `{"name": "amp", "keep_fp32": ["head"]}`.
+        seed: Seeds the batches and all random numbers in training. It does not seed the initial
+            weights, which `task` already has.
+        device: "auto" (CUDA if there is one, else the CPU), or a name such as "cuda:1".
+        callbacks: Your own `Callback`s. They are called after the built-in ones.
+        **options: The `trainer.` keys: `steps`, `batch_size`, `accumulate`, `clip_norm` and so on.
+
+    Raises:
+        UserError: If an option is unknown or has a wrong value.
+
+    Example:
+        trainer = amp_zoo.Trainer(MyTask(), "outputs/run", precision="amp", steps=500)
+        summary = trainer.fit(raise_on_failure=True)
+        print(summary["metrics"])
+    """
+
+    def __init__(
+        self,
+        task: "Task",
+        output_dir: str | os.PathLike[str],
+        *,
+        precision: str | Mapping[str, Any] = "amp",
+        seed: int = 0,
+        device: str = "auto",
+        callbacks: Iterable["Callback"] = (),
+        **options: Any,
+    ) -> None:
+        self._task, self._path = task, absolute(output_dir)
+        self._callbacks, self._steps_back = list(callbacks), False
+        values = {
+            "task": {"name": type(task).__name__},
+            "precision": {"name": precision} if isinstance(precision, str) else precision,
+            "seed": seed,
+            "device": str(device),
+            "trainer": options,
+        }
+        self._config = parse(RunConfig, values)
+
+    def fit(self, resume: bool = False, *, raise_on_failure: bool = False) -> dict[str, Any]:
+        """Train, and return the content of `summary.json`.
+
+        If the folder holds an unfinished run with the same options, that run goes on. The global
+        random number generators are left as they were.
+
+        Args:
+            resume: Go on with the folder's run even if the options have changed, or if a callback
+                stopped it early. Otherwise a folder with other options is refused.
+            raise_on_failure: Raise the error that failed the run, once the summary is written.
+                Otherwise the error is printed, and the summary's `status` is "failed".
+
+        Raises:
+            UserError: If the run cannot start: a wrong device, folder or data set, say.
+        """
+        config = self._config
+        opened = opened_for_all_ranks(self._choose_path, config, resume, self._steps_back)
+        with printing_log(), opened as (self._folder, finished):
+            goes_on = finished and resume and finished.get("stopped_early")
+            if finished and not goes_on and self._reuse_finished_run():
+                return finished
+            from amp_zoo.trainer.modes import run_mode
+
+            summary, error = run_mode(config, self._folder, self._build_task, self._callbacks)
+        if error is not None and raise_on_failure:
+            raise error
+        return summary
+
+    # The command line overrides these three.
+
+    def _choose_path(self) -> Path:
+        return self._path
+
+    def _build_task(self, checkpoint: "Checkpoint | None") -> "Task":
+        return self._task
+
+    def _reuse_finished_run(self) -> bool:
+        """Load a finished run's weights into the task. Return False if they are gone."""
+        from amp_zoo.runs.checkpoint import load_weights
+        from amp_zoo.trainer.modes import find_checkpoint
+
+        if (checkpoint := find_checkpoint(self._config, self._folder)) is None:
+            return False
+        log.warning(
+            "%s holds a finished run, so its weights are loaded and nothing is trained. "
+            "If the task has changed, choose another output_dir.",
+            self._folder.path,
+        )
+        load_weights(self._task, checkpoint.model, f"The run in {self._folder.path}")
+        return True
