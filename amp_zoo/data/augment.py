@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from amp_zoo.data import draws
+from amp_zoo.data import rng
 from amp_zoo.data.images import resize, to_float
 
 _LOW_32_BITS = 2**32 - 1
@@ -35,10 +35,10 @@ def draw_window(
     With `interest`, a coarse map (h, w) of weights, the window holds a point drawn by them.
     """
     height, width = size
-    zoom = max(draws.log_uniform(*zooms), crop[0] / height, crop[1] / width)
+    zoom = max(rng.log_uniform(*zooms), crop[0] / height, crop[1] / width)
     rows, columns = min(height, math.ceil(crop[0] / zoom)), min(width, math.ceil(crop[1] / zoom))
     if interest is None:
-        top, left = draws.integer(0, height - rows), draws.integer(0, width - columns)
+        top, left = rng.integer(0, height - rows), rng.integer(0, width - columns)
     else:
         y, x = divmod(int(torch.multinomial(interest.flatten(), 1)), interest.shape[1])
         top = _start_around(y * height // interest.shape[0], rows, height)
@@ -47,7 +47,7 @@ def draw_window(
 
 
 def _start_around(point: int, length: int, side: int) -> int:
-    return min(max(point - draws.integer(0, length - 1), 0), side - length)
+    return min(max(point - rng.integer(0, length - 1), 0), side - length)
 
 
 class Colours(NamedTuple):
@@ -76,7 +76,7 @@ def jitter_colours(image: Tensor, strength: float) -> Tensor:
 
 
 def draw_noise_seed() -> int:
-    return draws.integer(0, _LOW_32_BITS)
+    return rng.integer(0, _LOW_32_BITS)
 
 
 def seeded_noise(seeds: Tensor, shape: Sequence[int]) -> Tensor:

@@ -164,7 +164,7 @@ def find_images(root: Path, key: str, broken: BrokenFiles) -> list[Path]:
     return files
 
 
-def named_pictures(
+def named_images(
     source: Path, broken: BrokenFiles, read: Callable[[Path], Tensor] = read_image
 ) -> Iterator[tuple[Path, Path, Tensor]]:
     """For `input=`: each picture's file, the name of its outputs, and its pixels."""

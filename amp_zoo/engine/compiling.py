@@ -34,7 +34,7 @@ class Compiled:
         self._task, self._policy, self._cuda_graphs = task, policy, options.cuda_graphs
         self._undo = contextlib.ExitStack()
         self._prepared_for: object = None
-        self._state = state
+        self._state, self._has_compiled = state, False
         self.names: list[str] = []
         if options.cuda_graphs and policy.device.type != "cuda":
             raise UserError(f"trainer.cuda_graphs needs a CUDA GPU, and {policy.device} is none.")
@@ -89,6 +89,7 @@ class Compiled:
             progress, step=progress.step + ahead, stage_step=progress.stage_step + ahead
         )
         step.buffers.save()
+        before = compilation_count()
         try:
             for rehearsed in (progress, last):
                 self._begin_step()
@@ -97,6 +98,15 @@ class Compiled:
             self._give_up(error)
         step.buffers.restore()
         self._task.train()
+        self._has_compiled |= compilation_count() > before
+        if (
+            self.names
+            and not self._has_compiled
+            and progress.stage == list(self._task.stages())[-1]
+        ):
+            log.warning("Nothing is compiled, as no step calls %s.", " or ".join(self.names))
+            self.close()
+            self.names = []
 
     @contextlib.contextmanager
     def stepping(self, progress: Progress) -> Iterator[None]:

@@ -80,6 +80,14 @@ def test_compiling_again_in_a_later_step_is_reported_and_counted(backend, capsys
     assert "Step 4 was compiled again" in capsys.readouterr().err
 
 
+def test_a_method_that_no_step_calls_is_not_listed_as_compiled(backend, capsys):
+    backend(lambda graph: graph.forward)
+    task = Classifier()
+    task.compiled_methods = ["measure"]
+    assert fit(task, precision="fp32", compile=True)["compiled"] == []
+    assert "no step calls measure" in capsys.readouterr().err
+
+
 MOTIONNET = (
     *("experiment=motionnet", "task.model.motionnet.frames=5", "trainer.batch_size=4"),
     *("data.val_samples=1", "trainer.steps=3", "trainer.workers=0", "precision.initial_scale=1"),

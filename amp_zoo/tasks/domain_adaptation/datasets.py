@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from amp_zoo.broken_files import BrokenFiles
-from amp_zoo.data import draws
+from amp_zoo.data import rng
 from amp_zoo.data.images import histogram, resize, shrink, to_float
 from amp_zoo.data.splits import evenly_spaced
 from amp_zoo.errors import UserError, first_few
@@ -151,7 +151,7 @@ class TrainSamples:
             labels = F.interpolate(labels[None, None], image.shape[1:], mode="nearest-exact")[0, 0]
         sample: dict[str, Any] = {"source_pixels": image.permute(1, 2, 0), "source_labels": labels}
         sample["tone_pixels"] = None
-        if self.config.match_tones and draws.chance(self.config.match_tones):
+        if self.config.match_tones and rng.bernoulli(self.config.match_tones):
             sample["tone_pixels"] = self._draw_target().permute(1, 2, 0)
         sample["source_view"] = self._draw_weak_view(image)
         if self.target_views != "none":
@@ -163,7 +163,7 @@ class TrainSamples:
         return sample
 
     def _draw_target(self) -> Tensor:
-        return self._not_huge(draws.choice(self.domains.target))
+        return self._not_huge(rng.choice(self.domains.target))
 
     def _draw_weak_view(self, image: Tensor) -> Tensor:
         size = _covering_size(image, self.config)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from amp_zoo.data import draws
+from amp_zoo.data import rng
 from amp_zoo.data.images import to_uint8
 from amp_zoo.tasks.domain_adaptation.layouts import Domains
 
@@ -53,27 +53,25 @@ class Streets:
     def labels(self, index: int) -> Tensor:
         height, width = self.size
         canvas = Image.new("L", (width, height), _SKY)
-        pen, horizon = ImageDraw.Draw(canvas), draws.uniform(0.45, 0.65)
+        pen, horizon = ImageDraw.Draw(canvas), rng.uniform(0.45, 0.65)
 
         def box(bottom: float, wide: float, high: float) -> list[float]:
-            left = draws.uniform(-wide / 3, 1 - 2 * wide / 3)
+            left = rng.uniform(-wide / 3, 1 - 2 * wide / 3)
             return [left * width, (bottom - high) * height, (left + wide) * width, bottom * height]
 
         pen.rectangle([0, horizon * height, width, height], _ROAD)
-        for _ in range(draws.integer(1, 3)):
-            pen.rectangle(
-                box(horizon, draws.uniform(0.15, 0.35), draws.uniform(0.2, 0.5)), _BUILDING
-            )
-        for _ in range(draws.integer(1, 2)):
+        for _ in range(rng.integer(1, 3)):
+            pen.rectangle(box(horizon, rng.uniform(0.15, 0.35), rng.uniform(0.2, 0.5)), _BUILDING)
+        for _ in range(rng.integer(1, 2)):
             pen.ellipse(
-                box(horizon + 0.05, draws.uniform(0.14, 0.25), draws.uniform(0.25, 0.45)), _TREE
+                box(horizon + 0.05, rng.uniform(0.14, 0.25), rng.uniform(0.25, 0.45)), _TREE
             )
-        for _ in range(draws.integer(1, 2)):
+        for _ in range(rng.integer(1, 2)):
             body = box(
-                draws.uniform(horizon + 0.15, 1), draws.uniform(0.2, 0.3), draws.uniform(0.14, 0.22)
+                rng.uniform(horizon + 0.15, 1), rng.uniform(0.2, 0.3), rng.uniform(0.14, 0.22)
             )
             pen.rounded_rectangle(body, height / 16, _CAR)
-        left, top, right, bottom = box(draws.uniform(0.4, 0.75), 0.17, 0.24)
+        left, top, right, bottom = box(rng.uniform(0.4, 0.75), 0.17, 0.24)
         pen.polygon([(left, bottom), (right, bottom), ((left + right) / 2, top)], _SIGN)
         return torch.from_numpy(np.array(canvas))
 
@@ -97,8 +95,8 @@ def _surface(colour: tuple[float, ...], grain: tuple[int, int], size: tuple[int,
 
 def _dusk(picture: Tensor) -> Tensor:
     """Paler, darker colours under an orange light, fog that thickens upward, and noise."""
-    pale = torch.lerp(picture, picture.mean(0), draws.uniform(0.4, 0.6))
-    lit = pale * torch.tensor([0.75, 0.55, 0.45])[:, None, None] * draws.uniform(0.8, 1.1)
-    fog = torch.linspace(draws.uniform(0.45, 0.6), 0.2, picture.shape[1])[:, None]
+    pale = torch.lerp(picture, picture.mean(0), rng.uniform(0.4, 0.6))
+    lit = pale * torch.tensor([0.75, 0.55, 0.45])[:, None, None] * rng.uniform(0.8, 1.1)
+    fog = torch.linspace(rng.uniform(0.45, 0.6), 0.2, picture.shape[1])[:, None]
     foggy = torch.lerp(lit, torch.tensor([0.45, 0.4, 0.5])[:, None, None], fog)
     return foggy + 0.04 * torch.randn(picture.shape)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from amp_zoo.data.images import named_pictures, to_float, write_png
+from amp_zoo.data.images import named_images, to_float, write_png
 from amp_zoo.engine.optim import build_optimizer, move_average, schedule_factor
 from amp_zoo.engine.task import Infer, Progress, Samples
 from amp_zoo.errors import UserError, first_few
@@ -235,7 +235,7 @@ class DomainAdaptation(TrainedStages):
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         count = 0
-        for file, name, image in named_pictures(source, self.broken_files):
+        for file, name, image in named_images(source, self.broken_files):
             scores = infer({"whole": datasets.network_image(image, self.config.data)[None]})
             if not scores["student"].isfinite().all():
                 log.warning("The scores for %s are not finite everywhere.", file)

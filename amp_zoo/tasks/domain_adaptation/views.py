@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.transforms.v2 import functional as transforms
 
-from amp_zoo.data import draws
+from amp_zoo.data import rng
 from amp_zoo.data.images import to_float, to_uint8
 
 IGNORED = 255
@@ -111,25 +111,25 @@ def draw_weak_view(
     size: tuple[int, ...], crop: tuple[int, int], zooms: tuple[float, float]
 ) -> Tensor:
     """Zoom a picture of `size`, crop it, and flip it half of the time."""
-    zoom = draws.uniform(*zooms)
+    zoom = rng.uniform(*zooms)
     high, wide = (cropped / (zoom * side) for cropped, side in zip(crop, size, strict=True))
-    x, y = (draws.uniform(-1, 1) * abs(1 - extent) for extent in (wide, high))
-    return _affine(draws.choice([wide, -wide]), 0, x, 0, high, y)
+    x, y = (rng.uniform(-1, 1) * abs(1 - extent) for extent in (wide, high))
+    return _affine(rng.choice([wide, -wide]), 0, x, 0, high, y)
 
 
 def draw_strong_view(size: tuple[int, ...]) -> StrongView:
     """Choose a flip, up to two colour changes or moves, and a cutout, for a weak view of `size`."""
     height, width = size
-    view, colour_changes = _affine(draws.choice([1, -1]), 0, 0, 0, 1, 0), []
+    view, colour_changes = _affine(rng.choice([1, -1]), 0, 0, 0, 1, 0), []
     for _ in range(2):
-        name, strength = draws.choice([*COLOUR_CHANGES, *MOVES]), draws.integer(1, 9) / 10
-        if not draws.chance(0.5):
+        name, strength = rng.choice([*COLOUR_CHANGES, *MOVES]), rng.integer(1, 9) / 10
+        if not rng.bernoulli(0.5):
             continue
         if name in COLOUR_CHANGES:
             colour_changes.append((name, strength))
         else:
-            view = view @ MOVES[name](draws.choice([1, -1]) * strength, width / height)
-    cutout = [draws.integer(0, side - _cutout_side(size)) for side in size]
+            view = view @ MOVES[name](rng.choice([1, -1]) * strength, width / height)
+    cutout = [rng.integer(0, side - _cutout_side(size)) for side in size]
     return StrongView(view, colour_changes, torch.tensor(cutout))
 
 

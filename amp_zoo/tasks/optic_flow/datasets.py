@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from amp_zoo.broken_files import BrokenFiles
-from amp_zoo.data import draws
+from amp_zoo.data import rng
 from amp_zoo.data.augment import Colours, draw_colours, draw_window, recolour
 from amp_zoo.data.clips import FrameCache
 from amp_zoo.data.crops import cut_out, finish_crops, from_uint8, holds
@@ -160,11 +160,11 @@ class TrainWindows:
     def __getitem__(self, index: int) -> dict[str, Any]:
         which, start = self.starts[index]
         frames = self.cache.read(self.clips[which], start, self.frame_count)
-        seeks_motion = self.config.moving_crops and draws.chance(self.config.moving_crops)
+        seeks_motion = self.config.moving_crops and rng.bernoulli(self.config.moving_crops)
         interest = _change(frames) if seeks_motion else None
         window = draw_window(frames[0].shape[1:], self.config.crop, self.config.zoom, interest)
-        pixels = cut_out(frames[::-1] if draws.chance(0.5) else frames, window)
-        return {"pixels": pixels, "mirror": draws.chance(0.5)} | _colours(self.config)
+        pixels = cut_out(frames[::-1] if rng.bernoulli(0.5) else frames, window)
+        return {"pixels": pixels, "mirror": rng.bernoulli(0.5)} | _colours(self.config)
 
 
 class ValidationWindows:

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from amp_zoo.data import draws
+from amp_zoo.data import rng
 from amp_zoo.data.images import to_float
 from amp_zoo.data.photos import Split, sample_photos
 
@@ -40,7 +40,7 @@ def draw_scene(split: Split, size: tuple[int, int], frame_count: int, max_motion
     """Draw a scene whose layers shift by up to `max_motion` pixels a frame, and turn and zoom."""
     layers = [
         _draw_layer(split, size, frame_count, max_motion, is_cutout=number > 0)
-        for number in range(1 + draws.integer(1, _MAX_CUTOUTS))
+        for number in range(1 + rng.integer(1, _MAX_CUTOUTS))
     ]
     # All scenes need one shape. As a cut-out, the background has no outline, so it is invisible.
     layers += [layers[0]] * (1 + _MAX_CUTOUTS - len(layers))
@@ -53,16 +53,14 @@ def _draw_layer(
 ) -> tuple[int, tuple[float, ...], list[Any]]:
     """Draw one layer. At time t, its own point q is at centre + t · shift + twistᵗ · q."""
     height, width = size
-    centre = complex(draws.uniform(0, width), draws.uniform(0, height))
-    shift = cmath.rect(draws.uniform(0, max_motion), draws.uniform(0, math.tau))
-    twist = cmath.exp(
-        complex(draws.uniform(-1, 1), draws.uniform(-1, 1)) * max_motion / 3 / max(size)
-    )
+    centre = complex(rng.uniform(0, width), rng.uniform(0, height))
+    shift = cmath.rect(rng.uniform(0, max_motion), rng.uniform(0, math.tau))
+    twist = cmath.exp(complex(rng.uniform(-1, 1), rng.uniform(-1, 1)) * max_motion / 3 / max(size))
     outline = _draw_outline(min(size)) if is_cutout else _NO_OUTLINE
     photos = sample_photos(split, _PHOTO_SIDE)
-    photo = draws.integer(0, len(photos) - 1)
-    pose = cmath.rect(draws.log_uniform(0.7, 1.3), draws.uniform(0, math.tau))
-    origin_x, origin_y = ((1 + draws.uniform(-_SUPPORT, _SUPPORT)) / 2 for _ in "xy")
+    photo = rng.integer(0, len(photos) - 1)
+    pose = cmath.rect(rng.log_uniform(0.7, 1.3), rng.uniform(0, math.tau))
+    origin_x, origin_y = ((1 + rng.uniform(-_SUPPORT, _SUPPORT)) / 2 for _ in "xy")
     _, photo_height, photo_width = photos[photo].shape
 
     maps = []
@@ -77,8 +75,8 @@ def _draw_layer(
 
 
 def _draw_outline(scene_side: int) -> tuple[float, float, float, float]:
-    radius = draws.uniform(0.15, 0.35) * scene_side
-    return radius, draws.integer(2, 5), draws.uniform(0, math.tau), draws.uniform(0, 0.25)
+    radius = rng.uniform(0.15, 0.35) * scene_side
+    return radius, rng.integer(2, 5), rng.uniform(0, math.tau), rng.uniform(0, 0.25)
 
 
 def _affine(

@@ -16,7 +16,7 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import gaussian_blur
 
 from amp_zoo.broken_files import BrokenFiles
-from amp_zoo.data import draws
+from amp_zoo.data import rng
 from amp_zoo.data.augment import draw_colours, draw_noise_seed, draw_window, recolour, seeded_noise
 from amp_zoo.data.clips import Clip, FrameCache
 from amp_zoo.data.crops import cut_out, finish_crops, from_uint8, holds
@@ -82,7 +82,7 @@ class Pictures:
     def _training_sample(self, images: list[Tensor]) -> dict[str, Any]:
         config = self.config
         window = draw_window(images[0].shape[1:], config.crop, config.zoom)
-        sample: dict[str, Any] = {"pixels": cut_out(images, window), "mirror": draws.chance(0.5)}
+        sample: dict[str, Any] = {"pixels": cut_out(images, window), "mirror": rng.bernoulli(0.5)}
         if config.colour_jitter:
             sample["colours"] = draw_colours(config.colour_jitter)
         if config.noise:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_zoo.data.crops import collate_crops
-from amp_zoo.data.images import named_pictures, to_float, write_png
+from amp_zoo.data.images import named_images, to_float, write_png
 from amp_zoo.engine.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.networks.imagenet import freeze_statistics
@@ -97,7 +97,7 @@ class Perceptual(Task):
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         count = 0
-        for file, name, image in named_pictures(source, self.broken_files):
+        for file, name, image in named_images(source, self.broken_files):
             output = infer({"input": to_float(image)[None]})[0]
             if not output.isfinite().all():
                 log.warning("The result for %s is not finite everywhere.", file)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from amp_zoo.broken_files import BrokenFiles
-from amp_zoo.data import draws
+from amp_zoo.data import rng
 from amp_zoo.data.images import resize, to_float
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.tasks.rcnn import layouts, synthetic
@@ -191,9 +191,9 @@ class TrainSamples:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         scene, config = self.scenes[index], self.config
-        size = _network_size(scene.image, draws.choice(config.short_sides), config.max_side)
+        size = _network_size(scene.image, rng.choice(config.short_sides), config.max_side)
         target, is_flipped = make_target(scene, size, self.head, self.classes), False
-        if self.mirror is not None and draws.chance(0.5):
+        if self.mirror is not None and rng.bernoulli(0.5):
             target, is_flipped = flip_target(target, size[1], self.mirror), True
         return {"loaded": load_scene(scene, size, self.head, is_flipped), "target": target}
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from amp_zoo.data import draws, photos
+from amp_zoo.data import photos, rng
 from amp_zoo.data.augment import jitter_colours, random_crop
 from amp_zoo.data.images import to_uint8
 from amp_zoo.tasks.rcnn.scenes import Classes, Head, Instance, Scene, Split
@@ -56,11 +56,11 @@ class DrawnScenes:
         return [1.0] * self.count
 
     def __getitem__(self, index: int) -> Scene:
-        image = random_crop(draws.choice(self.photos), (SIDE, SIDE), (0.6, 1.5))
+        image = random_crop(rng.choice(self.photos), (SIDE, SIDE), (0.6, 1.5))
         image = jitter_colours(image, 0.3)
         owners = np.zeros((SIDE, SIDE), np.uint8)  # the number of the topmost object, from 1
         drawings: list[_Drawing] = []
-        for _ in range(draws.integer(self.most // 2, self.most)):
+        for _ in range(rng.integer(self.most // 2, self.most)):
             drawing = self.draw()
             covered = np.where(drawing.shades > 0, len(drawings) + 1, owners)
             if all(
@@ -96,14 +96,14 @@ def _xy(*points: complex) -> list[tuple[float, float]]:
 
 
 def _draw_shape() -> _Drawing:
-    label = draws.integer(1, 4)
+    label = rng.integer(1, 4)
     radii = {1: [1.0] * 32, 2: [1.1] * 4, 3: [1.2] * 3, 4: [1.2, 0.6] * 5}[label]
     corners = [cmath.rect(r, math.tau * (i + 0.5) / len(radii)) for i, r in enumerate(radii)]
     squash, pose = (
-        draws.uniform(0.65, 1),
-        cmath.rect(draws.uniform(14, 30), draws.uniform(0, math.tau)),
+        rng.uniform(0.65, 1),
+        cmath.rect(rng.uniform(14, 30), rng.uniform(0, math.tau)),
     )
-    centre = SIDE * complex(draws.uniform(0.15, 0.85), draws.uniform(0.15, 0.85))
+    centre = SIDE * complex(rng.uniform(0.15, 0.85), rng.uniform(0.15, 0.85))
     outline = [centre + pose * complex(x.real, squash * x.imag) for x in corners]
     canvas = Image.new("L", (SIDE, SIDE))
     ImageDraw.Draw(canvas).polygon(_xy(*outline), fill=255, outline=128)
@@ -112,11 +112,11 @@ def _draw_shape() -> _Drawing:
 
 def _draw_figure() -> _Drawing:
     """It faces the viewer, so its left is on the right of the picture, also after a flip."""
-    height = draws.uniform(65, 105)
+    height = rng.uniform(65, 105)
     sides = [_half_body(), [-joint.conjugate() for joint in _half_body()]]
     upright = [-0.4j, *(joint for pair in zip(*sides, strict=True) for joint in pair)]
-    centre = SIDE * complex(draws.uniform(0.2, 0.8), draws.uniform(0.4, 0.6))
-    pose = cmath.rect(height, draws.uniform(-0.3, 0.3))
+    centre = SIDE * complex(rng.uniform(0.2, 0.8), rng.uniform(0.4, 0.6))
+    pose = cmath.rect(height, rng.uniform(-0.3, 0.3))
     joints = [centre + pose * joint for joint in upright]
 
     canvas = Image.new("L", (SIDE, SIDE))
@@ -139,11 +139,11 @@ def _half_body() -> list[complex]:
     """The left shoulder, elbow, wrist, hip, knee and ankle of a figure of height 1."""
     joints = []
     for root, length, low, high in ((0.12 - 0.27j, 0.18, 0.3, 2.0), (0.08 + 0.05j, 0.22, 0.0, 0.7)):
-        outward = draws.uniform(low, high)  # radians away from hanging down
+        outward = rng.uniform(low, high)  # radians away from hanging down
         middle = root + 1j * cmath.rect(length, -outward)
         joints += [
             root,
             middle,
-            middle + 1j * cmath.rect(length, draws.uniform(-0.6, 0.6) - outward),
+            middle + 1j * cmath.rect(length, rng.uniform(-0.6, 0.6) - outward),
         ]
     return joints

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from amp_zoo.data.files import output_names
 from amp_zoo.data.images import (
     find_images,
-    named_pictures,
+    named_images,
     read_image,
     resize,
     shrink,
@@ -154,7 +154,7 @@ class Rcnn(Task):
         def read(file: Path) -> Tensor:
             return read_as_labelled(file, listed[file][0]) if file in listed else read_image(file)
 
-        for file, name, image in named_pictures(source, self.broken_files, read):
+        for file, name, image in named_images(source, self.broken_files, read):
             own_ids = listed[file][1] if file in listed else {}
             category_ids = dict(enumerate(self.classes.ids, 1)) | own_ids
             seen = datasets.network_image(image, data.test_short_side, data.max_side)

@@ -1,4 +1,4 @@
-"""Scalar random draws from torch's global generator, which the engine seeds for each sample."""
+"""Single random numbers from torch's global generator, which the engine seeds for each sample."""
 
 import math
 from typing import Protocol, TypeVar
@@ -22,11 +22,12 @@ def log_uniform(low: float, high: float) -> float:
 
 
 def integer(low: int, high: int) -> int:
-    """Both ends are included."""
+    """Return a random integer from `low` to `high`, both included."""
     return int(torch.randint(low, high + 1, ()))
 
 
-def chance(probability: float) -> bool:
+def bernoulli(probability: float) -> bool:
+    """Return True with this probability."""
     return uniform(0, 1) < probability
 
 
