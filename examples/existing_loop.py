@@ -7,6 +7,8 @@ import amp_zoo
 
 
 class Charbonnier(nn.Module):
+    """A smooth L1 penalty, whose gradient is NaN in fp16 wherever the error is 0."""
+
     def forward(self, error):
         return (error * error + 1e-12).sqrt().mean()  # 1e-12 is 0 in fp16
 
@@ -27,7 +29,7 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 model, signal = Model().to(device), torch.randn(8, 1, 4, device=device).repeat_interleave(16, 2)
 
 report = amp_zoo.diagnose(model, lambda model: model(signal), dtype=torch.float16)
-print(report)
+print(report)  # names the module and the line, and an fp32 set that it has checked
 
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 scaler = torch.amp.GradScaler(device)

@@ -1,1 +1,31 @@
-"""Why half precision fails on a model, and what cures it. Start reading at `diagnose.py`."""
+"""Find out why half precision fails on a model, and what cures it.
+
+Glossary:
+    pass        one call of `loss_fn`, with its backward pass
+    reference   the pass in fp32, which all others are compared with
+    noise floor the error of an fp32 pass whose weights are as inexact as in half; all AMP has it
+    near tie    a choice (a maximum, a comparison, a ReLU) that any tiny change could flip
+    follow      to take the reference's side of near ties, and its random numbers
+    plain pass  a half pass as the user runs it: nothing is intercepted or followed
+    trial       a half pass under some setup, compared with the reference
+    symptom     what is wrong with a trial: an exception, a NaN, or too large an error
+    site        one op at one place in one module; a loop makes many calls at one site
+    widen       to compute a half op in fp32 and pass that result on, with no dtype changed
+    damage      a site at which half does harm
+    cause       one damage, with its repeats further downstream; the report calls it a finding
+    feeder      a layer whose half output goes into damaged code
+    outsider    a module that `loss_fn` calls, but that was not handed over
+
+The modules, in the order to read them:
+    diagnose, report            the public function and its result
+    investigation               the steps of a diagnosis
+    subject                     runs one pass, with the help of:
+        loss_function, own_autocast, snapshot, budget
+        trace, source           record its ops, and their lines
+        outputs, ranges, survey record its values
+    measure, noise, choices     the reference, and what counts as a symptom
+    trials, widening            half passes, and their loss scale
+    locate, suspects, values    from a symptom to a damage
+    search, cure                all causes, and an fp32 set for them
+    advice, half_weights        the notes, and models whose trained weights are half
+"""

@@ -1,4 +1,4 @@
-"""Let one pass take the discrete choices and random draws of another.
+"""Let one pass take the discrete choices and random numbers of another.
 
 A near tie that falls the other way is no fault of half precision, yet it can change all that
 follows: which regions an R-CNN samples, which expert is asked, which side of a ReLU is taken. So a
@@ -6,7 +6,9 @@ half pass follows the fp32 pass wherever it came to the choice with nearly the s
 its numbers are far off, or many results flip, it chooses for itself, and the damage shows.
 """
 
+import copy
 import dataclasses
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -43,14 +45,16 @@ _SLOPES = {
     for name in ("threshold", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "_prelu_kernel")
 }
 _UNIFORM = {"rand", "rand_like", "uniform"}
-_DRAWS = _UNIFORM | {
+_RANDOM = _UNIFORM | {
     *("randn", "randn_like", "normal", "exponential", "bernoulli", "poisson", "multinomial"),
     *("randint", "randint_like", "randperm", "random", "native_dropout"),
 }
 
 _NEAR = 0.05  # the relative error of a choice's inputs up to which it can be a near tie
 _NEAR_INTEGER = 0.2  # the same for rounding to integers, as an absolute error
-_FLIPPED, _FLIPPED_CONSTANTS = 0.3, 0.02  # the share of results that near ties can explain
+_FLIPPED, _FLIPPED_CONSTANTS = 0.3, 0.02  # the fraction of results that near ties can explain
+_MOVED = 0.2  # the fraction of its size by which a box may be off when it comes to NMS
+_EXACT_INTEGERS = 256  # bf16 holds every integer up to this
 _TIMES_THE_NOISE = 8
 _MASKED = -6e4  # masks are filled with -inf, or with the lowest number of either dtype
 
@@ -62,13 +66,13 @@ class _Choice:
 
 
 class Choices:
-    """What a pass chose. Pass `record`, and later a `follower`, to `torch_private.intercepted`.
+    """The choices of one pass. Give `record`, and later a `follower`, to `intercepted`.
 
     With `kinks`, the slopes of ReLU, max-pooling and the like count as choices too.
     """
 
     def __init__(self, kinks: bool) -> None:
-        self._ops = _PICKS | _TESTS | _TO_INTEGERS | _DRAWS
+        self._ops = _PICKS | _TESTS | _TO_INTEGERS | _RANDOM
         self._ops |= _POOLS | _SIGNS | _SLOPES if kinks else set()
         self._made: dict[_Key, _Choice] = {}
         self._calls: Counter[_Key] = Counter()
@@ -76,6 +80,7 @@ class Choices:
         self._flips: dict[_Key, int] = {}
 
     def record(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Run an op, and remember its inputs and result if it is a choice."""
         if not (name := self._name(op, args, kwargs)):
             return op(*args, **kwargs)
         inputs = [x.to("cpu", copy=True) for x in _deciding(name, args)]
@@ -84,13 +89,24 @@ class Choices:
         self._made[_next_key(self._calls, op, args)] = _Choice(inputs, kept)
         return result
 
-    def follower(self, always: bool = False) -> "Follower":
-        """One that follows `always` also learns how far ordinary noise moves the inputs."""
-        return Follower(self, always)
+    def follower(self, always: bool = False, random_only: bool = False) -> "Follower":
+        """Return a function that runs the ops of another pass, and takes these choices in it.
+
+        One that follows `always` also learns how far ordinary noise moves each choice's inputs.
+        With `random_only`, the pass gets the same random numbers, and chooses for itself.
+        """
+        return Follower(self, always, random_only)
+
+    def without_noise(self) -> "Choices":
+        """Return the same choices, without what has been learned about their noise."""
+        other = copy.copy(self)
+        other._noise, other._flips = {}, {}
+        return other
 
     def _name(self, op: Any, args: Any, kwargs: Any) -> str | None:
-        name = op.overloadpacket.__name__.removesuffix("_")
-        if name not in self._ops or (name not in _DRAWS and not _deciding(name, args)):
+        """Return the op's name if this call is a choice, and else None."""
+        name = _base_name(op)
+        if name not in self._ops or (name not in _RANDOM and not _deciding(name, args)):
             return None
         if name == "_to_copy" and (kwargs.get("dtype") or args[0].dtype).is_floating_point:
             return None
@@ -99,26 +115,37 @@ class Choices:
 
 
 class Follower:
-    def __init__(self, choices: Choices, always: bool) -> None:
-        self._choices, self._always = choices, always
+    """Runs the ops of one pass, and takes the recorded side of each near tie."""
+
+    def __init__(self, choices: Choices, always: bool, random_only: bool) -> None:
+        self.changed_choices = False  # whether any result is not what the op itself gave
+        self.followed_kinks = False
+        self._choices, self._always, self._random_only = choices, always, random_only
         self._calls: Counter[_Key] = Counter()
 
     def __call__(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if not (name := self._choices._name(op, args, kwargs)):
+        name = self._choices._name(op, args, kwargs)
+        if not name or (self._random_only and name not in _RANDOM):
             return op(*args, **kwargs)
         key = _next_key(self._calls, op, args)
         choice = self._choices._made.get(key)
         if choice is None or not self._is_near(key, name, _deciding(name, args), choice):
             return op(*args, **kwargs)
         if name in _SLOPES:
+            self.followed_kinks = True
             return op(args[0], choice.inputs[0].to(args[1]), *args[2:], **kwargs)
         own = op(*args, **kwargs)
         if name in _COUNTED and not self._flips_few(key, own, choice.result):
             return own
+        if name == "nms" and not self._always and _boxes_have_moved(args[0], choice.inputs[0]):
+            return own
+        if name not in _RANDOM and not self.changed_choices:
+            result, recorded = tensors_in(own)[-1], tensors_in(choice.result)[-1]
+            self.changed_choices = not torch.equal(result.cpu().to(recorded.dtype), recorded)
         return _followed(name, own, choice.result, args, kwargs)
 
     def _flips_few(self, key: _Key, own: Tensor, chosen: Tensor) -> bool:
-        """Near ties are the exception. If many results flip, half cannot tell the values apart."""
+        """Return whether few results flip. If many do, half cannot tell the values apart."""
         if own.shape != chosen.shape:
             return True
         flips, usual = int((own.cpu().to(chosen.dtype) != chosen).sum()), self._choices._flips
@@ -126,12 +153,15 @@ class Follower:
             usual[key] = max(usual.get(key, 0), flips)
             return True
         is_constant = self._choices._noise.get(key) == 0  # such as ids or positions
-        share = _FLIPPED_CONSTANTS if is_constant else _FLIPPED
-        return flips <= share * own.numel() + _TIMES_THE_NOISE * max(usual.get(key, 0), 1)
+        fraction = _FLIPPED_CONSTANTS if is_constant else _FLIPPED
+        return flips <= fraction * own.numel() + _TIMES_THE_NOISE * max(usual.get(key, 0), 1)
 
     def _is_near(self, key: _Key, name: str, inputs: list[Tensor], choice: _Choice) -> bool:
+        """Return whether the choice's inputs are nearly the recorded ones."""
         if len(inputs) != len(choice.inputs):
             return False
+        if not self._always and inputs and all(map(_are_indices, choice.inputs)):
+            return False  # whole numbers have no near ties
         measure: Callable[[Tensor, Tensor], float] = _relative_error
         limit, noise = _NEAR, self._choices._noise
         if name in _TO_INTEGERS:
@@ -142,8 +172,28 @@ class Follower:
         return self._always or error < max(limit, _TIMES_THE_NOISE * noise.get(key, 0.0))
 
 
+@functools.cache
+def _base_name(op: Any) -> str:
+    return op.overloadpacket.__name__.removesuffix("_")
+
+
+def _are_indices(values: Tensor) -> bool:
+    """Return whether these are whole numbers that half may round, such as token ids."""
+    head = values.flatten()[:16]  # which nearly always settles it
+    if not torch.equal(head, head.round()) or not values.numel():
+        return False
+    return bool(values.max() > _EXACT_INTEGERS) and torch.equal(values, values.round())
+
+
+def _boxes_have_moved(boxes: Tensor, exact: Tensor) -> bool:
+    """Return whether many boxes are far off for their size, as after adding a class's offset."""
+    sizes = (exact[:, 2:] - exact[:, :2]).mean(1)
+    shifts = (boxes.to(exact) - exact).abs().mean(1)
+    return bool((~(shifts <= _MOVED * sizes.clamp(min=0))).float().mean() > _FLIPPED)
+
+
 def _next_key(calls: Counter[_Key], op: Any, args: Any) -> _Key:
-    """Passes in two precisions run other casts, but the same choices in the same order."""
+    """Return a call's key. Two precisions run other casts, but the same choices in one order."""
     sizes = [x.shape if isinstance(x, Tensor) else x for x in args if isinstance(x, Tensor | list)]
     kind = (op, repr(sizes), args[0] if isinstance(args[0], int) else None)
     calls[kind] += 1
@@ -151,12 +201,14 @@ def _next_key(calls: Counter[_Key], op: Any, args: Any) -> _Key:
 
 
 def _deciding(name: str, args: Any) -> list[Tensor]:
-    if name in _DRAWS:
+    """Return the inputs on which a choice depends."""
+    if name in _RANDOM:
         return []
     return [x for x in tensors_in(args[1] if name in _SLOPES else args) if x.is_floating_point()]
 
 
 def _followed(name: str, own: Any, chosen: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    """Return the op's `own` result, with the recorded choice written into it."""
     if isinstance(own, Tensor):
         if own.shape != chosen.shape:
             return chosen.to(own, copy=True) if name == "nms" else own
@@ -178,15 +230,16 @@ def _followed(name: str, own: Any, chosen: Any, args: Any, kwargs: Mapping[str, 
     return own
 
 
-def _gap(found: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    found, wanted = (x.to(found.device, torch.float32).clamp(min=_MASKED) for x in (found, wanted))
-    return (found - wanted).where(found != wanted, 0), wanted.nan_to_num(0, 0, 0)
+def _gap(own: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the difference, and the exact values, where all kinds of masks count as equal."""
+    own, exact = (x.to(own.device, torch.float32).clamp(min=_MASKED) for x in (own, exact))
+    return (own - exact).where(own != exact, 0), exact.nan_to_num(0, 0, 0)
 
 
-def _relative_error(found: Tensor, wanted: Tensor) -> float:
-    gap, size = (float(x.norm()) for x in _gap(found, wanted))
+def _relative_error(own: Tensor, exact: Tensor) -> float:
+    gap, size = (float(x.norm()) for x in _gap(own, exact))
     return gap / size if size else math.inf if gap else 0.0
 
 
-def _absolute_error(found: Tensor, wanted: Tensor) -> float:
-    return float(_gap(found, wanted)[0].norm()) / math.sqrt(max(found.numel(), 1))
+def _absolute_error(own: Tensor, exact: Tensor) -> float:
+    return float(_gap(own, exact)[0].norm()) / math.sqrt(max(own.numel(), 1))

@@ -1,202 +1,137 @@
-"""`amp_zoo.diagnose`: measure against fp32, find each cause, and check a cure."""
+"""`amp_zoo.diagnose`: find out whether half precision damages a model, where, and what cures it."""
 
 import contextlib
 import dataclasses
-import glob
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from amp_zoo.diagnosis.measure import WHOLE_GRADIENT, Reference, fatal_symptom
-from amp_zoo.diagnosis.report import Finding, Report
-from amp_zoo.diagnosis.search import Cause, Search
-from amp_zoo.diagnosis.subject import Objective, Subject, whole_loss
-from amp_zoo.diagnosis.survey import ModuleRow, survey
-from amp_zoo.diagnosis.trials import USUAL_EXPONENT, Trial, Trials
-from amp_zoo.diagnosis.values import dtype_name
-from amp_zoo.errors import UserError, first_few
+from amp_zoo.diagnosis.budget import Budget
+from amp_zoo.diagnosis.investigation import Investigation, merged
+from amp_zoo.diagnosis.loss_function import as_objective, variables_of
+from amp_zoo.diagnosis.report import Report
+from amp_zoo.diagnosis.subject import Objective, Subject
+from amp_zoo.errors import UserError
 from amp_zoo.precision.cpu.emulation import emulation
-from amp_zoo.precision.fp32_set import Fp32Set
-from amp_zoo.precision.policy import require_dtype, supports_bf16
-from amp_zoo.precision.tensors import HALF_DTYPES, model_device
+from amp_zoo.precision.fp32_set import match_modules
+from amp_zoo.precision.policy import require_dtype
+from amp_zoo.precision.tensors import model_device
 from amp_zoo.precision.tf32 import tf32_allowed
-
-_LARGE_INPUT = 100
+from amp_zoo.precision.user_autocast import Modules, release_fp32_set, root_module
 
 
 def diagnose(
-    model: nn.Module,
-    loss_fn: Callable[[Any], Any],
-    dtype: torch.dtype = torch.float16,
+    model: Modules,
+    loss_fn: Callable[..., Any],
+    dtype: torch.dtype | None = None,
     keep_fp32: Iterable[str] = (),
+    *,
+    batches: Iterable[Any] | None = None,
+    time_limit: float | None = None,
+    progress: bool | None = None,
 ) -> Report:
-    """Say whether autocast to `dtype` damages the loss or gradients, where, and what cures it.
+    """Compare a model under autocast with fp32, and report each fault with its line and a cure.
 
-    `loss_fn(model)` returns a scalar loss, or a dict of them, for the same batch at every call. It
-    is called some tens of times, and needs no autocast or `backward()` of its own. `keep_fp32` is
-    the set that you already use. On a CPU, CUDA's rules are emulated.
+    It needs no GPU: on a CPU, CUDA's autocast rules are emulated. The model, its gradients, the
+    modules that `loss_fn` calls and the global random generators are left as they were.
 
-    The model, its gradients and the global random generators are left as they were.
+    Args:
+        model: A module, or a dict or list of them, such as a network, a criterion and a teacher.
+            Findings can name, and an fp32 set can reach, only what is handed over here.
+        loss_fn: `loss_fn(model)` computes the loss, on the same batch at every call. It returns a
+            scalar, a dict of scalars to add up, or `(loss, extras)`, whose extras are compared
+            too. It may have its own autocast block, but must not step an optimiser. It is called
+            about 6 times for a healthy model, and up to about 25 times for a faulty one.
+        dtype: `torch.float16` or `torch.bfloat16`. The default is that of your own autocast
+            block, or else `torch.float16`.
+        keep_fp32: The fp32 set that you already use: module names or globs.
+        batches: Several batches, so that the cure holds on all of them. `loss_fn` is then called
+            as `loss_fn(model, batch)`.
+        time_limit: Seconds after which to return what is known by then.
+        progress: Whether to print a line to stderr for each pass. The default does so after the
+            first few seconds.
+
+    Example:
+        >>> report = amp_zoo.diagnose(model, lambda model: F.cross_entropy(model(images), labels))
+        >>> print(report)
+        >>> with amp_zoo.autocast(model, keep_fp32=report.keep_fp32):
+        ...     loss = F.cross_entropy(model(images), labels)
     """
+    root = root_module(model)
     patterns = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
-    device = model_device(model)
-    fp32_set = Fp32Set(model, patterns, device.type)
-    try:
-        with emulation.switched(True) if device.type == "cpu" else contextlib.nullcontext():
-            report = diagnose_objective(model, whole_loss(model, loss_fn), dtype)
-    finally:
-        fp32_set.remove()
+    match_modules(root, patterns)
+    _require_diagnosable(root, dtype)
+    release_fp32_set(root)
+    device, budget = model_device(root), Budget(time_limit, progress)
+    report: Report | None = None
+    with (
+        emulation.switched(True) if device.type == "cpu" else contextlib.nullcontext(),
+        _neutral_state(device),
+    ):
+        for number, compute in enumerate(_calls(model, loss_fn, batches)):
+            kept = patterns + (report.keep_fp32 if report else [])
+            subject = Subject(
+                root, as_objective(root, compute), budget, kept, variables_of(loss_fn)
+            )
+            latest = Investigation(subject, dtype, evaluates=report is None).report()
+            report = merged(report, latest, number) if report else latest
+            if not latest.cured:
+                break
+    if report is None:
+        raise UserError("batches is empty, so there is nothing to diagnose.")
     return dataclasses.replace(report, already_kept=patterns)
 
 
 def diagnose_objective(model: nn.Module, objective: Objective, dtype: torch.dtype) -> Report:
-    """The caller has applied its fp32 set and, on a CPU, the emulation."""
-    _require_fp32_weights(model)
-    require_dtype(model_device(model), dtype)
+    """Diagnose a step that has several parts, as the engine takes it.
+
+    The caller has applied its fp32 set and, on a CPU, the emulation. To stop the diagnosis, the
+    objective raises a `BaseException` that is no `Exception`.
+    """
+    _require_diagnosable(model, dtype)
     with _neutral_state(model_device(model)):
-        subject = Subject(model, objective)
-        return dataclasses.replace(_report(subject, dtype), passes=subject.passes)
+        return Investigation(Subject(model, objective, Budget()), dtype, evaluates=False).report()
 
 
-def _report(subject: Subject, dtype: torch.dtype) -> Report:
-    reference = Reference(subject, dtype)
-    emulated = subject.device.type == "cpu" and emulation.is_on
-    if reference.fault:
-        note = f"In fp32, {reference.fault.text}. Look at the data, the weights and the loss."
-        return Report("broken_in_fp32", dtype_name(dtype), emulated, notes=[note])
-    trials = Trials(reference)
-    first = final = trials.examine(trials.start)
-    rows, plain = survey(trials, first.setup)
-    errors = {} if fatal_symptom(first.outcome) else reference.errors(first.outcome)
-    causes: list[Cause] = []
-    if first.symptom:
-        search = Search(trials)
-        causes, spared = search.causes(first)
-        causes += search.hidden(causes, first, spared)
-        final = search.cure(spared)
-    needs_scale = trials.scales_loss and not 0 <= final.setup.exponent <= USUAL_EXPONENT
-    notes = _advice(trials, causes, final, rows) + _limits(reference, final, needs_scale)
-    return Report(
-        "faulty" if causes else "needs_loss_scale" if needs_scale else "healthy",
-        dtype_name(dtype),
-        emulated,
-        findings=[
-            _finding(cause) for cause in sorted(causes, key=lambda x: len(x.damages[0].earlier))
-        ],
-        keep_fp32=list(map(glob.escape, final.setup.keep)),
-        cured=final.symptom is None,
-        half_flops_share=final.outcome.trace.half_share(),
-        loss_scale=2.0**final.setup.exponent if trials.scales_loss and not final.symptom else None,
-        gradient_error=errors.get(WHOLE_GRADIENT),
-        noise_floor=min(reference.floor(WHOLE_GRADIENT), 1e9),
-        loss_errors={
-            k: x for (kind, k), x in errors.items() if kind == "loss" and math.isfinite(x)
-        },
-        loss_dtypes={name: dtype_name(x) for name, x in plain.loss_dtypes.items()},
-        notes=notes,
-        modules=rows,
-    )
+def _calls(
+    model: Modules, loss_fn: Callable[..., Any], batches: Iterable[Any] | None
+) -> list[Callable[[], Any]]:
+    """Return, for each batch, a function that calls `loss_fn` with the arguments that it takes."""
+    if batches is not None:
+        return [functools.partial(loss_fn, model, batch) for batch in batches]
+    with contextlib.suppress(ValueError):  # not every callable has a signature
+        if not inspect.signature(loss_fn).parameters:
+            return [loss_fn]
+    return [functools.partial(loss_fn, model)]
 
 
-def _finding(cause: Cause) -> Finding:
-    first, *others = cause.damages
-    detail = first.detail
-    if others:
-        names = first_few([x.module or "loss_fn" for x in others])
-        detail += f" With {first.module or 'that'} in fp32, the same happens in {names}."
-    location, source = (str(first.line), first.line.source) if first.line else ("loss_fn", "")
-    return Finding(cause.module, first.kind, first.op, location, source, detail)
-
-
-def _advice(
-    trials: Trials, causes: Sequence[Cause], final: Trial, rows: Sequence[ModuleRow]
-) -> list[str]:
-    notes, kinds = [], {cause.damages[0].kind for cause in causes}
-    if any(cause.module is None for cause in causes):
-        notes.append(
-            "An fp32 set reaches modules only. Compute that part of loss_fn under "
-            'torch.autocast("cuda", enabled=False) from .float() inputs, or move it into a module '
-            "and keep that."
-        )
-    elif causes and final.symptom:
-        notes.append(
-            f"With that set, {final.symptom.text}. Look for a .half() or an autocast block in the "
-            "model, which no fp32 set overrides."
-        )
-    layers = {call.module for call in trials.reference.outcome.trace.calls if call.flops}
-    entry = next((row for row in rows if row.module in layers), None)
-    if entry and (entry.input_peak or 0) > _LARGE_INPUT and kinds & {"overflow", "rounding"}:
-        notes.append(
-            f"The input of {entry.module or 'the model'}, the first layer, reaches "
-            f"{entry.input_peak:.3g}. Centring and rescaling it to about 1 may be the better cure, "
-            "and costs nothing. That was not tried."
-        )
-    if kinds & {"overflow", "underflow", "nan_gradient"} and _is_healthy_in_bf16(trials):
-        notes.append(
-            "Checked: in bf16 it is healthy with no further fp32 set. Where the GPU has bf16, "
-            "precision=amp_bf16 is the simpler cure, and needs no loss scale."
-        )
-    return notes
-
-
-def _is_healthy_in_bf16(trials: Trials) -> bool:
-    if trials.dtype == torch.bfloat16 or not supports_bf16(trials.subject.device):
-        return False
-    other = Trials(Reference(trials.subject, torch.bfloat16))
-    return other.examine(other.start).symptom is None
-
-
-def _limits(reference: Reference, final: Trial, needs_scale: bool) -> list[str]:
-    notes = []
-    if needs_scale and not final.symptom:
-        notes.append(
-            f"It needs another loss scale, about {2.0**final.setup.exponent:g}. The scaler gets "
-            "there in time; start it there with GradScaler's init_scale or precision.initial_scale."
-        )
-    if reference.is_noisy:
-        unseen = reference.tolerance(WHOLE_GRADIENT)
-        notes.append(
-            "This model amplifies any rounding, so its layers' inputs were compared too. A fault "
-            f"in backward alone that moves the gradient by under {unseen:.0%} can pass unseen. "
-            "Trained weights or a larger batch lower that."
-        )
-    return notes
-
-
-def _require_fp32_weights(model: nn.Module) -> None:
+def _require_diagnosable(model: nn.Module, dtype: torch.dtype | None) -> None:
+    require_dtype(model_device(model), dtype or torch.float16)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise UserError("The model has lazy parameters. Run it once before diagnosing it.")
-    if half := [
-        k for k, x in model.named_parameters() if x.requires_grad and x.dtype in HALF_DTYPES
-    ]:
-        raise UserError(
-            f"Autocast needs fp32 weights, and these are half: {first_few(half, 2)}. "
-            "Call model.float() first."
-        )
 
 
 @contextlib.contextmanager
 def _neutral_state(device: torch.device) -> Iterator[None]:
-    """The caller may be inside no_grad, autocast or anomaly detection, and allow TF32."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        _autocast_off(device),
-        torch.autograd.set_detect_anomaly(False),
-        tf32_allowed(False),
-    ):
+    """Make the passes independent of the caller's modes, such as no_grad, autocast or TF32."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        undo.enter_context(torch.autograd.set_detect_anomaly(False))
+        undo.enter_context(tf32_allowed(False))
+        # TorchScript would specialise its graph to the dtypes of whichever pass comes first.
+        undo.enter_context(torch.jit.optimized_execution(False))
+        # Not a disabled autocast block, inside which torch would never clear its cache of weights.
+        undo.callback(
+            torch.set_autocast_enabled, device.type, torch.is_autocast_enabled(device.type)
+        )
+        torch.set_autocast_enabled(device.type, False)
+        # Only fp32 would take the fast path of attention, which gives zeros at padded positions.
+        attention = torch.backends.mha
+        undo.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+        attention.set_fastpath_enabled(False)
         yield
-
-
-@contextlib.contextmanager
-def _autocast_off(device: torch.device) -> Iterator[None]:
-    """Not a disabled autocast block, inside which torch would never clear its cache of weights."""
-    was_on = torch.is_autocast_enabled(device.type)
-    torch.set_autocast_enabled(device.type, False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_enabled(device.type, was_on)

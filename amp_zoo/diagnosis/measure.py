@@ -1,123 +1,193 @@
-"""How far a half pass may stray from fp32 before it counts as a symptom.
+"""Compare a half pass with the fp32 reference, and decide whether the difference is a symptom.
 
 No fixed threshold will do: some healthy networks amplify any rounding a hundredfold. So the
 tolerance follows a noise floor: the error of fp32 passes in which the layers' weights are as
 inexact as in half. That much is the price of all AMP.
 """
 
+import copy
 import dataclasses
-import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
 
 from amp_zoo.diagnosis.choices import Choices
-from amp_zoo.diagnosis.subject import LAYERS, Outcome, Subject
-from amp_zoo.diagnosis.trace import hookable, running
+from amp_zoo.diagnosis.noise import Noise
+from amp_zoo.diagnosis.ranges import Ranges
+from amp_zoo.diagnosis.subject import Outcome, Subject, error_text
+from amp_zoo.diagnosis.trace import (
+    Call,
+    MeasurementError,
+    Runner,
+    Trace,
+    is_view,
+)
+from amp_zoo.diagnosis.values import norm, ratio
+from amp_zoo.diagnosis.widening import involves_half, upcast, widened_arguments
 from amp_zoo.errors import UserError
-from amp_zoo.precision.tensors import tensors_in
-from amp_zoo.precision.torch_private import unobserved
+from amp_zoo.precision import torch_private
 
-Quantity = tuple[Literal["loss", "gradient", "parameter", "input"], str]
+Quantity = tuple[Literal["loss", "gradient", "parameter", "input", "output"], str]
 WHOLE_GRADIENT: Quantity = ("gradient", "")
 
-_LEAST_TOLERANCE = {"loss": 0.05, "gradient": 0.05, "parameter": 0.1, "input": 0.1}
-_BLIND = 0.3  # a tolerance for the whole gradient above which faults could hide under it
+_LEAST_TOLERANCE = {"loss": 0.05, "gradient": 0.05, "parameter": 0.1, "input": 0.1, "output": 0.1}
 _WORDS = {
     "gradient": "the gradient",
     "loss": "the term {}",
     "parameter": "the gradient of {}",
     "input": "the input of {}",
+    "output": "{}",
 }
-_MERE_NOISE = 0.25  # a gradient that the floor moves by this much has no value to speak of
+_BLIND = 0.3  # a tolerance for the whole gradient above which faults could hide under it
+_MERE_NOISE = 0.25  # a gradient that the noise floor moves by this much has no value to speak of
 _NEGLIGIBLE = 1e-3  # of the whole gradient's typical element, or of all loss terms
-_ROUNDING = 0.25  # the RMS of a rounding error, in epsilons
-_PLAIN_FLOORS, _PARAMETER_FLOORS = 2, 3
+_BEYOND_DOUBT = 2.5  # times the tolerance; one more sample of the noise would not explain that
+_MOST_SAMPLES = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Symptom:
-    kind: Literal["exception", "loss_not_finite", "gradient_not_finite", "lost", "inaccurate"]
+    """What is wrong with a pass, as opposed to its cause."""
+
+    kind: Literal[
+        "exception",
+        "loss_not_finite",
+        "gradient_not_finite",
+        "output_not_finite",
+        "lost",
+        "inaccurate",
+    ]
     text: str
     quantity: Quantity = WHOLE_GRADIENT
     error: float = math.inf
+    maker: Call | None = None  # of the tensor that is not finite
 
     @property
     def is_fatal(self) -> bool:
         return self.kind not in ("lost", "inaccurate")
 
 
-class Reference:
-    """The fp32 pass, and the noise around it for one half dtype."""
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """How one pass differs from the reference. It is far smaller than the pass's gradients."""
 
-    def __init__(self, subject: Subject, dtype: torch.dtype) -> None:
-        self.subject, self.dtype = subject, dtype
-        self.choices = Choices(kinks=True)
-        self.outcome = subject.run(running(self.choices.record))
-        self.fault = fatal_symptom(self.outcome)
-        self._sizes = {name: _norm(x) for name, x in self.outcome.gradients.items()}
+    fatal: Symptom | None
+    errors: dict[Quantity, float]  # relative to fp32
+    gradient_norms: dict[str, float]  # unscaled
+
+
+class Reference:
+    """The fp32 pass, and the noise floor around it for one half dtype."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.dtype = torch.float16  # the one whose noise is measured; see `for_dtype`
+        self.overrides_casts = True  # whether the model's own casts to half give fp32
+        self.outcome = self._run_fp32()
+        self._norms = {name: norm(x) for name, x in self.outcome.gradients.items()}
         self._noise: dict[Quantity, list[float]] = defaultdict(list)
-        self._knows_parameter_noise = False
-        if self.fault:
-            return
-        if not any(self._sizes.values()):
+        self._samples = 0
+        self.knows_free_noise = False  # that of a pass which makes its own choices
+        self.fault = None if subject.is_evaluating else self._fatal(self.outcome, self._norms)
+        if not (self.fault or subject.is_evaluating or any(self._norms.values())):
             raise UserError(
                 "The loss gives no parameter a gradient, so there is nothing to compare."
             )
         count = sum(x.numel() for x in self.outcome.gradients.values())
-        self._typical_element = math.hypot(*self._sizes.values()) / math.sqrt(count)
-        for seed in range(_PLAIN_FLOORS):
-            self._measure_noise(seed, in_gradients=False)
-        if self.floor(WHOLE_GRADIENT) > _LEAST_TOLERANCE["gradient"]:
-            self._require_repeatable()
+        self._typical_element = math.hypot(*self._norms.values()) / math.sqrt(max(count, 1))
 
-    def symptom(self, outcome: Outcome) -> Symptom | None:
-        if fatal := fatal_symptom(outcome):
-            return fatal
-        errors = self.errors(outcome)
-        symptom = self._worst(errors, outcome)
-        if (
+    def for_dtype(self, dtype: torch.dtype) -> "Reference":
+        """Return a reference that shares this fp32 pass, with no noise measured yet."""
+        other = copy.copy(self)
+        other.dtype, other._noise, other._samples = dtype, defaultdict(list), 0
+        other.knows_free_noise = False
+        other.choices = self.choices.without_noise()
+        return other
+
+    def is_same_forward_as(self, other: "Reference") -> bool:
+        """Return whether two fp32 passes ran the same forward ops, and gave the same losses."""
+
+        def ops(reference: Reference) -> list[Any]:
+            calls = reference.outcome.trace.calls
+            return [x.site for x in calls if x.inputs and x.line and not x.in_backward]
+
+        own, theirs = ops(self), ops(other)
+        return self.outcome.losses == other.outcome.losses and own == theirs[: len(own)]
+
+    def with_noise_of(self, other: "Reference") -> "Reference":
+        """Return a reference that shares this fp32 pass, and borrows another's noise floor."""
+        borrower = copy.copy(self)
+        borrower._noise = defaultdict(list, other._noise)
+        return borrower
+
+    def compare(self, outcome: Outcome) -> Comparison:
+        """Compare a pass with this one, and free its gradients."""
+        exact, losses = self.outcome, self.outcome.losses
+        gaps, norms = dict(self._norms), {}
+        while outcome.gradients:
+            name = next(iter(outcome.gradients))
+            gradient = outcome.gradients.pop(name)
+            norms[name] = norm(gradient) / outcome.scale
+            if name in gaps:
+                gaps[name] = norm(exact.gradients[name].sub(gradient, alpha=1 / outcome.scale))
+        errors: dict[Quantity, float] = {}
+        if gaps:
+            errors[WHOLE_GRADIENT] = math.hypot(*gaps.values()) / math.hypot(*self._norms.values())
+        least_loss = _NEGLIGIBLE * sum(map(abs, losses.values()))
+        for name, loss in losses.items():
+            if math.isfinite(loss):
+                gap = outcome.losses.get(name, 0.0) - loss
+                errors["loss", name] = ratio(gap, max(abs(loss), least_loss))
+        errors |= {("parameter", name): ratio(x, self._norms[name]) for name, x in gaps.items()}
+        for name, x in exact.layer_inputs.items():
+            if x.shape == getattr(outcome.layer_inputs.get(name), "shape", None):
+                errors["input", name] = ratio(norm(x - outcome.layer_inputs[name]), norm(x))
+        for name, output in exact.outputs.items():
+            if name in outcome.outputs:
+                errors["output", name] = output.error_of(outcome.outputs[name])
+        outcome.layer_inputs = {}
+        return Comparison(self._fatal(outcome, norms), errors, norms)
+
+    def symptom(self, comparison: Comparison) -> Symptom | None:
+        """Return a pass's worst symptom. While that is in doubt, measure the noise once more."""
+        while (symptom := self.worst_symptom(comparison)) and self._samples < self._samples_for(
             symptom
-            and symptom.quantity[0] in ("parameter", "loss")
-            and not self._knows_parameter_noise
         ):
             # One parameter's gradient may be a sum that cancels, and so show backward's rounding.
-            self._knows_parameter_noise = True
-            for seed in range(_PARAMETER_FLOORS):
-                self._measure_noise(_PLAIN_FLOORS + seed, in_gradients=True)
-            return self._worst(errors, outcome)
+            self.measure_noise(in_gradients=symptom.quantity[0] == "parameter")
         return symptom
 
-    def errors(self, outcome: Outcome) -> dict[Quantity, float]:
-        """Of each loss term, each parameter's gradient and the whole one, relative to fp32."""
-        losses, true = self.outcome.losses, self.outcome.gradients
-        least_loss = _NEGLIGIBLE * sum(map(abs, losses.values()))
-        gaps = {name: _norm(x - outcome.gradients.get(name, 0)) for name, x in true.items()}
-        return {
-            WHOLE_GRADIENT: math.hypot(*gaps.values()) / math.hypot(*self._sizes.values()),
-            **{
-                ("loss", name): _ratio(outcome.losses.get(name, 0.0) - x, max(abs(x), least_loss))
-                for name, x in losses.items()
-            },
-            **{("parameter", name): _ratio(gap, self._sizes[name]) for name, gap in gaps.items()},
-            **{
-                ("input", name): _ratio(_norm(x - outcome.layer_inputs[name]), _norm(x))
-                for name, x in self.outcome.layer_inputs.items()
-                if x.shape == getattr(outcome.layer_inputs.get(name), "shape", None)
-            },
-        }
+    def measure_noise(self, in_gradients: bool = False, follows: bool = True) -> None:
+        """Add one sample to the noise floor, from an fp32 pass with slightly changed weights."""
+        noise = Noise(self.dtype, seed=self._samples, in_gradients=in_gradients)
+        follower = self.choices.follower(always=True, random_only=not follows)
+        budget = self.subject.budget
+        activity, budget.activity = budget.activity, "measuring what ordinary rounding does"
+        outcome = self._run(follower, lambda trace: noise.apply(self.subject.model, trace))
+        budget.activity = activity
+        self._samples += 1
+        self.knows_free_noise |= not follows
+        comparison = self.compare(outcome)
+        if comparison.fatal and comparison.fatal.kind == "exception":
+            raise MeasurementError(f"a second fp32 pass stops with {comparison.fatal.text}")
+        for quantity, error in comparison.errors.items():
+            if quantity != WHOLE_GRADIENT or not in_gradients:
+                self._noise[quantity].append(math.inf if math.isnan(error) else error)
+        if self._samples == 1:
+            self._require_repeatable()
 
     @property
     def is_noisy(self) -> bool:
+        """Whether ordinary rounding moves the gradient so far that a fault could hide in that."""
         return self.tolerance(WHOLE_GRADIENT) > _BLIND
 
     def floor(self, quantity: Quantity) -> float:
+        """Return the error that ordinary rounding gives, or 0 if that has not been measured."""
         samples = self._noise[quantity]
-        return math.hypot(*samples) / math.sqrt(len(samples)) if samples else math.inf
+        return math.hypot(*samples) / math.sqrt(len(samples)) if samples else 0.0
 
     def tolerance(self, quantity: Quantity) -> float:
         (kind, name), floor = quantity, self.floor(quantity)
@@ -125,118 +195,126 @@ class Reference:
             return max(_LEAST_TOLERANCE[kind], min(7 * floor, 4 * floor + 0.1))
         if kind == "input":
             return max(_LEAST_TOLERANCE[kind], 7 * floor)
+        count = 1
+        if kind == "parameter":
+            count = self.outcome.gradients[name].numel()
+        elif kind == "output":
+            count = max(self.outcome.outputs[name].shape.numel(), 1)
         # The noise of a single number can be small by luck.
-        count = self.outcome.gradients[name].numel() if kind == "parameter" else 1
         return max(_LEAST_TOLERANCE[kind], (6 + 18 / count) * floor)
 
-    def _worst(self, errors: dict[Quantity, float], outcome: Outcome) -> Symptom | None:
-        suspects = [x for x in errors if self._is_telling(x, outcome)]
+    def _run_fp32(self) -> Outcome:
+        """Run the reference pass. An error that a plain fp32 pass does not have is ours."""
+        self.choices = Choices(kinks=True)
+        self.overridden_casts: list[Call] = []
+
+        def watch_ranges(trace: Trace) -> None:
+            self.ranges = Ranges(trace)
+
+        outcome = self._run(self.choices.record, watch_ranges)
+        if outcome.error is None or self.subject.is_evaluating:  # loss_fn may need training mode
+            return outcome
+        if isinstance(outcome.error, UserError):
+            raise outcome.error
+        if self.overridden_casts and self.overrides_casts:  # the code may read a half's bits
+            self.overrides_casts = False
+            return self._run_fp32()
+        if error := self.subject.run(None).error:
+            raise error
+        raise MeasurementError(error_text(outcome.error)) from outcome.error
+
+    def _run(self, runner: Runner, prepare: Callable[[Trace], None] = lambda _: None) -> Outcome:
+        """Run an fp32 pass, in which half inputs and the model's own casts to half give fp32."""
+
+        def in_fp32(call: Call, op: Any, args: Any, kwargs: Any) -> Any:
+            if self.overrides_casts and not is_view(op) and involves_half(args, kwargs):
+                self.overridden_casts = self.overridden_casts or [call]
+                written = set(map(id, torch_private.written_arguments(op, args, kwargs)))
+                args, kwargs = widened_arguments(
+                    call.op, args, kwargs, lambda x: x if id(x) in written else upcast(x)
+                )
+            return runner(op, args, kwargs)
+
+        return self.subject.run(in_fp32, prepare=prepare)
+
+    def _fatal(self, outcome: Outcome, gradient_norms: dict[str, float]) -> Symptom | None:
+        """Return an exception or a value that is not finite, unless fp32 has the same."""
+        exact = None if outcome is self.outcome else self.outcome
+        is_expected = exact and exact.error and len(outcome.outputs) >= len(exact.outputs)
+        if outcome.error is not None and not is_expected:
+            return Symptom("exception", error_text(outcome.error))
+        for name, value in outcome.losses.items():
+            if not math.isfinite(value) and (not exact or math.isfinite(exact.losses.get(name, 0))):
+                text = f"{'the' if name == 'loss' else 'the term'} {name} is {value}"
+                return Symptom("loss_not_finite", text, maker=outcome.makers[name])
+        for name, size in gradient_norms.items():
+            if not math.isfinite(size):
+                text = f"the gradient of {name} is not finite"
+                return Symptom("gradient_not_finite", text, maker=outcome.makers[name])
+        for name, output in outcome.outputs.items():
+            if exact and not output.is_finite and exact.outputs.get(name, output).is_finite:
+                return Symptom("output_not_finite", f"{name} is not finite", maker=output.maker)
+        return None
+
+    def _samples_for(self, symptom: Symptom) -> int:
+        """Return how many samples of the noise it takes to believe a symptom."""
+        if symptom.kind != "inaccurate":
+            return 0
+        if symptom.quantity[0] not in ("gradient", "input"):
+            return 2 if symptom.error > 0.9 else _MOST_SAMPLES
+        return 1 if symptom.error > _BEYOND_DOUBT * self.tolerance(symptom.quantity) else 2
+
+    def worst_symptom(self, comparison: Comparison) -> Symptom | None:
+        """Return a pass's worst symptom, by the noise that has been measured so far."""
+        if comparison.fatal:
+            return comparison.fatal
+        errors = comparison.errors
+        suspects = [x for x in errors if self._is_meaningful(x, comparison)]
         for quantity in suspects:
-            if quantity[0] == "parameter" and quantity[1] not in outcome.gradients:
+            if quantity[0] == "parameter" and quantity[1] not in comparison.gradient_norms:
                 return Symptom("lost", f"{quantity[1]} gets no gradient", quantity, 1.0)
         excess = {x: errors[x] / self.tolerance(x) for x in suspects}
-        if max(excess.values()) <= 1:
+        too_large = [x for x in excess if excess[x] > 1]
+        if not too_large:
             return None
-        worst = max(excess, key=excess.__getitem__)
         # The whole gradient and the first damaged input are steadier guides than one parameter.
-        steady = (x for x in excess if x[0] in ("gradient", "input") and excess[x] > 1)
-        worst = next(steady, worst)
-        text = (
-            f"{_WORDS[worst[0]].format(worst[1])} is off by {errors[worst]:.0%}, where ordinary "
-            f"rounding explains {self.floor(worst):.1%}"
-        )
+        steady = (x for x in too_large if x[0] in ("gradient", "input"))
+        worst = next(steady, max(too_large, key=excess.__getitem__))
+        name, output = _WORDS[worst[0]].format(worst[1]), self.outcome.outputs.get(worst[1])
+        if worst[0] == "output" and output and output.is_discrete:
+            text = f"{name} differs from fp32's in {errors[worst]:.0%} of its entries"
+        else:
+            text = (
+                f"{name} is off by {errors[worst]:.0%}, where ordinary rounding explains "
+                f"{self.floor(worst):.1%}"
+            )
         return Symptom("inaccurate", text, worst, errors[worst])
 
-    def _is_telling(self, quantity: Quantity, outcome: Outcome) -> bool:
+    def _is_meaningful(self, quantity: Quantity, comparison: Comparison) -> bool:
+        """Return whether an error in this quantity would say anything about the model."""
         kind, name = quantity
-        if (
-            kind == "input"
-        ):  # noise builds up with depth, so these still tell where gradients do not
-            return self.is_noisy and bool(self._sizes.get(f"{name}.weight"))
+        if kind == "input":  # noise builds up with depth, so these tell where gradients do not
+            return bool(self._norms.get(f"{name}.weight")) and self.is_noisy
         if kind != "parameter":
             return True
         # A gradient that is truly zero is noise in fp32, and larger noise in half.
-        size, gradients = self._sizes[name], self.outcome.gradients
-        if not size or self.floor(("parameter", name)) > _MERE_NOISE:
+        size, count = self._norms[name], self.outcome.gradients[name].numel()
+        if not size or self.floor(quantity) > _MERE_NOISE:
             return False
-        if size > _NEGLIGIBLE * self._typical_element * math.sqrt(gradients[name].numel()):
+        if size > _NEGLIGIBLE * self._typical_element * math.sqrt(count):
             return True
-        return name not in outcome.gradients or _norm(outcome.gradients[name]) < 2 * size
+        return comparison.gradient_norms.get(name, 0.0) < 2 * size
 
     def _require_repeatable(self) -> None:
-        again = self.subject.run(running(self.choices.follower(always=True)))
-        if not self.errors(again)[WHOLE_GRADIENT] < self.floor(WHOLE_GRADIENT) / 4:
+        """If the noise is large, make sure that it does not come from a changing batch."""
+        floor = self.floor(WHOLE_GRADIENT)
+        first_layer = next(iter(self.outcome.layer_inputs), None)
+        has_same_input = first_layer is not None and self.floor(("input", first_layer)) < 0.01
+        if floor < (_BLIND if has_same_input else _LEAST_TOLERANCE["gradient"]):
+            return
+        again = self.compare(self._run(self.choices.follower(always=True)))
+        if not again.errors[WHOLE_GRADIENT] < floor / 4:
             raise UserError(
                 "Two fp32 calls of loss_fn give different gradients. It must use the same batch "
-                "each time; draws from the global generators are fine."
+                "each time; random numbers from the global generators are fine."
             )
-
-    def _measure_noise(self, seed: int, in_gradients: bool) -> None:
-        blur = _Blur(self.subject, _ROUNDING * torch.finfo(self.dtype).eps, seed)
-        follower = running(self.choices.follower(always=True))
-        noisy = self.subject.run(follower, prepare=functools.partial(blur.apply, in_gradients))
-        for quantity, error in self.errors(noisy).items():
-            if quantity != WHOLE_GRADIENT or not in_gradients:
-                self._noise[quantity].append(math.inf if math.isnan(error) else error)
-
-
-class _Blur:
-    def __init__(self, subject: Subject, size: float, seed: int) -> None:
-        self._subject, self._size = subject, size
-        self._generator = torch.Generator().manual_seed(seed)
-
-    def apply(self, in_gradients: bool) -> None:
-        for weight in _multiplied_weights(self._subject.model):
-            weight.data = weight.data * self._factors(weight.shape).to(weight)
-        for module in hookable(self._subject.modules).values():
-            if in_gradients and next(module.parameters(recurse=False), None) is not None:
-                module.register_forward_hook(self._blur_gradients)
-
-    def _factors(self, shape: Iterable[int]) -> Tensor:
-        with unobserved():
-            return 1 + self._size * torch.randn(
-                tuple(shape), generator=self._generator, device="cpu"
-            )
-
-    def _blur_gradients(self, module: nn.Module, args: Any, output: Any) -> None:
-        for x in tensors_in(output):
-            if x.grad_fn is not None:
-                x.register_hook(lambda g: None if g is None else g * self._factors(g.shape).to(g))
-
-
-def _multiplied_weights(model: nn.Module) -> set[nn.Parameter]:
-    """Those that any AMP rounds. Other tables may be rounded by mistake, which must still show."""
-    matrices = {x for x in model.parameters() if x.dim() > 1 and x.is_floating_point()}
-    layers = (module for module in model.modules() if isinstance(module, LAYERS))
-    known = matrices & {x for module in layers for x in module.parameters()}
-    return (
-        known if 2 * sum(map(Tensor.numel, known)) > sum(map(Tensor.numel, matrices)) else matrices
-    )
-
-
-def fatal_symptom(outcome: Outcome) -> Symptom | None:
-    if outcome.error is not None:
-        message = (str(outcome.error).strip().splitlines() or [""])[0]
-        return Symptom("exception", f"{type(outcome.error).__name__}: {message}")
-    for name, value in outcome.losses.items():
-        if not math.isfinite(value):
-            return Symptom(
-                "loss_not_finite", f"{'the' if name == 'loss' else 'the term'} {name} is {value}"
-            )
-    for name, gradient in outcome.gradients.items():
-        if not gradient.isfinite().all():
-            return Symptom("gradient_not_finite", f"the gradient of {name} is not finite")
-    return None
-
-
-def _norm(tensor: Tensor) -> float:
-    """Gradients of 1e-30 are real, and their squares are not, in fp32."""
-    size = float(torch.linalg.vector_norm(tensor))
-    if 1e-12 < size < math.inf or not tensor.numel():
-        return size
-    peak = float(tensor.abs().max())
-    return peak * float(torch.linalg.vector_norm(tensor / peak)) if 0 < peak < math.inf else peak
-
-
-def _ratio(gap: float, size: float) -> float:
-    return abs(gap) / size if size else math.inf if gap else 0.0

@@ -10,90 +10,182 @@ from amp_zoo.diagnosis.survey import ModuleRow
 
 _WIDTH = 100
 _TORCH_NAMES = {"fp16": "torch.float16", "bf16": "torch.bfloat16"}
+_NOTABLY_LARGER = 1.5
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    module: str | None  # as in named_modules(); None is loss_fn itself
-    kind: str  # overflow, underflow, rounding, nan_gradient, dtype_error or lost_gradient
+    """One cause of damage.
+
+    Attributes:
+        module: Its name as in `named_modules()`. None is `loss_fn`, or a module not handed over.
+        kind: overflow, underflow, rounding, nan_gradient, dtype_error, lost_gradient or
+            half_weights.
+        op: The op that does the damage, like "linear" or "mul".
+        location: Like "model.py:42", or in a library "kornia/color/hsv.py:42".
+        source: That line of code.
+        detail: The values that were measured, and what follows from them.
+        caller: If `location` is in a library, the user's line that calls into it.
+    """
+
+    module: str | None
+    kind: str
     op: str
-    location: str  # like file.py:42
-    source: str  # that line
+    location: str
+    source: str
     detail: str
+    caller: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    status: Literal["healthy", "needs_loss_scale", "faulty", "broken_in_fp32"]
+    """The result of `amp_zoo.diagnose`. Print it for the verdict, the findings and the cure.
+
+    Attributes:
+        status: "inconclusive" means that the time limit, or a limit of the diagnoser, stopped it.
+        dtype: "fp16" or "bf16".
+        emulated: Whether CUDA's autocast was emulated on a CPU.
+        passes: How often `loss_fn` was called.
+        findings: One for each cause, in the order of the forward pass.
+        keep_fp32: The module names or globs to add to the fp32 set.
+        already_kept: The set that was given to `diagnose`.
+        cured: Whether a plain autocast pass with both sets worked, and was as accurate as AMP is.
+        half_flops_share: The fraction of the FLOPs that run in half, with both sets.
+        loss_scale: For fp16, a scale that works with both sets.
+        gradient_error: The gradient's error relative to fp32, before any cure, where half takes
+            fp32's side of near ties. None if it is not finite.
+        noise_floor: The part of that error which ordinary rounding explains.
+        loss_errors: Each loss term's relative error.
+        loss_dtypes: Each loss term's dtype under autocast.
+        notes: Advice, and the limits of the verdict.
+        modules: The rows of `table()`.
+        plain_gradient_error: The same error in a plain autocast pass, as you would measure it.
+        symptom: What goes wrong, in words. It is known before its cause is.
+        batches: How many batches were examined.
+        examined: What was compared with fp32.
+        not_examined: What was not, besides other data and later weights.
+
+    Example:
+        >>> report = amp_zoo.diagnose(model, loss_fn)
+        >>> for finding in report.findings:
+        ...     print(finding.kind, finding.module, finding.location)
+        overflow encoder.norm model.py:42
+        >>> report.keep_fp32, report.cured
+        (['encoder.norm'], True)
+    """
+
+    status: Literal["healthy", "needs_loss_scale", "faulty", "broken_in_fp32", "inconclusive"]
     dtype: str
     emulated: bool
-    passes: int = 0  # forward and backward
+    passes: int = 0
     findings: list[Finding] = dataclasses.field(default_factory=list)
     keep_fp32: list[str] = dataclasses.field(default_factory=list)
     already_kept: list[str] = dataclasses.field(default_factory=list)
-    cured: bool = False  # a pass with keep_fp32 was healthy
-    half_flops_share: float | None = None  # with keep_fp32
+    cured: bool = False
+    half_flops_share: float | None = None
     loss_scale: float | None = None
-    gradient_error: float | None = None  # relative to fp32; None if it is not finite
+    gradient_error: float | None = None
     noise_floor: float | None = None
     loss_errors: dict[str, float] = dataclasses.field(default_factory=dict)
     loss_dtypes: dict[str, str] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
     modules: list[ModuleRow] = dataclasses.field(default_factory=list)
+    plain_gradient_error: float | None = None
+    symptom: str | None = None
+    batches: int = 1
+    examined: list[str] = dataclasses.field(default_factory=list)
+    not_examined: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def healthy(self) -> bool:
-        """Needing another loss scale is no fault: the scaler finds it."""
+        """Whether no fault was found. Needing another loss scale is none: the scaler finds it."""
         return self.status in ("healthy", "needs_loss_scale")
 
     def to_dict(self) -> dict[str, Any]:
+        """Return all attributes as JSON values."""
         return {"healthy": self.healthy, **dataclasses.asdict(self)}
 
     def table(self) -> str:
-        """Each module's dtypes and range, and its own ops that run in half, before any cure."""
+        """Return each module's dtypes, range and own ops that run in half, before any cure."""
         header = ["module", "input", "output", "weights", "output range", "headroom", "ops in half"]
         rows = [header, *map(_cells, self.modules)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
     def __repr__(self) -> str:
-        paragraphs = [self._headline()]
+        paragraphs = [_filled(self._headline())]
         paragraphs += [_described(number, x) for number, x in enumerate(self.findings, 1)]
-        paragraphs += [self._cure()] if self.findings else []
-        return "\n\n".join([*paragraphs, *(textwrap.fill(note, _WIDTH) for note in self.notes)])
+        paragraphs += [
+            self._cure(),
+            *map(_filled, [self._two_errors(), *self.notes, self._scope()]),
+        ]
+        return "\n\n".join(filter(None, paragraphs))
 
     def _headline(self) -> str:
         where = f"{self.dtype}{' (emulated)' if self.emulated else ''}"
-        if self.status == "broken_in_fp32":
-            return "Already broken in fp32, so half precision is not the cause."
         if self.findings:
             return f"{len(self.findings)} fault{'s' * (len(self.findings) > 1)} in {where}."
+        if self.status == "broken_in_fp32":
+            return "Already broken in fp32, so half precision is not the cause."
+        if self.status == "faulty":
+            return f"Faulty in {where}: {self.symptom}. The cause has not been found."
+        if self.status == "inconclusive":
+            return f"No verdict in {where}."
         dtypes = " and ".join(sorted(set(self.loss_dtypes.values())))
-        scale = f" at a loss scale of {self.loss_scale:g}" if self.loss_scale else ""
-        return textwrap.fill(
-            f"Healthy in {where}. The gradient is {self.gradient_error:.2%} off fp32's{scale}; "
+        scale = f" A loss scale of {self.loss_scale:g} works." if self.loss_scale else ""
+        plain = self.plain_gradient_error
+        in_plain = "" if plain is None else f" ({plain:.2%} in a plain pass)"
+        return (
+            f"Healthy in {where}. The gradient is {self.gradient_error:.2%} off fp32's{in_plain}; "
             f"rounding the weights alone gives {self.noise_floor:.2%}. {self.half_flops_share:.1%} "
-            f"of the FLOPs run in {self.dtype}, and the loss is {dtypes}.",
-            _WIDTH,
+            f"of the FLOPs run in {self.dtype}, and the loss is {dtypes}.{scale}"
+        )
+
+    def _two_errors(self) -> str:
+        """Explain why the user's own measurement would give a larger gradient error."""
+        own, plain = self.gradient_error, self.plain_gradient_error
+        if own is None or plain is None or plain < max(_NOTABLY_LARGER * own, 0.005):
+            return ""
+        return (
+            f"If you compare a plain autocast pass with fp32, you will measure {plain:.1%}, not "
+            f"{own:.1%}. The rest comes from near ties that fall the other way (ReLUs near 0, "
+            "maxima, matchings) and from other random numbers. Any tiny change of the weights "
+            "causes those too, so the verdict leaves them out."
+        )
+
+    def _scope(self) -> str:
+        if not self.examined or not (self.healthy or self.cured):
+            return ""
+        batches = "one batch" if self.batches == 1 else f"{self.batches} batches"
+        left_out = [*self.not_examined, "other data", "later weights", "the training loop"]
+        return (
+            f"Examined, on {batches}: {'; '.join(self.examined)}. "
+            f"Not examined: {'; '.join(left_out)}."
         )
 
     def _cure(self) -> str:
+        if all(x.kind == "half_weights" for x in self.findings):
+            return ""
         if not self.keep_fp32:
-            return "No fp32 set cures this."
+            return "No fp32 set was found that cures this."
         names = [*self.already_kept, *self.keep_fp32]
         lead = (
             f"Checked: with this fp32 set it is healthy, and {self.half_flops_share:.1%} of the "
             f"FLOPs stay in {self.dtype}."
             if self.cured
-            else "This fp32 set cures only a part."
+            else "This fp32 set is not known to cure all of it."
         )
         dtype = _TORCH_NAMES[self.dtype]
         python = f"amp_zoo.autocast(model, dtype={dtype}, keep_fp32={json.dumps(names)})"
         return f"{lead}\n  Hydra:  {_override(names)}\n  Python: with {python}:"
 
 
+def _filled(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, break_on_hyphens=False, break_long_words=False)
+
+
 def _override(names: Sequence[str]) -> str:
-    """Hydra would read a name like 0 or 1.10 as a number."""
+    """Return the Hydra override, quoting the names that it would read as numbers, like 1.10."""
     words = [
         x if x[:1].isalpha() and x.replace(".", "_").isidentifier() else f'"{x}"' for x in names
     ]
@@ -102,9 +194,12 @@ def _override(names: Sequence[str]) -> str:
 
 def _described(number: int, finding: Finding) -> str:
     module = "loss_fn" if finding.module is None else finding.module or "the model's own forward"
-    lines = [finding.source] * bool(finding.source) + textwrap.wrap(finding.detail, _WIDTH - 3)
     title = f"{number}. {finding.kind} in {module}: {finding.op} at {finding.location}"
-    return "\n   ".join([title, *lines])
+    if finding.kind == "half_weights":
+        title = f"{number}. half_weights in the model"
+    lines = [finding.source] * bool(finding.source)
+    lines += [f"(called from {finding.caller})"] * bool(finding.caller)
+    return "\n   ".join([title, *lines, *textwrap.wrap(finding.detail, _WIDTH - 3)])
 
 
 def _cells(row: ModuleRow) -> list[str]:

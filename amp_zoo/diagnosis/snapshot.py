@@ -1,51 +1,158 @@
-"""All that a forward and backward pass can change, so that each starts from the same state."""
+"""Save what a pass can change, and put back what it did change."""
 
-import copy
+import collections
+import functools
 import random
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from amp_zoo.diagnosis.trace import is_dense
+
+_CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
+_CONTAINER_DEPTH = 3
+_NOT_RESTORED = "_fp32_memberships"  # an fp32 set removes this itself
+
 
 class Snapshot:
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._attributes = [(module, dict(vars(module))) for module in model.modules()]
-        values = [value for _, attributes in self._attributes for value in attributes.values()]
-        # A module's tables of parameters, buffers and hooks are among these, and so are its caches.
-        self._containers = [(x, copy.copy(x)) for x in values if isinstance(x, dict | list | set)]
-        tensors = [*model.parameters(), *model.buffers()]
-        tensors += [x for x in values if isinstance(x, Tensor)]
-        tensors = [x for x in tensors if x.layout == torch.strided]
-        self._tensors = [(x, x.data, x.detach().clone()) for x in tensors if not x.is_inference()]
-        self._gradients = [(x, x.grad, x.requires_grad) for x in model.parameters()]
-        self._python, self._numpy = random.getstate(), np.random.get_state()
-        generators = [
-            torch.default_generator,
-            *(x for x in values if isinstance(x, torch.Generator)),
-        ]
-        self._generators = [(generator, generator.get_state()) for generator in generators]
-        self._device = device
+    """The state of some modules, tensors and random generators, which `restore()` puts back.
+
+    Weights are not copied, which would double the memory. Whoever runs the ops must call
+    `save_values` before one of them writes into a tensor.
+    """
+
+    def __init__(self) -> None:
+        self._restorers: list[Callable[[], Any]] = []
+        self._seen: dict[int, Any] = {}  # it holds the objects, so that their ids stay theirs
+        self._saved_views: set[tuple[Any, ...]] = set()
+
+    def __contains__(self, module: nn.Module) -> bool:
+        return id(module) in self._seen
+
+    def add_global_generators(self, device: torch.device) -> None:
+        self._later(random.setstate, random.getstate())
+        self._later(np.random.set_state, np.random.get_state())
+        self.add(torch.default_generator)
         if device.type != "cpu":
-            self._device_draws = torch.get_device_module(device).get_rng_state(device)
+            backend = torch.get_device_module(device)
+            self._later(backend.set_rng_state, backend.get_rng_state(device), device)
+
+    def add(self, value: Any, depth: int = _CONTAINER_DEPTH) -> None:
+        """Add a module, tensor, random generator or container, with what it holds."""
+        if id(value) in self._seen:
+            return
+        if isinstance(value, nn.Module):
+            self._add_module(value)
+        elif isinstance(value, Tensor):
+            self._add_tensor(value)
+        elif isinstance(value, _CONTAINERS) and depth:
+            self._seen[id(value)] = value
+            self._later(_restore_container, value, _contents(value))
+            self._add_all(value.values() if isinstance(value, dict) else value, depth - 1)
+        elif isinstance(value, torch.Generator):
+            self._later(value.set_state, value.get_state())
+        elif isinstance(value, np.random.Generator):
+            self._later(setattr, value.bit_generator, "state", value.bit_generator.state)
+        elif isinstance(value, np.random.RandomState):
+            self._later(value.set_state, value.get_state())
+
+    def save_values(self, tensor: Tensor) -> None:
+        """Copy the values of a tensor that is about to be written, unless that has been done."""
+        if not is_dense(tensor) or tensor.is_inference() or tensor.is_meta:
+            return
+        view = (
+            id(tensor.untyped_storage()),
+            tensor.storage_offset(),
+            tensor.shape,
+            tensor.stride(),
+        )
+        if view not in self._saved_views:
+            self._saved_views.add(view)
+            # `.data` has its own version counter, so a graph that the user holds stays valid.
+            self._later(_restore_values, tensor.data, tensor.data.clone())
 
     def restore(self) -> None:
-        for module, attributes in self._attributes:
-            vars(module).clear()
-            vars(module).update(attributes)
-        for container, content in self._containers:
-            container.clear()
-            container.extend(content) if isinstance(container, list) else container.update(content)
-        for tensor, memory, values in self._tensors:
-            # Through .data, so that a graph which the user has built with them stays valid.
-            tensor.data = memory
-            if not torch.equal(memory, values):
-                memory.copy_(values)
-        for parameter, gradient, requires_grad in self._gradients:
-            parameter.requires_grad_(requires_grad).grad = gradient
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        for generator, state in self._generators:
-            generator.set_state(state)
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).set_rng_state(self._device_draws, self._device)
+        """Undo all changes. If one cannot be undone, warn, and go on with the rest."""
+        failures = []
+        for restorer in reversed(self._restorers):  # of two overlapping copies, the older wins
+            try:
+                restorer()
+            except Exception as error:
+                failures.append(error)
+        if failures:
+            message = f"diagnose could not undo {len(failures)} of loss_fn's changes: {failures[0]}"
+            warnings.warn(message, stacklevel=2)
+
+    def _later(self, function: Callable[..., Any], *args: Any) -> None:
+        self._restorers.append(functools.partial(function, *args))
+
+    def _add_all(self, values: Iterable[Any], depth: int) -> None:
+        for value in list(values):
+            if not isinstance(value, str | int | float):
+                self.add(value, depth)
+
+    def _add_module(self, module: nn.Module) -> None:
+        self._seen[id(module)] = module
+        if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+            return  # its first call changes its class, which cannot be undone
+        attributes = {k: x for k, x in vars(module).items() if k != _NOT_RESTORED}
+        self._later(_restore_attributes, module, attributes)
+        # The tables of hooks, parameters and buffers are among the attributes, as are caches.
+        self._add_all(attributes.values(), _CONTAINER_DEPTH)
+        self._add_all([*module.children(), *module.parameters(recurse=False)], 0)
+        for buffer in module.buffers(recurse=False):
+            self.add(buffer)
+            self.save_values(buffer)  # BatchNorm writes its statistics without declaring it
+
+    def _add_tensor(self, tensor: Tensor) -> None:
+        self._seen[id(tensor)] = tensor
+        if is_dense(tensor) and tensor.is_leaf and not tensor.is_inference():
+            self._later(_restore_tensor, tensor, tensor.data, tensor.requires_grad, tensor.grad)
+
+
+def _restore_values(tensor: Tensor, values: Tensor) -> None:
+    if not torch.equal(tensor, values):
+        tensor.copy_(values)
+
+
+def _restore_tensor(tensor: Tensor, data: Tensor, requires_grad: bool, grad: Tensor | None) -> None:
+    if not tensor.is_leaf:  # an in-place op has attached it to a graph
+        tensor.detach_()
+    is_same = tensor.untyped_storage() is data.untyped_storage() and tensor.shape == data.shape
+    if not is_same:
+        tensor.data = data
+    if tensor.requires_grad != requires_grad:
+        tensor.requires_grad_(requires_grad)
+    if tensor.grad is not grad:
+        tensor.grad = grad
+
+
+def _restore_attributes(module: nn.Module, saved: dict[str, Any]) -> None:
+    attributes = vars(module)
+    for name in attributes.keys() - saved.keys() - {_NOT_RESTORED}:
+        del attributes[name]
+    attributes.update(saved)
+
+
+def _contents(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return [part for item in container.items() for part in item]
+    return list(container)
+
+
+def _restore_container(container: Any, saved: list[Any]) -> None:
+    now = _contents(container)
+    if len(now) == len(saved) and all(x is y for x, y in zip(now, saved, strict=True)):
+        return
+    # The built-in type's own methods work even where a subclass, like a frozen dict, refuses.
+    builtin: Any = next(kind for kind in _CONTAINERS if isinstance(container, kind))
+    builtin.clear(container)
+    if isinstance(container, dict):
+        for key, value in zip(saved[::2], saved[1::2], strict=True):
+            builtin.__setitem__(container, key, value)
+    else:
+        (builtin.update if builtin is set else builtin.extend)(container, saved)

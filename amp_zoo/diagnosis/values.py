@@ -1,7 +1,11 @@
-"""What half precision does to the values of one op's result, in words."""
+"""Measure tensors, and describe what half precision does to their values."""
+
+import math
 
 import torch
 from torch import Tensor
+
+MASKED = -6e4  # masks are filled with -inf, -1e9, or the lowest number of either dtype
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -9,17 +13,35 @@ def dtype_name(dtype: torch.dtype) -> str:
     return names.get(dtype, str(dtype).removeprefix("torch."))
 
 
+def norm(tensor: Tensor) -> float:
+    """Return the Euclidean norm, also of values like 1e-30, whose squares fp32 cannot hold."""
+    if tensor.element_size() < 4:
+        tensor = tensor.float()
+    size = float(torch.linalg.vector_norm(tensor))
+    if 1e-12 < size < math.inf or not tensor.numel():
+        return size
+    peak = float(tensor.abs().max())
+    return peak * float(torch.linalg.vector_norm(tensor / peak)) if 0 < peak < math.inf else peak
+
+
+def ratio(gap: float, size: float) -> float:
+    """Return |gap| / size, where no gap is no error even at a size of 0."""
+    return abs(gap) / size if size else math.inf if gap else 0.0
+
+
 def rounded_in_any_range(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Round to the precision of `dtype`, but keep the range of fp32."""
     exact = values.cpu()  # not every device has frexp, and MPS has no float64 to do this in
     mantissa, _ = torch.frexp(exact)
     power_of_two = (exact / (2 * mantissa)).nan_to_num(1.0)  # 0 / 0 and inf / inf stay as they are
-    rounded = 2 * mantissa.to(dtype).to(exact.dtype) * power_of_two
-    return rounded.to(values.device)
+    return (2 * mantissa.to(dtype).to(exact.dtype) * power_of_two).to(values.device)
 
 
-def describe(exact: Tensor, dtype: torch.dtype, is_about_range: bool) -> tuple[str, str]:
-    """Return the kind of the damage to `exact` (N,), and a phrase that follows the op's name."""
+def describe_range(exact: Tensor, dtype: torch.dtype) -> tuple[str, str] | None:
+    """Describe the overflow or underflow of `exact` (N,) in `dtype`, if there is one.
+
+    Returns the kind, and a phrase that follows the op's name.
+    """
     limits, name = torch.finfo(dtype), dtype_name(dtype)
     exact = exact[exact.isfinite()]
     rounded = exact.to(dtype).float()
@@ -27,25 +49,28 @@ def describe(exact: Tensor, dtype: torch.dtype, is_about_range: bool) -> tuple[s
     def count(affected: Tensor) -> str:
         return f"{int(affected.sum())} of {len(exact)} values"
 
-    if is_about_range and (large := rounded.isinf()).any():
-        peak = float(exact.abs().max())
+    if (large := rounded.isinf()).any():
+        peak = float(exact[exact.abs().argmax()])
         return "overflow", f"reaches {peak:.3g}, past {name}'s {limits.max:g} ({count(large)})"
-    if is_about_range and (small := (exact.abs() < limits.tiny) & (exact != rounded)).any():
+    if (small := (exact.abs() < limits.tiny) & (exact != rounded)).any():
         vanished = small & (rounded == 0)
         affected, fate = (vanished, "become 0") if vanished.any() else (small, "lose their digits")
         typical = float(exact[affected].abs().median())
-        return (
-            "underflow",
-            f"gives values near {typical:.3g}, which {fate} in {name} ({count(affected)})",
-        )
+        phrase = f"gives values near {typical:.3g}, which {fate} in {name} ({count(affected)})"
+        return "underflow", phrase
+    return None
+
+
+def describe_rounding(exact: Tensor, dtype: torch.dtype) -> str:
+    """Describe the worst rounding of `exact` (N,), as a phrase that follows the op's name."""
+    exact = exact[exact.isfinite() & (exact > MASKED)]
+    rounded = exact.to(dtype).float()
     gaps = (rounded - exact).abs().nan_to_num(0, 0, 0)
     if not gaps.any():
-        return "rounding", f"takes {name} inputs"
+        return f"takes {dtype_name(dtype)} inputs"
     # A value that was just short of 1 is seldom the farthest off, but often the fatal one.
     saturated = (rounded.abs() == 1) & (gaps > 0)
     is_bounded = saturated.any() and exact.abs().max() <= 1
     worst = int((gaps * saturated if is_bounded else gaps).argmax())
-    return (
-        "rounding",
-        f"gives {float(exact[worst]):.7g}, which {name} rounds to {float(rounded[worst]):.7g}",
-    )
+    before, after = float(exact[worst]), float(rounded[worst])
+    return f"gives {before:.7g}, which {dtype_name(dtype)} rounds to {after:.7g}"

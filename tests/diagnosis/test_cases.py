@@ -18,6 +18,7 @@ def check(model, loss_fn, dtype, faults):
     assert sorted(str(x.module) for x in report.findings) == sorted(map(str, faults)), report
     assert all(x.kind in faults[x.module] for x in report.findings), report
     assert report.healthy == (not faults)
+    assert report.passes <= (25 if faults else 8)
     if faults and None not in faults:
         assert report.cured
         assert amp_zoo.diagnose(model, loss_fn, dtype, report.keep_fp32).healthy

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import amp_zoo
-from amp_zoo.errors import UserError
 from amp_zoo.precision.cpu.emulation import emulation
 from tests.diagnosis import models
 from tests.helpers import assert_identical, job
@@ -123,9 +122,3 @@ def test_it_leaves_no_trace(fails_at):
         assert not amp_zoo.diagnose(model, loss_fn, keep_fp32=["back"]).healthy
     assert_identical(everything(model), before)
     assert len(set(calls)) == 1
-
-
-def test_half_weights_are_refused():
-    model, loss_fn = overflowing()
-    with pytest.raises(UserError, match=r"model\.float\(\)"):
-        amp_zoo.diagnose(model.half(), loss_fn)

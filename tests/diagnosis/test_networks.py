@@ -27,6 +27,7 @@ QUICK = {
 def test_no_alarm_on_models_that_others_wrote(name, dtype):
     report = amp_zoo.diagnose(*ZOO[name](), dtype)
     assert (report.healthy, report.findings, report.keep_fp32) == (True, [], []), report
+    assert report.passes <= 8
 
 
 def channel_norm(_, x):
@@ -44,7 +45,7 @@ PLANTED = {
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=pytest.mark.learning) for x in PLANTED] + ["dtype_error"]
 )
-def test_a_fault_planted_in_a_resnet50_is_found_in_60_passes(name):
+def test_a_fault_planted_in_a_resnet50_is_found_in_25_passes(name):
     mixed = (FP16, "dtype_error", lambda _, x: torch.lerp(x, torch.zeros(()).expand_as(x), 0.1))
     dtype, kind, function = PLANTED.get(name, mixed)
     model, loss_fn = ZOO["resnet50"]()
@@ -53,4 +54,4 @@ def test_a_fault_planted_in_a_resnet50_is_found_in_60_passes(name):
     report = amp_zoo.diagnose(model, lambda model: calls.append(1) or loss_fn(model), dtype)
     assert [(x.module, x.kind) for x in report.findings] == [("layer2.1.1", kind)], report
     assert (report.keep_fp32, report.cured) == (["layer2.1.1"], True)
-    assert report.passes == len(calls) <= 60
+    assert report.passes == len(calls) <= 25

@@ -5,7 +5,7 @@ import torch
 
 import amp_zoo
 from amp_zoo.diagnosis import values
-from amp_zoo.diagnosis.trace import MeasurementError
+from amp_zoo.diagnosis.ranges import Ranges
 from tests.diagnosis import models
 
 
@@ -36,5 +36,26 @@ def test_a_failed_measurement_is_no_verdict(monkeypatch):
         raise TypeError("a kernel is missing")
 
     monkeypatch.setattr(values, "rounded_in_any_range", fail)
-    with pytest.raises(MeasurementError, match="a kernel is missing"):
-        amp_zoo.diagnose(*models.CASES["squares_overflow_silently"].build())
+    report = amp_zoo.diagnose(*models.CASES["squares_overflow_silently"].build())
+    assert (report.findings, report.cured) == ([], False)
+    assert "a kernel is missing" in report.notes[0] and "its own limit" in report.notes[0]
+
+
+def test_a_failed_measurement_that_the_model_swallows_is_no_verdict(monkeypatch):
+    def careful(_, x):
+        try:
+            return x.relu()
+        except Exception:
+            return x * torch.nan
+
+    def fail_on_relu(self, call, *_):
+        assert call.op != "relu" or call.module != "suspect"
+
+    monkeypatch.setattr(Ranges, "_see", fail_on_relu)
+    assert amp_zoo.diagnose(*models.around(careful)).status == "inconclusive"
+
+
+def test_a_half_kernel_that_only_the_cpu_lacks_is_no_fault():
+    report = amp_zoo.diagnose(*models.around(lambda _, x: torch.rrelu(x, training=True)))
+    assert (report.status, report.findings) == ("inconclusive", [])
+    assert "a GPU may have" in report.notes[0]

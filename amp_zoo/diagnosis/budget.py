@@ -1,0 +1,48 @@
+"""Count the passes of a diagnosis, show its progress, and stop it at its time limit."""
+
+import math
+import sys
+import time
+
+USUAL_PASSES = 25  # refinements that would go past this number are left out
+_QUIET_SECONDS = 5
+
+
+class OutOfTime(Exception):
+    """The time limit has passed."""
+
+
+class Budget:
+    """What a diagnosis has spent.
+
+    Args:
+        time_limit: In seconds, or None for no limit.
+        progress: Whether to print a line for each pass. None prints once it has been slow.
+    """
+
+    def __init__(self, time_limit: float | None = None, progress: bool | None = False) -> None:
+        self.passes = 0
+        self.activity = ""  # what the coming passes are for
+        self.time_limit = time_limit
+        self._start = time.monotonic()
+        self._quiet_for = {True: -1, None: _QUIET_SECONDS, False: math.inf}[progress]
+        self._last_usual_pass = USUAL_PASSES
+
+    def start_batch(self) -> None:
+        self._last_usual_pass = self.passes + USUAL_PASSES
+
+    def affords(self, passes: int) -> bool:
+        """Return whether that many more passes stay within the usual number for a batch."""
+        return self.passes + passes <= self._last_usual_pass
+
+    def start_pass(self) -> None:
+        self.check_time()
+        self.passes += 1
+        if (seconds := time.monotonic() - self._start) > self._quiet_for:
+            print(
+                f"diagnose: {seconds:.0f} s, pass {self.passes}: {self.activity}", file=sys.stderr
+            )
+
+    def check_time(self) -> None:
+        if self.time_limit is not None and time.monotonic() - self._start > self.time_limit:
+            raise OutOfTime

@@ -1,0 +1,294 @@
+"""The steps of one diagnosis, in order: reference, half pass, causes, cure, check, evaluation."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+from amp_zoo.diagnosis import advice
+from amp_zoo.diagnosis.budget import OutOfTime
+from amp_zoo.diagnosis.cure import Cure, find_cure
+from amp_zoo.diagnosis.half_weights import explain_half_weights, trained_half_weights
+from amp_zoo.diagnosis.locate import require_kernel
+from amp_zoo.diagnosis.measure import WHOLE_GRADIENT, Comparison, Reference
+from amp_zoo.diagnosis.report import Finding, Report
+from amp_zoo.diagnosis.search import Cause, Search
+from amp_zoo.diagnosis.subject import Subject, error_text
+from amp_zoo.diagnosis.survey import Survey
+from amp_zoo.diagnosis.trace import MeasurementError
+from amp_zoo.diagnosis.trials import LOWEST_EXPONENT, USUAL_EXPONENT, Trial, Trials
+from amp_zoo.diagnosis.values import dtype_name
+from amp_zoo.errors import first_few
+from amp_zoo.precision.cpu.emulation import emulation
+from amp_zoo.precision.policy import require_dtype
+
+_EVALUATION = "an evaluation pass"
+
+
+class Investigation:
+    """One diagnosis of one batch. It gathers the report as it goes, so it can stop at any time.
+
+    Args:
+        subject: The model and its objective.
+        dtype: Of autocast. None takes that of the user's own autocast block, or else fp16.
+        evaluates: Whether to compare an evaluation pass too.
+    """
+
+    def __init__(self, subject: Subject, dtype: torch.dtype | None, evaluates: bool) -> None:
+        self._subject, self._budget = subject, subject.budget
+        self._dtype, self._evaluates = dtype, evaluates
+        self._fields: dict[str, Any] = {}  # of the report
+        self._searches: list[Search] = []
+        self._half_weights: list[Finding] = []
+        self._notes: list[str] = []
+        self._examined: list[str] = []
+        self._not_examined: list[str] = []
+        self._status = "inconclusive"
+
+    def report(self) -> Report:
+        self._budget.start_batch()
+        try:
+            self._investigate()
+        except OutOfTime:
+            limit, activity = self._budget.time_limit, self._budget.activity
+            self._notes.insert(0, f"The time limit of {limit:g} s ran out while {activity}.")
+        except MeasurementError as error:
+            self._notes.insert(
+                0,
+                f"The diagnoser could not go on while {self._budget.activity}: {error}. That is "
+                "its own limit, and no fault of the model.",
+            )
+        findings = [
+            _finding(cause, search.trials.subject.is_evaluating)
+            for search in self._searches
+            for cause in sorted(search.causes, key=lambda x: len(x.damages[0].earlier))
+        ]
+        findings = self._half_weights + findings
+        if outsiders := sorted(self._subject.outsiders):
+            self._not_examined.append(f"the weights of {first_few(outsiders)} (not handed over)")
+        return Report(
+            "faulty" if findings else self._status,  # type: ignore[arg-type]
+            dtype_name(self._dtype or torch.float16),
+            emulated=self._subject.device.type == "cpu" and emulation.is_on,
+            passes=self._budget.passes,
+            findings=findings,
+            notes=self._notes,
+            examined=self._examined,
+            not_examined=self._not_examined,
+            **self._fields,
+        )
+
+    def _investigate(self) -> None:
+        self._budget.activity = "running the fp32 reference"
+        reference = Reference(self._subject)
+        self._dtype = self._dtype or self._subject.own_autocast.dtype or torch.float16
+        require_dtype(self._subject.device, self._dtype)
+        if reference.fault:
+            self._status = "broken_in_fp32"
+            text = reference.fault.text
+            self._notes.append(f"In fp32, {text}. Look at the data, the weights and the loss.")
+            return
+        reference = reference.for_dtype(self._dtype)
+        self._notes += advice.on_the_reference(reference)
+        if trained_half_weights(self._subject.model):
+            self._half_weights.append(explain_half_weights(reference))
+            self._notes.append("All else in this report is about the model after model.float().")
+        reference.measure_noise()
+        trials = Trials(reference)
+        first = self._first_trial(trials)
+        if first.symptom is None and not self._ran_in_half(first):
+            return
+        cure = self._cure(trials, first)
+        if self._evaluates and self._fields["cured"]:
+            self._evaluate(reference, cure)
+        else:
+            self._not_examined.append(_EVALUATION)
+        if self._fields["cured"] and not self._searches:
+            self._status = "healthy" if self._has_usual_scale else "needs_loss_scale"
+        if self._searches:
+            damages = [x for cause in self._searches[0].causes for x in cause.damages]
+            self._notes += advice.on_bf16(self._searches[0].trials, damages)
+        self._notes += advice.on_noise(reference)
+
+    def _first_trial(self, trials: Trials) -> Trial:
+        """Run the model in half as it is, and record how far it is from fp32."""
+        self._budget.activity = f"running in {dtype_name(trials.dtype)}"
+        survey = Survey(self._subject.modules, trials.dtype)
+        first = trials.examine(trials.start, survey.prepare)
+        errors = {} if first.is_fatal else first.comparison.errors
+        losses = {name: x for (kind, name), x in errors.items() if kind == "loss"}
+        self._fields.update(
+            gradient_error=errors.get(WHOLE_GRADIENT),
+            noise_floor=min(trials.reference.floor(WHOLE_GRADIENT), 1e9),
+            loss_errors={name: x for name, x in losses.items() if math.isfinite(x)},
+            loss_dtypes={name: dtype_name(x) for name, x in first.outcome.loss_dtypes.items()},
+            half_flops_share=first.outcome.trace.half_flops_fraction(),
+            modules=survey.rows(),
+        )
+        outputs = len(trials.reference.outcome.outputs)
+        self._examined.append(
+            f"the loss, each parameter's gradient and {outputs} output{'s' * (outputs != 1)}"
+        )
+        require_kernel(trials, first)
+        symptom = first.symptom
+        if symptom and symptom.kind in ("exception", "inaccurate"):
+            plain = self._plain_pass(trials, [], first)
+            self._record_plain_error(plain)
+            if first.outcome.error and getattr(plain.fatal, "kind", None) != "exception":
+                raise MeasurementError(
+                    f"only its own pass raises {error_text(first.outcome.error)}"
+                )
+        if symptom:
+            self._status = "faulty"
+            self._fields["symptom"] = symptom.text
+        return first
+
+    def _ran_in_half(self, trial: Trial) -> bool:
+        """Return false if a block that torch has disabled for lack of a GPU kept all in fp32."""
+        if any(call.makes_half for call in trial.outcome.trace.calls):
+            return True
+        if self._subject.own_autocast.has_doubtful_block:
+            self._notes.append(
+                'Nothing ran in half. Your code enters a torch.autocast("cuda") that was built '
+                "earlier, and without a GPU torch built it disabled. Build it inside loss_fn, or "
+                "leave it out."
+            )
+            return False
+        self._notes.append("No op ran in half, so autocast neither harms nor helps here.")
+        return True
+
+    def _cure(self, trials: Trials, trial: Trial, kept: Cure | None = None) -> Cure:
+        """Find the causes of the trial's symptom and a cure, and check that in a plain pass."""
+        cure = kept or Cure([], trial, [])
+        search = Search(trials, trial)
+        self._fields["cured"] = False
+        for is_last_round in (False, True):
+            if search.trial.symptom:
+                self._searches += [search] * (search not in self._searches)
+                search.run()
+                cure = find_cure(search, kept)
+                self._fields["keep_fp32"] = cure.patterns
+            if cure.trial.symptom:
+                break
+            plain = self._plain_pass(trials, cure.patterns, cure.trial)
+            if plain.fatal is None:
+                self._fields["cured"] = True
+                if not self._searches:
+                    self._record_plain_error(plain)
+                break
+            # Following fp32's choices can hide a NaN, so look again without that.
+            search.trial = trials.examine(cure.trial.setup.with_(follows=False))
+            if is_last_round or search.trial.symptom is None:
+                self._status, self._fields["symptom"] = "faulty", plain.fatal.text
+                self._notes.append(
+                    f"In a plain autocast pass{' with that set' * bool(cure.patterns)}, "
+                    f"{plain.fatal.text}. The cause of that was not found."
+                )
+                break
+        if not trials.subject.is_evaluating:
+            self._record_final_pass(trials, cure.trial)
+        if search.causes:
+            damages = [x for cause in search.causes for x in cause.damages]
+            self._notes += advice.on_the_causes(trials, damages, cure)
+        if not search.is_complete:
+            self._not_examined.append("whether the fp32 set hides another fault downstream")
+        return cure
+
+    def _plain_pass(self, trials: Trials, patterns: list[str], trial: Trial) -> Comparison:
+        """Run what the user will run, at the loss scale that their scaler would have."""
+        self._budget.activity = "checking with a plain autocast pass"
+        self._exponent = _settled_exponent(trials, trial)
+        plain = trials.run_plainly(patterns, self._exponent)
+        is_infinite = getattr(plain.fatal, "kind", None) == "gradient_not_finite"
+        if is_infinite and trials.scales_loss and self._exponent > LOWEST_EXPONENT:
+            self._exponent -= 3  # with its own near ties, its gradients are a little different
+            plain = trials.run_plainly(patterns, self._exponent)
+        return plain
+
+    def _record_plain_error(self, plain: Comparison) -> None:
+        if plain.fatal is None:
+            self._fields["plain_gradient_error"] = plain.errors[WHOLE_GRADIENT]
+
+    def _record_final_pass(self, trials: Trials, trial: Trial) -> None:
+        self._fields["half_flops_share"] = trial.outcome.trace.half_flops_fraction()
+        self._has_usual_scale = True
+        if trials.scales_loss and self._fields["cured"]:
+            scale = self._fields["loss_scale"] = 2.0**self._exponent
+            self._has_usual_scale = 0 <= self._exponent <= USUAL_EXPONENT
+            if not self._has_usual_scale:
+                self._notes.append(
+                    f"It needs another loss scale, about {scale:g}. The scaler gets there in time; "
+                    "start it there with GradScaler's init_scale or precision.initial_scale."
+                )
+
+    def _evaluate(self, training: Reference, cure: Cure) -> None:
+        """Compare the outputs in eval mode, where code such as NMS or decoding runs."""
+        if not any(module.training for module in self._subject.modules.values()):
+            self._not_examined.append("training mode (the model is in eval mode)")
+            return
+        self._budget.activity = "running an evaluation pass"
+        assert self._dtype is not None
+        self._not_examined.append(_EVALUATION)
+        reference = Reference(self._subject.for_evaluation()).for_dtype(self._dtype)
+        if (error := reference.outcome.error) and not reference.outcome.outputs:
+            self._not_examined[-1] += f" (in eval mode, loss_fn raises {error_text(error)})"
+            return
+        trials = Trials(reference)
+        setup = trials.start.with_(keep=cure.trial.setup.keep)
+        trial = None
+        if not reference.is_same_forward_as(training):
+            # Usually the noise of the training pass will do, which saves a pass.
+            borrowed = reference.with_noise_of(training)
+            if training.is_noisy or borrowed.worst_symptom(trials.run(setup).comparison):
+                reference.measure_noise()  # its own, which also tells the near ties from the rest
+                trial = trials.examine(setup)
+        self._not_examined.pop()
+        self._examined.append(f"the outputs of {_EVALUATION}")
+        if trial and trial.symptom:
+            self._status = "faulty"
+            self._fields.setdefault("symptom", trial.symptom.text)
+            self._cure(trials, trial, cure)
+
+
+def _settled_exponent(trials: Trials, trial: Trial) -> int:
+    """Return the exponent of GradScaler's first scale, or the nearest one that works."""
+    if not trials.scales_loss or trial.is_fatal:
+        return trial.setup.exponent
+    return max(trial.setup.exponent, min(trial.highest_exponent(), USUAL_EXPONENT))
+
+
+def _finding(cause: Cause, is_in_evaluation: bool) -> Finding:
+    first, *others = cause.damages
+    detail = f"{'Only in eval mode: ' * is_in_evaluation}{first.cause} {first.effect}".strip()
+    if others:
+        names = first_few([x.module or "loss_fn" for x in others])
+        detail += f" With {first.module or 'that'} in fp32, the same happens in {names}."
+    location, source = (str(first.line), first.line.source) if first.line else ("loss_fn", "")
+    caller = str(first.caller) if first.caller else None
+    return Finding(cause.module, first.kind, first.op, location, source, detail, caller)
+
+
+def merged(earlier: Report, later: Report, batch: int) -> Report:
+    """Add to a report that of a later batch, which was diagnosed with the earlier set in force."""
+    findings = [
+        dataclasses.replace(x, detail=f"On batch {batch}: {x.detail}")
+        for x in later.findings
+        if (x.module, x.location) not in [(y.module, y.location) for y in earlier.findings]
+    ]
+    order = ["healthy", "needs_loss_scale", "inconclusive", "broken_in_fp32", "faulty"]
+    new_notes = [x for x in later.notes if x not in earlier.notes] if not later.healthy else []
+    scales = [x.loss_scale for x in (earlier, later) if x.loss_scale]
+    return dataclasses.replace(
+        earlier,
+        status=max(earlier.status, later.status, key=order.index),
+        passes=later.passes,
+        batches=earlier.batches + 1,
+        findings=earlier.findings + findings,
+        keep_fp32=earlier.keep_fp32 + later.keep_fp32,
+        cured=earlier.cured and later.cured,
+        symptom=earlier.symptom or later.symptom,
+        half_flops_share=later.half_flops_share if later.keep_fp32 else earlier.half_flops_share,
+        loss_scale=min(scales, default=None),
+        notes=earlier.notes + [f"On batch {batch}: {x}" for x in new_notes],
+    )

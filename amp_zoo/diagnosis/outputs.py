@@ -1,0 +1,117 @@
+"""Record a pass's outputs, which can be wrong without the loss ever showing it."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amp_zoo.diagnosis.trace import Call, Trace, is_dense
+from amp_zoo.diagnosis.values import MASKED, norm, ratio
+from amp_zoo.precision import torch_private
+
+_OUTPUT_SAMPLE, _INPUT_SAMPLE = 65536, 2048
+LAYERS = (
+    *(nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase),
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """One tensor that an outermost module returned, or that `loss_fn` returned beside the loss."""
+
+    shape: torch.Size
+    sample: Tensor  # evenly spaced values
+    is_finite: bool  # -inf counts as finite, as masks use it
+    maker: Call | None
+
+    @property
+    def is_discrete(self) -> bool:
+        return not self.sample.is_floating_point()
+
+    def error_of(self, other: "Output") -> float:
+        """Return the relative error of `other`, or for integers the fraction that differ."""
+        if other.shape != self.shape:  # such as a list of boxes: compare as far as both go
+            counts = self.shape.numel(), other.shape.numel()
+            error = ratio(counts[0] - counts[1], max(counts))
+            if self.shape[1:] == other.shape[1:] and max(counts) < _OUTPUT_SAMPLE:
+                error = max(error, self._head(min(counts)).error_of(other._head(min(counts))))
+            return error
+        if self.is_discrete or other.is_discrete:
+            return ratio(int((self.sample != other.sample).sum()), len(self.sample))
+        is_compared = self.sample.isfinite() & (self.sample > MASKED)
+        exact = self.sample.where(is_compared, 0)
+        return ratio(norm(other.sample.where(is_compared, 0) - exact), norm(exact))
+
+    def _head(self, count: int) -> "Output":
+        return dataclasses.replace(self, shape=torch.Size([count]), sample=self.sample[:count])
+
+
+class OutputRecorder:
+    """Fills `outputs` and `layer_inputs` while a pass runs."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.outputs: dict[str, Output] = {}
+        self.layer_inputs: dict[str, Tensor] = {}  # a sample of each layer's first input
+        self._trace = trace
+        self._calls: Counter[str] = Counter()
+        self._running: list[str] = []
+        trace.before_module.append(self._see_input)
+        trace.after_module.append(self._see_output)
+
+    def add(self, name: str, value: Any) -> None:
+        for path, tensor in _named_tensors(name, value):
+            if _is_plain(tensor) and not tensor.is_complex():
+                maker = self._trace.maker_of(tensor)
+                # The handler sees this cast, so that a widened op gives its fp32 result.
+                exact = tensor.detach().float() if tensor.is_floating_point() else tensor
+                with torch_private.unobserved():
+                    is_finite = not exact.is_floating_point() or bool((exact < math.inf).all())
+                    sample = _sample(exact, _OUTPUT_SAMPLE)
+                self.outputs[path] = Output(tensor.shape, sample, is_finite, maker)
+
+    def _see_input(self, name: str | None, module: nn.Module, args: Any) -> None:
+        if name is None:
+            return
+        self._running.append(name)
+        is_new_layer = isinstance(module, LAYERS) and name not in self.layer_inputs
+        if is_new_layer and args and _is_plain(args[0]):
+            with torch_private.unobserved():
+                self.layer_inputs[name] = _sample(args[0], _INPUT_SAMPLE).to(torch.float32)
+
+    def _see_output(self, name: str | None, module: nn.Module, output: Any) -> None:
+        if name is None:
+            return
+        self._running.pop()
+        if not self._running and not torch_private.IN_BACKWARD:
+            self._calls[name] += 1
+            which = f" (call {self._calls[name]})" * (self._calls[name] > 1)
+            self.add(f"{name or 'the model'}{which}'s output", output)
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, Tensor) and is_dense(value) and not torch_private.is_transformed(value)
+
+
+def _sample(tensor: Tensor, count: int) -> Tensor:
+    flat = tensor.detach().flatten()
+    return flat[:: len(flat) // count | 1].clone()  # an odd step, or it might see only one column
+
+
+def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors in lists, dicts and dataclasses, with names like "output[0].boxes"."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _named_tensors(f"{name}.{key}", item)
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _named_tensors(f"{name}[{index}]", item)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value)}
+        yield from _named_tensors(name, fields)
