@@ -5,11 +5,13 @@ compiles a size of 0 or 1 separately. So each `forward` here prepares its input,
 calls torchvision's own as `dynamic_forward`, which is what `trainer.compile` compiles.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._inductor import config as inductor_config
 from torchvision.models.detection import backbone_utils, faster_rcnn, keypoint_rcnn, mask_rcnn, rpn
 
 from amp_zoo.precision.tensors import map_tensors
@@ -30,13 +32,23 @@ def _mark_dynamic(tensor: Tensor, *dimensions: int) -> Tensor:
     return tensor
 
 
+def _keeping_image_size_dynamic() -> contextlib.AbstractContextManager[Any]:
+    """Tell Inductor that all convolutions are channels-last. Their inputs must be so already.
+
+    Else torch 2.14 reads the layout from a gradient's strides, and so fixes its height and width.
+    """
+    return inductor_config.patch(force_layout_optimization=True)
+
+
 class Backbone(backbone_utils.BackboneWithFPN):
     dynamic_forward = backbone_utils.BackboneWithFPN.forward
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         # Thinner images would give a feature map with a side of 1.
         if _is_compiled(self) and min(images.shape[2:]) > _COARSEST_STRIDE:
-            return self.dynamic_forward(_mark_dynamic(images, 2, 3))
+            images = images.contiguous(memory_format=torch.channels_last)
+            with _keeping_image_size_dynamic():
+                return self.dynamic_forward(_mark_dynamic(images, 2, 3))
         return super().forward(images)
 
 
@@ -45,7 +57,8 @@ class RpnHead(rpn.RPNHead):
 
     def forward(self, features: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         if _is_compiled(self) and min(features[-1].shape[2:]) > 1:
-            return self.dynamic_forward([_mark_dynamic(level, 2, 3) for level in features])
+            with _keeping_image_size_dynamic():
+                return self.dynamic_forward([_mark_dynamic(level, 2, 3) for level in features])
         return super().forward(features)
 
 
