@@ -13,6 +13,7 @@ Glossary:
     widen       to compute a half op in fp32 and pass that result on, with no dtype changed
     damage      a site at which half does harm
     cause       one damage, with its repeats further downstream; the report calls it a finding
+    sibling     a module with the same class and role in another of the repeated blocks
     feeder      a layer whose half output goes into damaged code
     outsider    a module that `loss_fn` calls, but that was not handed over
 
@@ -26,6 +27,6 @@ The modules, in the order to read them:
     measure, noise, choices     the reference, and what counts as a symptom
     trials, widening            half passes, and their loss scale
     locate, suspects, values    from a symptom to a damage
-    search, cure                all causes, and an fp32 set for them
+    search, cure, siblings      all causes, and an fp32 set for them
     advice, half_weights        the notes, and models whose trained weights are half
 """

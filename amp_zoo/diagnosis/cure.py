@@ -1,20 +1,17 @@
 """Turn the causes into an fp32 set that is cheap, and that holds on other batches too."""
 
 import dataclasses
-import glob
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 import torch
-from torch import nn
 
 from amp_zoo.diagnosis.search import CLOSING_PASSES, Search, minus
+from amp_zoo.diagnosis.siblings import are_siblings, as_patterns
 from amp_zoo.diagnosis.trace import is_inside
 from amp_zoo.diagnosis.trials import Setup, Trial
 
 _NEAR_THE_LIMIT = 8  # a module whose values could not grow by this factor without overflowing
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,17 +28,24 @@ def find_cure(search: Search, earlier: Cure | None = None) -> Cure:
     """
     trials, trial = search.trials, search.trial
     trials.budget.activity = "looking for the cheapest fp32 set"
+    groups = [cause.copies for cause in search.causes if cause.copies]
     for module in trial.setup.widened if trial.symptom is None else ():
-        rest = trial.setup.with_(widened=minus(trial.setup.widened, [module]))
-        trial = _cheapest_cure(search, module, rest) or trial
+        if module in trial.setup.widened:
+            group = next((x for x in groups if module in x), None)
+            rest = trial.setup.with_(widened=minus(trial.setup.widened, group or [module]))
+            if group:
+                whole = trials.examine(rest.with_(keep=(*rest.keep, *group)))
+                trial = trial if whole.symptom else whole
+            else:
+                trial = _cheapest_cure(search, module, rest) or trial
     names = _outermost(minus(trial.setup.keep, earlier.trial.setup.keep if earlier else ()))
-    patterns = {name: [glob.escape(name)] for name in names}
+    all_patterns: list[str] = []
     near_limit: list[str] = []
     for name in names:
-        if siblings := _siblings_near_the_limit(search, name):
-            patterns[name] = _as_patterns(trials.subject.modules, name, siblings)
-            near_limit += [x for x in siblings if x not in names]
-    all_patterns = [x for name in names for x in patterns[name]]
+        siblings = _siblings_near_the_limit(search, name)
+        near_limit += [x for x in siblings if x not in names]
+        copies = next((x for x in groups if name in x), [])
+        all_patterns += as_patterns(trials.subject.modules, name, [*siblings, *copies])
     all_patterns = list(dict.fromkeys([*(earlier.patterns if earlier else ()), *all_patterns]))
     matched = [x for x in trials.subject.modules if any(fnmatchcase(x, y) for y in all_patterns)]
     keep = tuple(dict.fromkeys([*names, *matched]))
@@ -97,9 +101,9 @@ def _siblings_near_the_limit(search: Search, name: str) -> list[str]:
             is_same_code = site.line == call.line or call.flops > 0
             if peak < limit or site.op != call.op or site.in_backward or not is_same_code:
                 continue
-            if site.module is not None and _are_alike(modules, site.module, damage.module):
+            if site.module is not None and are_siblings(modules, site.module, damage.module):
                 near.append(_counterpart(name, damage.module, site.module))
-    siblings = [x for x in dict.fromkeys(near) if x in modules and _are_alike(modules, x, name)]
+    siblings = [x for x in dict.fromkeys(near) if x in modules and are_siblings(modules, x, name)]
     return siblings if set(siblings) - {name} else []
 
 
@@ -109,31 +113,3 @@ def _counterpart(name: str, damaged: str, sibling: str) -> str:
     while own and target[: len(own)] != own:
         own, theirs = own[:-1], theirs[:-1]
     return ".".join([*theirs, *target[len(own) :]])
-
-
-def _are_alike(modules: dict[str, nn.Module], first: str, second: str) -> bool:
-    """Return whether two modules have the same class, and the same role in a repeated block."""
-    if type(modules[first]).__name__ != type(modules[second]).__name__:
-        return False
-    role, other_role = first.rpartition(".")[2], second.rpartition(".")[2]
-    if role.isdigit():
-        return _INDEX.sub("*", first) == _INDEX.sub("*", second)
-    return role == other_role and bool(_INDEX.search(first))
-
-
-def _as_patterns(modules: dict[str, nn.Module], name: str, siblings: list[str]) -> list[str]:
-    """Return the narrowest glob that matches the siblings and only their like, or else names."""
-    wanted = list(dict.fromkeys([name, *siblings]))
-    for pattern in _globs(name):
-        matched = [x for x in modules if fnmatchcase(x, pattern)]
-        if set(wanted) <= set(matched) and all(_are_alike(modules, x, name) for x in matched):
-            return [pattern]
-    return list(map(glob.escape, wanted))
-
-
-def _globs(name: str) -> Iterator[str]:
-    """Yield ever wider globs: a.3.b.1.c gives a.*.b.1.c, a.*.b.*.c and *.c."""
-    escaped = glob.escape(name)
-    for count in range(1, len(_INDEX.findall(name)) + 1):
-        yield _INDEX.sub("*", escaped, count)
-    yield f"*.{escaped.rpartition('.')[2]}"

@@ -261,9 +261,12 @@ def _settled_exponent(trials: Trials, trial: Trial) -> int:
 def _finding(cause: Cause, is_in_evaluation: bool) -> Finding:
     first, *others = cause.damages
     detail = f"{'Only in eval mode: ' * is_in_evaluation}{first.cause} {first.effect}".strip()
-    if others:
+    if cause.copies:
+        names = first_few([x for x in cause.copies if x != first.module], 2)
+        detail += f" This is not the only layer that it harms: the same line runs in {names}."
+    elif others:
         names = first_few([x.module or "loss_fn" for x in others])
-        detail += f" With {first.module or 'that'} in fp32, the same happens in {names}."
+        detail += f" With that in fp32, the same happens in {names}."
     location, source = (str(first.line), first.line.source) if first.line else ("loss_fn", "")
     caller = str(first.caller) if first.caller else None
     return Finding(cause.module, first.kind, first.op, location, source, detail, caller)

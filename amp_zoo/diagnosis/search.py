@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from amp_zoo.diagnosis.locate import Damage, locate
 from amp_zoo.diagnosis.outputs import LAYERS
+from amp_zoo.diagnosis.siblings import are_siblings, has_same_class
 from amp_zoo.diagnosis.trace import Call, Value, is_inside
 from amp_zoo.diagnosis.trials import USUAL_EXPONENT, Trial, Trials
 
@@ -23,6 +24,8 @@ class Cause:
     """One fault: its first damage, and the same damage wherever the values next meet half."""
 
     damages: list[Damage]
+    # All modules that run the faulty line, once it has done its damage in a second one.
+    copies: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def module(self) -> str | None:
@@ -51,6 +54,9 @@ class Search:
                 break
             self.trials.budget.activity = f"finding out why {self.trial.symptom.text}"
             damage = self._root_of(locate(self.trials, self.trial))
+            if (without := self._without_all_copies(damage)) is not None:
+                self.trial = without
+                continue
             self._add(damage)
             if (without := self._without(damage)) is None:
                 return
@@ -80,6 +86,34 @@ class Search:
             self.causes[-1].damages.append(damage)
         elif not same or (damage.module is None and _place(damage) != _place(same[-1].damages[0])):
             self.causes.append(Cause([damage]))
+
+    def _without_all_copies(self, damage: Damage) -> Trial | None:
+        """If a known faulty line shows again in another layer, get it out of the way in all layers.
+
+        Layers that overflow are named one by one for as long as passes are left, as few of them do.
+        """
+        copies = self._copies_of(damage)
+        known = [
+            x for x in self.causes if not x.copies and _is_repeat(damage, x.damages[0], copies)
+        ]
+        if not known or (damage.kind == "overflow" and self.trials.budget.affords(8)):
+            return None
+        known[0].copies = copies
+        setup = self.trial.setup
+        if damage.calls and self._holds_layers(copies[0]):
+            return self.trials.examine(setup.with_(widened=_union(setup.widened, copies)))
+        return self.trials.examine(setup.with_(keep=_union(setup.keep, copies)))
+
+    def _copies_of(self, damage: Damage) -> list[str]:
+        """Return the modules of the damaged one's class that run the same line."""
+        if damage.module is None:
+            return []
+        modules, trace = self.trials.subject.modules, self.trials.reference.outcome.trace
+        # A layer's line is in its parent, and a Sequential calls all its layers from one line.
+        is_alike = are_siblings if self._is_layer(damage.module) else has_same_class
+        alike = [x for x in trace.output_dtypes if is_alike(modules, x, damage.module)]
+        at_line = {call.module for call in trace.calls if call.line == damage.line}
+        return [x for x in alike if x in at_line or not at_line]
 
     def _without(self, damage: Damage) -> Trial | None:
         """Get a damage out of the way, hiding as little else as possible. None if nothing does."""
@@ -129,20 +163,24 @@ class Search:
         chosen = [*setup.keep, *setup.widened]
         # Before the last one was added the symptom still showed, so that one is needed.
         needed = [x.module for x in damages if x.is_certain or x.accumulates or not x.calls]
+        needed += [name for cause in self.causes for name in cause.copies]
         doubtful = minus(dict.fromkeys(chosen), [*needed, damages[-1].module])
         if len(chosen) > 1:
             self.trial = self.pruned(self.trial, sorted(doubtful, key=lambda x: places.get(x, 0)))
         dropped = set(chosen) - {*self.trial.setup.keep, *self.trial.setup.widened}
-        left = [[x for x in cause.damages if x.module not in dropped] for cause in self.causes]
-        self.causes = [Cause(damages) for damages in left if damages] or self.causes
+        left = [
+            Cause([x for x in cause.damages if x.module not in dropped], cause.copies)
+            for cause in self.causes
+        ]
+        self.causes = [cause for cause in left if cause.damages] or self.causes
 
     def _add_hidden(self) -> None:
         """Find the faults that kept modules' fp32 outputs hide, by making those half again."""
         dtypes, setup = self._first.outcome.trace.output_dtypes, self.trial.setup
         damages = [x for cause in self.causes for x in cause.damages]
-        known = {x.module for x in damages}
+        known = {x.module for x in damages} | {x for cause in self.causes for x in cause.copies}
         # An output that overflowed, or was rounded too much, cannot be made half again.
-        outputs_too_delicate = {x.module for x in damages if x.module and self._is_layer(x.module)}
+        outputs_too_delicate = {x for x in known if x and self._is_layer(x)}
         for _ in range(_MOST_ROUNDS):
             names = [x for x in setup.keep if x in known - outputs_too_delicate]
             recast = tuple((name, tuple(dtypes.get(name, ()))) for name in names)
@@ -173,6 +211,17 @@ class Search:
 
     def _is_layer(self, module: str) -> bool:
         return isinstance(self.trials.subject.modules[module], LAYERS)
+
+
+def _is_repeat(damage: Damage, first: Damage, copies: Sequence[str]) -> bool:
+    """Return whether two damages are the same line of code, in two copies of a module."""
+    lines = [(x.line.file, x.line.number) if x.line else None for x in (damage, first)]
+    is_same_code = damage.kind == first.kind and lines[0] == lines[1]
+    return is_same_code and first.module != damage.module and first.module in copies
+
+
+def _union(names: Iterable[Name], others: Iterable[Name]) -> tuple[Name, ...]:
+    return tuple(dict.fromkeys([*names, *others]))
 
 
 def _place(damage: Damage) -> str:

@@ -337,3 +337,22 @@ def test_one_change_that_cannot_be_undone_does_not_stop_the_others():
         amp_zoo.diagnose(model, loss_fn)
     assert model[0].num_batches_tracked == 0
     assert all(x.grad is None for x in model.parameters())
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_the_users_block_outsiders_and_random_numbers_are_handled_too():
+    net, criterion, x = (part.cuda() for part in network_and_criterion())
+    teacher = nn.Sequential(nn.BatchNorm1d(16), nn.Dropout(0.1), nn.Linear(16, 8)).cuda()
+    modules = {"net": net, "criterion": criterion}
+
+    @torch.autocast("cuda")
+    def loss_fn(modules):
+        y = net(x)
+        return criterion(y + teacher(x)), y.argmax(1)
+
+    before = copy.deepcopy([teacher.state_dict(), torch.cuda.get_rng_state()])
+    report = amp_zoo.diagnose(modules, loss_fn)
+    assert (faults(report), report.cured) == ([("criterion.norm", "overflow")], True)
+    assert not report.emulated
+    assert_identical([teacher.state_dict(), torch.cuda.get_rng_state()], before)
+    assert all(x.grad is None for x in teacher.parameters())

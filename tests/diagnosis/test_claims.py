@@ -178,3 +178,42 @@ def test_at_the_time_limit_it_returns_what_is_known(monkeypatch):
 def test_progress_has_a_line_for_each_pass(capsys):
     report = amp_zoo.diagnose(*overflowing(), FP16, progress=True)
     assert len(capsys.readouterr().err.splitlines()) == report.passes
+
+
+class Rotary(nn.Module):
+    """Rotates its features by angles that it computes in the dtype of its layer's output."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(32, 32)
+
+    def forward(self, x):
+        y = self.layer(x)
+        angles = torch.arange(900, 948).to(y.dtype)[:, None] * torch.linspace(1, 0.1, 32)
+        return x + 0.5 * y * angles.cos()
+
+
+class MixedLerp(nn.Module):
+    def forward(self, x):
+        return torch.lerp(x, torch.zeros(48, 32), 0.1)
+
+
+class LoudNorm(nn.Module):
+    def forward(self, x):
+        return models.rms_norm(self, 1000 * x)
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype", "kind"),
+    [(Rotary, BF16, "rounding"), (MixedLerp, FP16, "dtype_error"), (LoudNorm, FP16, "overflow")],
+)
+def test_a_line_that_fails_in_each_of_many_layers_is_cured_in_all_at_once(make, dtype, kind):
+    blocks = [chain(entry=nn.Linear(32, 32), suspect=make()) for _ in range(24)]
+    for block in blocks:
+        nn.init.orthogonal_(block.entry.weight)
+    model = chain(front=mlp(16, 32, gain=4.0), blocks=nn.Sequential(*blocks), back=mlp(32, 4))
+    report = amp_zoo.diagnose(*models.classifying(model), dtype)
+    assert {(x.module.rpartition(".")[2], x.kind) for x in report.findings} == {("suspect", kind)}
+    assert len(report.findings) == 1 or kind == "overflow"
+    assert (report.keep_fp32, report.cured) == (["blocks.*.suspect"], True)
+    assert report.passes <= 25, report
