@@ -11,13 +11,12 @@ import torch
 from PIL import Image
 
 from amp_zoo.data.images import read_image, read_label_map, write_png
-from amp_zoo.engine.step import Step
 from amp_zoo.engine.task import Progress
-from amp_zoo.precision.policy import Policy
 from amp_zoo.tasks.domain_adaptation.model import Segmenter
 from amp_zoo.tasks.domain_adaptation.task import DomainAdaptation
 from amp_zoo.tasks.domain_adaptation.views import IGNORED
 from tests.helpers import assert_identical, build_task, read_board, read_checkpoint, refusal, run
+from tests.tasks.steps import build_step
 
 TASK = "task=domain_adaptation"
 STAGES = ["warmup", "batch_norm", "soft_labels", "prototypes", "stage1", "distil1", "distil2"]
@@ -146,17 +145,16 @@ def test_predict_and_evaluate_from_a_checkpoint(whole_run):
 
 def one_stage(stage, precision, *overrides):
     """A task, a function that takes one step of `stage`, and the policy to take it under."""
-    task, policy = build_task(TASK, *BRIEF, *overrides), Policy(precision, torch.device("cpu"))
+    task = build_task(TASK, *BRIEF, *overrides)
     task.prototypes.initialise(torch.randn_like(task.prototypes.centres), torch.ones(6))
-    scaler = torch.amp.GradScaler("cpu", init_scale=16.0, enabled=precision in ("amp", "amp_naive"))
-    step = Step(task.train(), policy, task.optimizers(stage), scaler, seed=0, clip_norm=None)
+    step = build_step(task, stage, precision, "cpu")
 
     def take(**changes):
         batch = task.after_transfer(task.collate([task.train_data(stage)[0]]))
         batch |= {key: torch.full_like(batch[key], value) for key, value in changes.items()}
         return step([batch], Progress(0, stage, 20, 100))
 
-    return task, take, policy.applied_to(task, task.keep_fp32)
+    return task, take, step.policy.applied_to(task, task.keep_fp32)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "amp", "amp_bf16", "amp_naive", "half"])

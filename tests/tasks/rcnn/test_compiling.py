@@ -1,6 +1,5 @@
 """R-CNN compiles once for all sizes, and adds no host wait to torchvision's."""
 
-import contextlib
 import copy
 import functools
 import traceback
@@ -8,22 +7,14 @@ import traceback
 import pytest
 import torch
 
-from amp_zoo.engine.compiling import Compiled
-from amp_zoo.engine.step import Step
+from amp_zoo.engine import replay
 from amp_zoo.engine.task import Progress
-from amp_zoo.precision.policy import Policy
-from amp_zoo.precision.torch_private import compiled_graph_count
-from tests.helpers import build_task, job, run
+from amp_zoo.precision.torch_private import compilation_count
+from tests.helpers import build_task, run
 from tests.tasks.rcnn.samples import BRIEF, TASKS
+from tests.tasks.steps import build_step, compiled, flat_gradient
 
-COMPILING = job("trainer.compile=true").config.trainer
 PROGRESS = Progress(0, "train", 0, 1)
-
-
-def build_step(task, precision, device):
-    policy = Policy(precision, torch.device(device))
-    scaler = torch.amp.GradScaler(device, init_scale=16.0, enabled=precision == "amp")
-    return Step(task.to(device).train(), policy, task.optimizers("train"), scaler, 0, None)
 
 
 def batch_of(task, size, objects):
@@ -51,14 +42,12 @@ def test_other_image_sizes_and_numbers_of_rois_compile_nothing(
     task, rois = build_task(TASKS[head], "task.model.regions_per_image=80"), []
     pool = task.model.roi_heads.get_submodule(f"{head}_roi_pool")
     pool.register_forward_hook(lambda module, inputs, output: rois.append(len(output)))
-    step, graphs = build_step(task, precision, device), [compiled_graph_count()]
-    compiled = Compiled(task, step.policy, COMPILING)
+    step, graphs = build_step(task, "train", precision, device), [compilation_count()]
     cases = [((96, 96), 0), ((128, 192), 1), ((224, 96), 2), ((40, 200), 5), ((160, 128), 20)]
-    with step.policy.applied_to(task, task.keep_fp32), contextlib.closing(compiled):
-        compiled.start()
+    with step.policy.applied_to(task, task.keep_fp32), compiled(step):
         for size, objects in cases:
             assert step([batch_of(task, size, objects)], PROGRESS).finite
-            graphs.append(compiled_graph_count())
+            graphs.append(compilation_count())
     assert rois == [objects for _, objects in cases]
     assert graphs[1:] == [graphs[0] + len(task.compiled_methods)] * len(cases)
     assert len(task.compiled_methods) == 6
@@ -88,7 +77,7 @@ def test_beyond_the_engines_one_wait_all_are_torchvisions(head):
 
     task, callers = build_task(TASKS[head], "data.short_sides=[300]"), []
     batch = task.collate([task.train_data("train")[index] for index in range(2)])
-    step = build_step(task, "amp", "cuda")
+    step = build_step(task, "train", "amp", "cuda")
     with step.policy.applied_to(task, task.keep_fp32):
         step([batch], PROGRESS)
         with standin.observed(note_the_caller):
@@ -109,17 +98,17 @@ def test_beyond_the_engines_one_wait_all_are_torchvisions(head):
 @pytest.mark.parametrize("head", TASKS)
 def test_inductors_gradients_are_the_uncompiled_ones(head):
     task = build_task(TASKS[head], "task.model.regions_per_image=80")
-    plain, step = build_step(copy.deepcopy(task), "fp32", "cpu"), build_step(task, "fp32", "cpu")
-    compiled, graphs = Compiled(task, step.policy, COMPILING), [compiled_graph_count()]
-    with contextlib.closing(compiled):
-        compiled.start()
+    plain = build_step(copy.deepcopy(task), "train", "fp32", "cpu")
+    step = build_step(task, "train", "fp32", "cpu")
+    graphs = [compilation_count()]
+    with compiled(step):
         # On a CPU, Inductor compiles again when a sum passes 4096 values. Here none crosses that.
         for size, objects in [((128, 160), 3), ((192, 96), 1), ((96, 96), 0), ((160, 192), 20)]:
             batch = batch_of(task, size, objects)
-            expected = plain.backpropagate([batch], PROGRESS)
-            losses = step.backpropagate([batch], PROGRESS)
+            expected = replay.backward(plain, [batch], PROGRESS)
+            losses = replay.backward(step, [batch], PROGRESS)
             torch.testing.assert_close(losses, expected, rtol=1e-3, atol=1e-5)
-            graphs.append(compiled_graph_count())
+            graphs.append(compilation_count())
             for name in task.compiled_methods:
                 path = name.removesuffix(".dynamic_forward")
                 gradient, truth = (flat_gradient(x.task.get_submodule(path)) for x in (step, plain))
@@ -127,8 +116,3 @@ def test_inductors_gradients_are_the_uncompiled_ones(head):
                 tolerance = 0.03 if "backbone" in name else 1e-3
                 assert (gradient - truth).norm() <= tolerance * truth.norm(), name
     assert graphs[1:] == [graphs[0] + 6] * 4
-
-
-def flat_gradient(module):
-    gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in module.parameters()]
-    return torch.cat([x.flatten() for x in gradients])
