@@ -1,1 +1,1 @@
-"""Readers and sample data that tasks share. Knows no task."""
+"""Image and video readers, augmentation and sample data for all tasks. It imports no task."""

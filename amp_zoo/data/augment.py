@@ -1,7 +1,7 @@
-"""Random changes that all images of one sample (..., 3, H, W) undergo together.
+"""Augmentations that apply alike to all images (..., 3, H, W) of one sample.
 
-A `draw_` function takes its random numbers in the worker. They can then be applied to a whole batch
-on any device.
+A `draw_` function generates the random numbers, in a DataLoader worker. They are applied later, to
+a whole batch on any device.
 """
 
 import math
@@ -28,30 +28,34 @@ def draw_window(
     size: Sequence[int],
     crop: tuple[int, int],
     zooms: tuple[float, float],
-    interest: Tensor | None = None,
+    weights: Tensor | None = None,
 ) -> tuple[slice, slice]:
-    """Draw the rows and columns that fill `crop` at a random zoom. A small image is zoomed more.
+    """Return random rows and columns that fill `crop` at a random zoom, or more for a small image.
 
-    With `interest`, a coarse map (h, w) of weights, the window holds a point drawn by them.
+    With `weights`, a coarse map (h, w), the window holds a point sampled in proportion to them.
     """
     height, width = size
     zoom = max(rng.log_uniform(*zooms), crop[0] / height, crop[1] / width)
     rows, columns = min(height, math.ceil(crop[0] / zoom)), min(width, math.ceil(crop[1] / zoom))
-    if interest is None:
+    if weights is None:
         top, left = rng.integer(0, height - rows), rng.integer(0, width - columns)
     else:
-        y, x = divmod(int(torch.multinomial(interest.flatten(), 1)), interest.shape[1])
-        top = _start_around(y * height // interest.shape[0], rows, height)
-        left = _start_around(x * width // interest.shape[1], columns, width)
+        y, x = divmod(int(torch.multinomial(weights.flatten(), 1)), weights.shape[1])
+        top = _start_around(y * height // weights.shape[0], rows, height)
+        left = _start_around(x * width // weights.shape[1], columns, width)
     return slice(top, top + rows), slice(left, left + columns)
 
 
 def _start_around(point: int, length: int, side: int) -> int:
+    """Return a random start for a range of `length` that holds `point` and fits in `side`."""
     return min(max(point - rng.integer(0, length - 1), 0), side - length)
 
 
 class Colours(NamedTuple):
-    """A shuffle of the channels, then each one's contrast and brightness: (..., 3, 1, 1)."""
+    """A colour jitter: an order of the channels, and their contrast and brightness.
+
+    Each is (..., 3, 1, 1).
+    """
 
     order: Tensor
     contrast: Tensor
@@ -59,6 +63,7 @@ class Colours(NamedTuple):
 
 
 def draw_colours(strength: float) -> Colours:
+    """Return a random colour jitter, which changes contrast by up to the fraction `strength`."""
     gains, offsets = (2 * torch.rand(2, 3, 1, 1) - 1) * strength
     return Colours(torch.randperm(3).view(3, 1, 1), 1 + gains, offsets / 2)
 
@@ -76,6 +81,7 @@ def jitter_colours(image: Tensor, strength: float) -> Tensor:
 
 
 def draw_noise_seed() -> int:
+    """Return a random seed for `seeded_noise`."""
     return rng.integer(0, _LOW_32_BITS)
 
 

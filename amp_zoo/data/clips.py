@@ -1,4 +1,4 @@
-"""Clips: runs of consecutive frames, from a video file or a folder of pictures."""
+"""Clips: runs of consecutive frames, from a video file or a folder of images."""
 
 import contextlib
 import dataclasses
@@ -19,6 +19,8 @@ from amp_zoo.errors import UserError
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Clip:
+    """A sequence of frames, which are decoded only when they are read."""
+
     path: Path  # the video file, or the folder of the frames
     source: Video | Sequence[Path]
 
@@ -38,17 +40,17 @@ class Clip:
                     if isinstance(source, Video)
                     else source[number]
                 )
-                raise UserError(f"{name} differs in size from the picture before it.")
+                raise UserError(f"{name} differs in size from the image before it.")
             size = frame.shape
             yield frame
 
     def read(self, start: int, count: int) -> Tensor:
-        """Return (count, 3, H, W)."""
+        """Return `count` uint8 frames from number `start` on, as (count, 3, H, W)."""
         with contextlib.closing(self.frames(start)) as frames:
             return torch.stack(list(itertools.islice(frames, count)))
 
     def output_names(self, root: Path) -> list[Path]:
-        """For each frame, a name without suffix that mirrors its place below `root`."""
+        """Return each frame's output name: its path below `root`, without a suffix."""
         if isinstance(self.source, Video):
             stem = output_names([self.path], root)[self.path]
             return [Path(f"{stem}_{number:06d}") for number in range(len(self))]
@@ -56,7 +58,7 @@ class Clip:
 
 
 def find_clips(root: Path, broken: BrokenFiles) -> list[Clip]:
-    """Each video at or below `root` is a clip, and so are the pictures of each folder."""
+    """Return a clip for each video at or below `root`, and one for each folder of images."""
     clips, folders = [], defaultdict(list)
     for file in find_files(root, IMAGE_SUFFIXES | VIDEO_SUFFIXES):
         if file.suffix.lower() in VIDEO_SUFFIXES:
@@ -76,7 +78,7 @@ class FrameCache:
         self._frames: OrderedDict[tuple[Clip, int], Tensor] = OrderedDict()
 
     def read(self, clip: Clip, start: int, count: int) -> list[Tensor]:
-        """Return the cache's own frames (3, H, W), uncopied. Do not change them in place."""
+        """Return `count` frames (3, H, W). They are not copied, so do not change them in place."""
         keys = [(clip, number) for number in range(start, start + count)]
         if not all(key in self._frames for key in keys):
             with contextlib.closing(clip.frames(start)) as decoded:

@@ -1,4 +1,4 @@
-"""The typed keys of data that is read from files and trained on in random crops."""
+"""The typed config keys of data that is read from files and trained on in random crops."""
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 

@@ -21,7 +21,7 @@ def cut_out(images: Sequence[Tensor], window: tuple[slice, slice]) -> Tensor:
 
 
 def holds(batch: Any, key: str) -> bool:
-    """Whether a batch or sample has this key. That of a subclass's own data may be anything."""
+    """Return whether a batch or sample is a mapping with this key. A subclass's may be no dict."""
     return isinstance(batch, Mapping) and key in batch
 
 

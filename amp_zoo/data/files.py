@@ -1,4 +1,4 @@
-"""Find a user's files, in the order in which a person would count them."""
+"""Find a user's files in natural order, and pair them by name."""
 
 import itertools
 import logging
@@ -12,37 +12,37 @@ from amp_zoo.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
-_UNREAD_PICTURES = {".avif", ".dng", ".exr", ".heic", ".heif", ".jp2", ".jxl"}
+_UNREAD_IMAGES = {".avif", ".dng", ".exr", ".heic", ".heif", ".jp2", ".jxl"}
 
 
 def natural_key(path: Path) -> tuple[list[list[str | int]], str]:
-    """Sorts frame2 before frame10."""
+    """Return a sort key that puts frame2 before frame10."""
     pieces = [re.split(r"(\d+)", part.casefold()) for part in path.parts]
     return [[int(x) if i % 2 else x for i, x in enumerate(part)] for part in pieces], str(path)
 
 
 def find_files(root: Path, suffixes: Collection[str]) -> list[Path]:
-    """All files with one of these lower-case suffixes at or below `root`, but no hidden ones."""
+    """Return the unhidden files at or below `root` that have one of these lower-case suffixes."""
     if root.is_file():
         return [root] if root.suffix.lower() in suffixes else []
 
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot list {error.filename}: {error.strerror}.")
 
-    found, unread = [], []
+    files, unread = [], []
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
         here = Path(folder)
         subfolders[:] = [x for x in subfolders if not _is_hidden(x) and not _loops(here / x)]
         paths = [here / name for name in names if not _is_hidden(name)]
-        found += [path for path in paths if path.suffix.lower() in suffixes]
-        unread += [path for path in paths if path.suffix.lower() in _UNREAD_PICTURES]
+        files += [path for path in paths if path.suffix.lower() in suffixes]
+        unread += [path for path in paths if path.suffix.lower() in _UNREAD_IMAGES]
     if unread:
         log.warning(
-            "Left out %d pictures in formats that are not read: %s.",
+            "Left out %d images in formats that are not read: %s.",
             len(unread),
             first_few(unread, 2),
         )
-    return sorted(found, key=natural_key)
+    return sorted(files, key=natural_key)
 
 
 def split_at_gaps(files: list[Path]) -> list[list[Path]]:
@@ -84,9 +84,9 @@ def match_files(
         for partner, name in output_names(partners, partner_root).items()
     }
     names = output_names(files, root)
-    alone = [file for file, name in names.items() if name not in by_name]
-    broken.leave_out_missing(alone, len(names), f"{partner_root} has no file for")
-    if unused := len(by_name) - len(names) + len(alone):
+    unmatched = [file for file, name in names.items() if name not in by_name]
+    broken.leave_out_missing(unmatched, len(names), f"{partner_root} has no file for")
+    if unused := len(by_name) - len(names) + len(unmatched):
         log.warning("Left out %d files in %s that match none in %s.", unused, partner_root, root)
     return [(file, by_name[name]) for file, name in names.items() if name in by_name]
 
@@ -96,4 +96,5 @@ def _is_hidden(name: str) -> bool:
 
 
 def _loops(folder: Path) -> bool:
+    """Return whether `folder` is a symlink to a folder above it."""
     return folder.is_symlink() and folder.resolve() in map(Path.resolve, folder.parents)

@@ -1,4 +1,4 @@
-"""Read, resize and write pictures. In memory they are (3, H, W): uint8, or float in [0, 1]."""
+"""Read, resize and write images. In memory they are (3, H, W): uint8, or float in [0, 1]."""
 
 import contextlib
 import io
@@ -44,7 +44,7 @@ _DAMAGE = (
     struct.error,
     Image.DecompressionBombError,
 )
-_TURNS = {  # by EXIF orientation
+_TRANSPOSES = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -56,16 +56,18 @@ _TURNS = {  # by EXIF orientation
 # PNG chunks that may hold an orientation, transparency or an animation.
 _CHUNKS_FOR_PILLOW = {b"eXIf", b"iTXt", b"tEXt", b"zTXt", b"tRNS", b"acTL"}
 _LARGE_PNG_PIXELS = 200_000  # for fewer, starting FFmpeg's decoder is not worth it
-MAX_PIXELS = 160_000_000  # of any picture, frame, mask or flow; cameras reach 151 million
+MAX_PIXELS = 160_000_000  # of any image, frame, mask or flow; cameras reach 151 million
 
 
 def require_pixel_limit(height: int, width: int, what: object) -> None:
+    """Raise a UserError that names `what` if it has more than `MAX_PIXELS` pixels."""
     if height * width > MAX_PIXELS:
         raise UserError(f"{what} claims {width}×{height} pixels. The limit is {MAX_PIXELS:,}.")
 
 
 @contextlib.contextmanager
 def open_image(path: Path) -> Iterator[Image.Image]:
+    """Open an image with Pillow. A damaged or oversized file raises a UserError that names it."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(path, formats=_FORMATS)
@@ -75,24 +77,24 @@ def open_image(path: Path) -> Iterator[Image.Image]:
     except UserError:
         raise
     except Image.UnidentifiedImageError:
-        raise UserError(f"{path} is not a picture, or its header is damaged.") from None
+        raise UserError(f"{path} is not an image, or its header is damaged.") from None
     except _DAMAGE as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', '') or error}") from error
 
 
 def stored_size(path: Path) -> tuple[int, int]:
-    """Height and width, from the header alone, so before any EXIF turn."""
+    """Return the height and width in the header, so before any EXIF rotation."""
     with open_image(path) as image:
         return image.height, image.width
 
 
 def read_image(path: Path, upright: bool = True) -> Tensor:
-    """Return uint8 RGB, turned as its EXIF says. 16-bit values are scaled, and alpha is dropped."""
+    """Return uint8 RGB, rotated as its EXIF says. 16-bit values are scaled; alpha is dropped."""
     with open_image(path) as stored:
         is_large = stored.height * stored.width >= _LARGE_PNG_PIXELS
         if is_large and stored.format == "PNG" and (pixels := _decode_plain_png(path)) is not None:
             return torch.from_numpy(pixels).permute(2, 0, 1)
-        image = _turned(stored) if upright else stored
+        image = _upright(stored) if upright else stored
         if (stored.format, image.mode) == ("TIFF", "I"):
             raise UserError(f"{path} holds signed or 32-bit integers, so its white is unknown.")
         if image.mode.startswith(("I", "F")):  # Pillow's convert() would clip these at 255
@@ -130,24 +132,27 @@ def _decode_plain_png(path: Path) -> np.ndarray | None:
     return pixels if pixels[-1].any() else None
 
 
-def _turned(image: Image.Image) -> Image.Image:
-    """Not `ImageOps.exif_transpose`: it rewrites all tags, and fails on any that is malformed."""
-    image.load()  # which turns a TIFF, and drops its tag
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(turn)
+def _upright(image: Image.Image) -> Image.Image:
+    """Apply the image's EXIF orientation.
+
+    `ImageOps.exif_transpose` would rewrite all tags, and fail on any that is malformed.
+    """
+    image.load()  # which rotates a TIFF, and drops its tag
+    transpose = _TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if transpose is None else image.transpose(transpose)
 
 
 def read_label_map(path: Path) -> Tensor:
-    """Return the ids (H, W) of a grey or palette picture, as int32."""
+    """Return the ids (H, W) of a grey or palette image, as int32."""
     return torch.from_numpy(read_label_array(path).astype(np.int32))
 
 
 def read_label_array(path: Path) -> np.ndarray:
-    """Return the same ids in the dtype that they are stored in, which is quicker to look up."""
+    """Return a label map's ids in their stored dtype, which is quicker to look up."""
     with open_image(path) as stored:
         if stored.format == "JPEG":
             raise UserError(f"{path} is a JPEG, which blurs ids. Save label maps as PNG.")
-        image = _turned(stored)
+        image = _upright(stored)
         if image.mode not in ("1", "L", "P") and not image.mode.startswith("I"):
             raise UserError(
                 f"{path} is {image.mode}. A label map is grey or palette: ids, not colours."
@@ -156,10 +161,10 @@ def read_label_array(path: Path) -> np.ndarray:
 
 
 def find_images(root: Path, key: str, broken: BrokenFiles) -> list[Path]:
-    """The pictures at or below `root`, the value of the config key `key`. There must be some."""
+    """Return the images at or below `root`. With none, the error names the config `key`."""
     files = find_files(require_path(root, key), IMAGE_SUFFIXES)
     if not files:
-        raise UserError(f"{key}: {root} holds no picture ({', '.join(sorted(IMAGE_SUFFIXES))}).")
+        raise UserError(f"{key}: {root} holds no image ({', '.join(sorted(IMAGE_SUFFIXES))}).")
     broken.check_early(files, stored_size)
     return files
 
@@ -167,21 +172,23 @@ def find_images(root: Path, key: str, broken: BrokenFiles) -> list[Path]:
 def named_images(
     source: Path, broken: BrokenFiles, read: Callable[[Path], Tensor] = read_image
 ) -> Iterator[tuple[Path, Path, Tensor]]:
-    """For `input=`: each picture's file, the name of its outputs, and its pixels."""
+    """Yield the file, output name and pixels of each image that `input=` names."""
     for file, name in output_names(find_images(source, "input", broken), source).items():
         with broken.skippable():
             yield file, name, read(file)
 
 
-def write_png(path: Path, picture: Tensor) -> None:
-    if picture.is_floating_point():
-        picture = to_uint8(picture)
+def write_png(path: Path, image: Tensor) -> None:
+    """Write an image (3, H, W) or (1, H, W): uint8, or float in [0, 1]."""
+    if image.is_floating_point():
+        image = to_uint8(image)
     content = io.BytesIO()
-    Image.fromarray(picture.permute(1, 2, 0).squeeze(2).numpy()).save(content, "PNG")
+    Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()).save(content, "PNG")
     write_output(path, content.getvalue())
 
 
 def write_output(path: Path, content: bytes) -> None:
+    """Write a file and make its folders. A failure raises a UserError."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
@@ -189,12 +196,14 @@ def write_output(path: Path, content: bytes) -> None:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def to_float(pictures: Tensor) -> Tensor:
-    return pictures / 255
+def to_float(images: Tensor) -> Tensor:
+    """Convert uint8 images to floats in [0, 1]."""
+    return images / 255
 
 
-def to_uint8(pictures: Tensor) -> Tensor:
-    return (pictures.nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8)
+def to_uint8(images: Tensor) -> Tensor:
+    """Round floats in [0, 1] to uint8. Other values are clamped, and NaN becomes 0."""
+    return (images.nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8)
 
 
 def histogram(values: Tensor, bins: int) -> Tensor:
@@ -203,14 +212,14 @@ def histogram(values: Tensor, bins: int) -> Tensor:
     return counts.scatter_add_(-1, values.long(), counts.new_ones(()).expand_as(values))
 
 
-def resize(pictures: Tensor, size: tuple[int, ...]) -> Tensor:
+def resize(images: Tensor, size: tuple[int, ...]) -> Tensor:
     """Resize (..., C, H, W) bilinearly, without aliasing."""
-    return transforms.resize(pictures, list(size), antialias=True)
+    return transforms.resize(images, list(size), antialias=True)
 
 
-def shrink(pictures: Tensor, max_side: int | None) -> Tensor:
+def shrink(images: Tensor, max_side: int | None) -> Tensor:
     """Scale (..., C, H, W) down, if need be, until neither side is longer than `max_side`."""
-    size = pictures.shape[-2:]
+    size = images.shape[-2:]
     if max_side is None or max(size) <= max_side:
-        return pictures
-    return resize(pictures, tuple(max(1, round(side * max_side / max(size))) for side in size))
+        return images
+    return resize(images, tuple(max(1, round(side * max_side / max(size))) for side in size))

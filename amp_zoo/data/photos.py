@@ -34,19 +34,21 @@ def _file(name: str) -> Path:
 
 
 def photo_files(split: Split) -> list[Path]:
-    """No photo is in both splits."""
+    """Return a split's files. No photo is in both splits."""
     return [_file(name) for name in _PHOTOS[split]]
 
 
 @functools.cache
 def sample_photos(split: Split, max_side: int) -> tuple[Tensor, ...]:
-    """uint8 photos (3, H, W)."""
+    """Return a split's photos as uint8 (3, H, W), shrunk to `max_side`."""
     return tuple(shrink(read_image(file), max_side) for file in photo_files(split))
 
 
 def stereo_pair() -> tuple[Tensor, Tensor]:
-    """Middlebury 2014's motorcycle (Scharstein et al.): the left and right views (2, 3, H, W),
-    and the left view's measured disparity (H, W) in pixels, not finite where it is unknown.
+    """Return Middlebury 2014's motorcycle (Scharstein et al.), as views and a disparity.
+
+    The left and right views are (2, 3, H, W). The left view's measured disparity (H, W) is in
+    pixels, and not finite where it is unknown.
     """
     views = [read_image(_file(f"motorcycle_{side}.png")) for side in ("left", "right")]
     with np.load(_file("motorcycle_disp.npz")) as archive:

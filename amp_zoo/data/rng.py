@@ -14,10 +14,12 @@ class Options(Protocol[T]):
 
 
 def uniform(low: float, high: float) -> float:
+    """Return a random number between `low` and `high`."""
     return low + (high - low) * torch.rand(()).item()
 
 
 def log_uniform(low: float, high: float) -> float:
+    """Return a random number between `low` and `high` whose logarithm is uniform."""
     return math.exp(uniform(math.log(low), math.log(high)))
 
 
@@ -32,4 +34,5 @@ def bernoulli(probability: float) -> bool:
 
 
 def choice(options: Options[T]) -> T:
+    """Return one of the options at random."""
     return options[integer(0, len(options) - 1)]

@@ -10,15 +10,15 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def seeded_split(items: Sequence[T], share: float, seed: int) -> tuple[list[T], list[T]]:
-    """Return training and validation items, each in their old order.
+def seeded_split(items: Sequence[T], fraction: float, seed: int) -> tuple[list[T], list[T]]:
+    """Hold a random `fraction` out. Return training and validation items, in their old order.
 
     `seed` is not the run's, so that runs of all seeds are scored on the same items.
     """
-    if not share or len(items) < 2:
+    if not fraction or len(items) < 2:
         log.warning("Nothing is held out: scores are those of the training data.")
         return list(items), list(items)
-    count = min(max(1, round(share * len(items))), len(items) - 1)
+    count = min(max(1, round(fraction * len(items))), len(items) - 1)
     generator = random.Random(seed)
     # random() is the one method whose sequence Python promises to keep.
     held_out = set(sorted(range(len(items)), key=lambda _: generator.random())[:count])
@@ -29,5 +29,6 @@ def seeded_split(items: Sequence[T], share: float, seed: int) -> tuple[list[T], 
 
 
 def evenly_spaced(items: Sequence[T], limit: int | None) -> list[T]:
+    """Return at most `limit` items, evenly spaced. None keeps all."""
     count = min(len(items), limit or len(items))
     return [items[index * len(items) // count] for index in range(count)]

@@ -1,4 +1,4 @@
-"""Frames of a video file by number, decoded only when asked for."""
+"""Read the frames of a video file by number, decoding only what is asked for."""
 
 import contextlib
 import itertools
@@ -25,7 +25,10 @@ _CONTAINERS = "asf,avi,flv,gif,h264,hevc,m4v,matroska,mov,mpeg,mpegts,mpegvideo,
 
 
 class Video:
-    """Holds one timestamp for each frame and no open file, so it can go to worker processes."""
+    """A video file whose frames can be read from any number on.
+
+    It holds each frame's timestamp and no open file, so it can be sent to worker processes.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -61,7 +64,7 @@ class Video:
             raise UserError(f"{self.path} is damaged: frame {number} cannot be decoded.")
 
     def _index(self) -> list[int]:
-        """The frames' timestamps in order, or none if frames cannot be found by them."""
+        """Return the frames' timestamps in order, or [] if they cannot be used to seek."""
         with self._open() as stream:
             stated, time_base = stream.frames, stream.time_base
             seconds = (stream.container.duration or 0) / av.time_base
@@ -85,16 +88,18 @@ class Video:
                 "%s is cut short or has gaps: %d of its %d frames can be read.",
                 *(self.path, len(timestamps), max(stated, len(stamps))),
             )
-        elif timestamps[1:] and (own := _seconds(timestamps, time_base)) < 0.9 * seconds:
+        elif len(timestamps) > 1 and (readable := _seconds(timestamps, time_base)) < 0.9 * seconds:
             log.warning(
-                "%s may be cut short: it has %.1f s of video, of %.1f s.", self.path, own, seconds
+                "%s may be cut short: it has %.1f s of video, of %.1f s.",
+                *(self.path, readable, seconds),
             )
         return timestamps
 
     def _decode_from(self, stream: Any, timestamp: int) -> Iterator[Any]:
+        """Seek to `timestamp`, and return the decoded frames from there on."""
         # The first packet names the encoder. Without it, video from older x264 decodes to noise.
         next(self._decode(stream), None)
-        # Some containers land after the wanted time. Then try from further back.
+        # Some containers land after the requested time. Then try from further back.
         second = max(1, round(1 / stream.time_base))
         for seconds_back in (0, 1, 16, 256):
             target = timestamp - seconds_back * second
@@ -132,6 +137,7 @@ class Video:
 
 
 def _seconds(timestamps: list[int], time_base: Any) -> float:
+    """Return the duration of the frames with these timestamps, the last one's included."""
     return (
         float((timestamps[-1] - timestamps[0]) * time_base)
         * len(timestamps)

@@ -1,1 +1,1 @@
-"""Backbones and pretrained weights that tasks share. Knows no task."""
+"""Pretrained weights and ImageNet's normalisation, for all tasks. It imports no task."""

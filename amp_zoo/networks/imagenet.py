@@ -1,4 +1,4 @@
-"""What ImageNet-trained networks need: their input statistics, and their published weights."""
+"""Helpers for ImageNet-trained networks: normalisation, published weights, frozen BatchNorm."""
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ STD = (0.229, 0.224, 0.225)
 
 
 class Normalise(nn.Module):
-    """From RGB in [0, 1]."""
+    """Normalises RGB images in [0, 1] with ImageNet's mean and standard deviation."""
 
     mean: Tensor
     std: Tensor
@@ -25,7 +25,10 @@ class Normalise(nn.Module):
 
 
 def timm_source(architecture: str, tag: str = "a1_in1k") -> str:
-    """timm's ResNets and VGGs have torchvision's keys. The tag `tv_in1k` is torchvision's own."""
+    """Return the hub repository of a timm model's weights.
+
+    timm's ResNets and VGGs have torchvision's keys. The tag `tv_in1k` is torchvision's training.
+    """
     return f"{HUB}timm/{architecture}.{tag}"
 
 

@@ -1,4 +1,8 @@
-"""Pretrained weights: `pretrained` (or fail), `random`, a file, or `auto`."""
+"""Find and load pretrained weights.
+
+A weights key is `pretrained` (download, or fail), `auto` (download, or warn and stay random),
+`random`, or a file's path.
+"""
 
 import dataclasses
 import logging
@@ -24,27 +28,35 @@ PATIENCE_SECONDS = 5  # for a server's first answer; a download that has begun m
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
+    """A `state_dict`, and where it came from."""
+
     source: str  # what was really loaded, for the summary
     tensors: dict[str, Tensor] | None = None  # None leaves the seeded random weights
 
     def load_into(self, model: nn.Module, key: str) -> None:
-        """Fill all of `model`. Tensors that it lacks, like a classifier's, are not needed."""
+        """Load all of `model`'s tensors. Extra ones, like a classifier's, are ignored."""
         if self.tensors is None:
             return
-        own = {k: v for k, v in model.state_dict().items() if "num_batches_tracked" not in k}
-        misfits = [
-            k for k, v in own.items() if k not in self.tensors or self.tensors[k].shape != v.shape
+        state = model.state_dict()
+        expected = {k: v for k, v in state.items() if "num_batches_tracked" not in k}
+        mismatched = [
+            k
+            for k, v in expected.items()
+            if k not in self.tensors or self.tensors[k].shape != v.shape
         ]
-        if misfits:
+        if mismatched:
             raise UserError(
                 f"{key}: {self.source} does not fit the network. "
-                f"Missing, or of another shape: {first_few(misfits, 3)}."
+                f"Missing, or of another shape: {first_few(mismatched, 3)}."
             )
-        model.load_state_dict({name: self.tensors[name] for name in own}, strict=False)
+        model.load_state_dict({name: self.tensors[name] for name in expected}, strict=False)
 
 
 def find_weights(setting: str, key: str, *published: str) -> Weights:
-    """Follow the config key `key`. `published` lists where to download from, best first."""
+    """Return the weights that `setting`, the value of the config key `key`, asks for.
+
+    `published` lists where to download from, best first.
+    """
     if setting == "random":
         return Weights("random")
     if setting not in WEIGHTS_WORDS:
@@ -56,7 +68,7 @@ def find_weights(setting: str, key: str, *published: str) -> Weights:
     for source in published:
         try:
             return Weights(source, read_weights(_download(source)))
-        except Exception as error:  # every layer of the network stack has errors of its own
+        except Exception as error:  # every layer of the network stack has its own errors
             problems.append(f"{source} ({type(error).__name__})")
     reason = f"cannot fetch {' or '.join(problems)}" if problems else "none are published"
     if setting == "pretrained":
@@ -81,6 +93,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def _download(source: str) -> Path:
+    """Return the cached file of a hub repository or URL, downloading it if need be."""
     if source.startswith(HUB):
         repository, file = source.removeprefix(HUB), "model.safetensors"
         if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, file), str):

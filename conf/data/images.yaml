@@ -1,4 +1,4 @@
-# perceptual: a folder of pictures.
+# perceptual: a folder of images.
 defaults:
   - common@_here_: pictures
 

@@ -1,4 +1,4 @@
-# perceptual: degraded pictures in input/, and their clean partners in target/.
+# perceptual: degraded images in input/, and their clean partners in target/.
 defaults:
   - common@_here_: pictures
 

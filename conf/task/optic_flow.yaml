@@ -46,7 +46,7 @@ task:
       alpha: 0.5
     occlusion:
       method: range_map  # none, forward_backward or range_map
-      start: 0.3         # the share of training after which occluded pixels are left out
+      start: 0.3         # the fraction of training after which occluded pixels are left out
 
   optimizer: {name: adam, lr: 3.0e-3, weight_decay: 0.0, momentum: 0.9}
   schedule: {name: cosine, warmup_steps: 30, decay_from: 0.0, final_factor: 0.01, milestones: []}

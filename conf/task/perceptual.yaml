@@ -1,5 +1,5 @@
 # @package _global_
-# A U-Net that reconstructs or restores pictures, trained with a VGG feature loss.
+# A U-Net that reconstructs or restores images, trained with a VGG feature loss.
 defaults:
   - override /data: photos
 
@@ -9,7 +9,7 @@ task:
   _schema_: amp_zoo.tasks.perceptual.config.PerceptualConfig
 
   keep_fp32:
-    - model.net.segmentation_head  # near white, bf16 has fewer levels than an 8-bit picture
+    - model.net.segmentation_head  # near white, bf16 has fewer levels than an 8-bit image
     - loss.gram  # the style term's sums over all pixels pass 65504
 
   model:
@@ -22,14 +22,14 @@ task:
     network: vgg16  # vgg16, vgg19, resnet18, resnet34 or resnet50; always frozen
     weights: auto   # auto, pretrained, random or a file
     layers: null    # like [relu1_2, relu3_3] or [relu, layer2]; null is the usual four
-    resize: null    # the side at which the network sees both pictures; null leaves them
+    resize: null    # the side at which the network sees both images; null leaves them
     distance: l1    # l1 or smooth_l1, for all three terms
     feature_weight: 1.0
     style_weight: 0.0  # of the features' Gram matrices
     pixel_weight: 5.0
 
-  # The share of the run after which BatchNorm uses its running statistics. Those of a small batch
-  # hide its overall colour from the network, which then gets every picture's a little wrong.
+  # The fraction of the run after which BatchNorm uses its running statistics. A small batch's
+  # statistics hide its overall colour from the network, which then gets every image's a bit wrong.
   freeze_statistics_from: 0.4
 
   optimizer: {name: adam, lr: 2.0e-3, weight_decay: 0.0, momentum: 0.9}

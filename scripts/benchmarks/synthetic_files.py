@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw
 
 from amp_zoo.data.photos import photo_files
 from amp_zoo.tasks.domain_adaptation.layouts import CITYSCAPES_CLASSES
-from amp_zoo.tasks.optic_flow.formats import write_flo
+from amp_zoo.tasks.optic_flow.data.formats import write_flo
 
 Size = tuple[int, int]  # width and height, as Pillow has them
 

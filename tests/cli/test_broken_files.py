@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from amp_zoo.data.images import write_png
-from amp_zoo.tasks.optic_flow.formats import write_flo
+from amp_zoo.tasks.optic_flow.data.formats import write_flo
 from tests.helpers import build_task, read_summary, refusal, run
 
 SKIP = "trainer.skip_broken_files=true"
@@ -59,7 +59,7 @@ def lay_out(task, size=(48, 48)):
 def test_a_file_that_is_no_picture_is_named_before_the_first_step(task, capsys):
     lay_out(task).write_text("<html>Not found</html>")
     error = refusal(capsys, *command(task), "output_dir=run")
-    assert "2.png is not a picture" in error
+    assert "2.png is not an image" in error
     assert SKIP in error
 
 
@@ -146,5 +146,5 @@ def test_no_pair_spans_a_missing_sintel_frame(caplog):
             Path(f"d/training/flow/a/frame_000{number}.FLO"), torch.full((2, 32, 32), 1.0 * number)
         )
     samples = build_task("data=sintel", "data.root=d").validation_data()
-    assert [samples[x]["flow"][0, 0, 0] for x in range(len(samples))] == [1, 4]
+    assert [samples[x]["target"][0, 0, 0] for x in range(len(samples))] == [1, 4]
     assert "frame_0002.png and frame_0004.png" in caplog.text

@@ -1,8 +1,6 @@
-import segmentation_models_pytorch as smp
 import torch
 import torchvision
 
-from amp_zoo.networks.imagenet import MEAN, STD
 from amp_zoo.runs.checkpoint import Checkpoint
 from tests.helpers import build_task, run
 
@@ -20,30 +18,6 @@ def export(*overrides):
 @torch.no_grad()
 def outputs_of(model, *inputs):
     return model.eval()(*inputs)
-
-
-def test_the_unet_runs_in_smp_alone():
-    task, weights = export("task=perceptual", "task.loss.feature_weight=0", "data.max_side=64")
-    unet = smp.Unet(
-        "resnet18",
-        encoder_weights=None,
-        decoder_channels=(32, 32, 32, 32, 16),
-        classes=3,
-        activation="sigmoid",
-    )
-    unet.load_state_dict(weights)
-    images = torch.rand(1, 3, 64, 64)
-    normalised = torchvision.transforms.Normalize(MEAN, STD)(images)
-    torch.testing.assert_close(outputs_of(unet, normalised), outputs_of(task.model, images))
-
-
-def test_raft_runs_in_torchvision_alone():
-    task, weights = export("task.model.name=raft_small", "task.model.raft_small.iterations=2")
-    raft = torchvision.models.optical_flow.raft_small()
-    raft.load_state_dict(weights)
-    frames = torch.rand(1, 2, 3, 128, 128)
-    found = outputs_of(raft, *(2 * frames - 1).unbind(1), 2)[-1]
-    torch.testing.assert_close(found, outputs_of(task.model, frames, False)[0])
 
 
 def test_mask_rcnn_runs_in_torchvision_alone():

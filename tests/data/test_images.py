@@ -29,7 +29,7 @@ GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
         ("plain.bmp", Image.fromarray(GREY).convert("RGB")),
     ],
 )
-def test_each_kind_of_picture_reads_as_the_same_rgb(name, image):
+def test_each_kind_of_image_reads_as_the_same_rgb(name, image):
     image.save(name)
     assert_identical(read_image(Path(name)), torch.from_numpy(GREY).expand(3, -1, -1))
 
@@ -38,13 +38,13 @@ def test_exif_rotation_is_applied(real_data):
     upright, *turned = map(read_image, sorted((real_data / "odd_images/exif").iterdir()))
     assert upright.shape == (3, 450, 600)
     assert len(turned) == 2
-    for picture in turned:  # the files differ a little in colour
-        errors = [(picture.float().flip(dims) - upright).abs().mean() for dims in ([], [1], [2])]
+    for image in turned:  # the files differ a little in colour
+        errors = [(image.float().flip(dims) - upright).abs().mean() for dims in ([], [1], [2])]
         assert errors[0] < min(errors[1:]) / 2
 
 
 @pytest.mark.parametrize("keep", [0, 10, 60])
-def test_a_damaged_picture_is_named(keep):
+def test_a_damaged_image_is_named(keep):
     path = Path("cut.png")
     write_png(path, torch.rand(3, 32, 32))
     path.write_bytes(path.read_bytes()[:keep])
@@ -53,12 +53,12 @@ def test_a_damaged_picture_is_named(keep):
 
 
 def test_files_come_in_natural_order_without_clutter(tmp_path):
-    wanted = ["a/frame2.PNG", "a/frame10.png", "b, é [1]/1.jpg"]
-    for name in [*wanted, "a/._frame2.png", "a/Thumbs.db", ".cache/x.png", "__MACOSX/y.png"]:
+    expected = ["a/frame2.PNG", "a/frame10.png", "b, é [1]/1.jpg"]
+    for name in [*expected, "a/._frame2.png", "a/Thumbs.db", ".cache/x.png", "__MACOSX/y.png"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "a/loop").symlink_to(tmp_path)
-    assert find_files(tmp_path, IMAGE_SUFFIXES) == [tmp_path / name for name in wanted]
+    assert find_files(tmp_path, IMAGE_SUFFIXES) == [tmp_path / name for name in expected]
 
 
 def test_outputs_that_would_overwrite_each_other_are_refused(tmp_path):
@@ -88,8 +88,8 @@ def test_each_orientation_is_turned_as_pillow_would(orientation, suffix):
     exif[0x0112] = orientation
     Image.fromarray(GREY).convert("RGB").save(path, exif=exif, lossless=True)
     with Image.open(path) as stored:
-        wanted = np.array(ImageOps.exif_transpose(stored))
-    assert_identical(read_image(path), torch.from_numpy(wanted).permute(2, 0, 1))
+        expected = np.array(ImageOps.exif_transpose(stored))
+    assert_identical(read_image(path), torch.from_numpy(expected).permute(2, 0, 1))
 
 
 def test_a_malformed_tag_beside_the_orientation_does_no_harm():

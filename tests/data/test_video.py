@@ -14,8 +14,8 @@ from tests.helpers import assert_identical, write_video
 
 
 def moving_frames(count=40):
-    picture = torch.randint(256, (3, 32, 48), dtype=torch.uint8)
-    return torch.stack([picture.roll(shift, dims=2) for shift in range(count)])
+    image = torch.randint(256, (3, 32, 48), dtype=torch.uint8)
+    return torch.stack([image.roll(shift, dims=2) for shift in range(count)])
 
 
 def decode_all(path):

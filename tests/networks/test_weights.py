@@ -28,9 +28,9 @@ def server(tmp_path, monkeypatch):
 def test_the_first_source_that_answers_is_downloaded_once(server, tmp_path):
     published, model = nn.Linear(2, 2), nn.Linear(2, 2)
     torch.save(published.state_dict(), "net.pth")
-    found = find_weights("auto", "key", f"{server}/missing.pth", f"{server}/net.pth")
-    found.load_into(model, "key")
-    assert found.source == f"{server}/net.pth"
+    weights = find_weights("auto", "key", f"{server}/missing.pth", f"{server}/net.pth")
+    weights.load_into(model, "key")
+    assert weights.source == f"{server}/net.pth"
     assert_identical(model.state_dict(), published.state_dict())
     (tmp_path / "net.pth").unlink()
     assert find_weights("pretrained", "key", f"{server}/net.pth").tensors is not None

@@ -1,4 +1,7 @@
-"""The census loss: it compares each pixel's relation to its neighbours, not its brightness."""
+"""The census loss, which is robust to changes of brightness between frames.
+
+The census transform describes a pixel by whether each neighbour is brighter or darker than it.
+"""
 
 from collections.abc import Iterator
 from types import EllipsisType
@@ -16,7 +19,7 @@ _COUNT_SOFTNESS = 0.1
 
 
 class Census(nn.Module):
-    """A robust penalty (N, 1, H, W) on the soft Hamming distance of two census transforms.
+    """Computes a robust penalty (N, 1, H, W) on the soft Hamming distance of census transforms.
 
     `image` is the target, and gets no gradient.
     """
@@ -32,8 +35,9 @@ class Census(nn.Module):
 
 
 class _HammingDistance(torch.autograd.Function):
-    """Saves two maps for backward, where autograd would save several for each of 48 neighbours.
+    """Computes the soft Hamming distance of two grey images, with a hand-written backward pass.
 
+    It saves two maps for backward, where autograd would save several for each of 48 neighbours.
     A pixel's comparison with a neighbour equals the neighbour's with it, so half of the offsets
     are computed, and each counts at both ends.
     """
@@ -55,22 +59,23 @@ class _HammingDistance(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor, None]:
         both = torch.stack(ctx.saved_tensors)
-        incoming, outgoing = gradients[0], torch.zeros_like(both[0])
-        for here, there in _half_of_the_neighbours(ctx.radius, outgoing):
+        grad_distance, grad_warped = gradients[0], torch.zeros_like(both[0])
+        for here, there in _half_of_the_neighbours(ctx.radius, grad_warped):
             signs, inverse_norms = _soft_sign(both[there] - both[here])
             gap = signs[1] - signs[0]
             slope = gap / (gap * gap).add_(_COUNT_SOFTNESS).square_()
             slope *= inverse_norms[1].pow_(3)
-            slope *= incoming[here] + incoming[there]
-            outgoing[there].add_(slope)
-            outgoing[here].sub_(slope)
-        return None, outgoing * (2 * _COUNT_SOFTNESS * _SIGN_SOFTNESS), None
+            slope *= grad_distance[here] + grad_distance[there]
+            grad_warped[there].add_(slope)
+            grad_warped[here].sub_(slope)
+        return None, grad_warped * (2 * _COUNT_SOFTNESS * _SIGN_SOFTNESS), None
 
 
 class _FusableHammingDistance(torch.autograd.Function):
-    """The same for a compiler: each pixel reads all of its neighbours, and writes only to itself.
+    """Computes the same distance in a form that torch.compile can fuse.
 
-    That is twice the arithmetic, but each pass fuses into one loop.
+    Each pixel reads all of its neighbours, and writes only to itself. That is twice the arithmetic,
+    but each pass fuses into one loop.
     """
 
     @staticmethod
@@ -78,26 +83,29 @@ class _FusableHammingDistance(torch.autograd.Function):
         ctx.save_for_backward(image, warped)
         ctx.radius = radius
         distance = torch.zeros_like(warped)
-        for a, b, inside in _around(radius, image, warped, torch.ones_like(image)):
-            error = (_soft_sign(b - warped)[0] - _soft_sign(a - image)[0]).square()
+        maps = image, warped, torch.ones_like(image)
+        for image_there, warped_there, inside in _around(radius, *maps):
+            warped_sign, _ = _soft_sign(warped_there - warped)
+            image_sign, _ = _soft_sign(image_there - image)
+            error = (warped_sign - image_sign).square()
             distance = distance + inside * error / (error + _COUNT_SOFTNESS)
         return distance
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor, None]:
         image, warped = ctx.saved_tensors
-        incoming, outgoing = gradients[0], torch.zeros_like(warped)
-        maps = image, warped, torch.ones_like(image), incoming
-        for a, b, inside, incoming_there in _around(ctx.radius, *maps):
-            sign, inverse_norm = _soft_sign(b - warped)
-            gap = sign - _soft_sign(a - image)[0]
+        grad_distance, grad_warped = gradients[0], torch.zeros_like(warped)
+        maps = image, warped, torch.ones_like(image), grad_distance
+        for image_there, warped_there, inside, grad_there in _around(ctx.radius, *maps):
+            sign, inverse_norm = _soft_sign(warped_there - warped)
+            gap = sign - _soft_sign(image_there - image)[0]
             slope = gap / (gap * gap + _COUNT_SOFTNESS).square() * inverse_norm**3
-            outgoing = outgoing - inside * slope * (incoming + incoming_there)
-        return None, outgoing * (2 * _COUNT_SOFTNESS * _SIGN_SOFTNESS), None
+            grad_warped = grad_warped - inside * slope * (grad_distance + grad_there)
+        return None, grad_warped * (2 * _COUNT_SOFTNESS * _SIGN_SOFTNESS), None
 
 
 def _around(radius: int, *maps: Tensor) -> list[tuple[Tensor, ...]]:
-    """For each offset but (0, 0), all of the maps shifted by it."""
+    """Return, for each offset but (0, 0), all of the maps shifted by it."""
     shifts = list(zip(*[neighbours(x, radius) for x in maps], strict=True))
     centre = len(shifts) // 2
     return shifts[:centre] + shifts[centre + 1 :]
@@ -109,13 +117,13 @@ def _grey(image: Tensor) -> Tensor:
 
 
 def _soft_sign(difference: Tensor) -> tuple[Tensor, Tensor]:
-    """Return d / √(0.81 + d²), written over d, and 1 / √(0.81 + d²)."""
+    """Return d / √(0.81 + d²) and 1 / √(0.81 + d²). The first overwrites d in place."""
     inverse_norm = (difference * difference).add_(_SIGN_SOFTNESS).rsqrt_()
     return difference.mul_(inverse_norm), inverse_norm
 
 
 def _half_of_the_neighbours(radius: int, image: Tensor) -> Iterator[tuple[Region, Region]]:
-    """For each offset, the pixels that have such a neighbour, and those neighbours."""
+    """Yield, for half of the offsets, the pixels with such a neighbour, and the neighbours."""
     height, width = image.shape[-2:]
     reach_y, reach_x = min(radius, height - 1), min(radius, width - 1)
     for dy in range(reach_y + 1):

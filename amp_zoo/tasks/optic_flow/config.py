@@ -1,4 +1,4 @@
-"""The task's typed keys. `conf/task/optic_flow.yaml` explains each."""
+"""The task's typed config keys. `conf/task/optic_flow.yaml` explains each."""
 
 from typing import Literal, Self
 

@@ -1,4 +1,4 @@
-"""Warping, resizing and occlusion.
+"""Warp images by a flow, resize flows, and find occluded pixels.
 
 A flow is (N, 2, H, W): u to the right and v downward, in pixels of its own resolution.
 """
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 def destinations(flow: Tensor) -> tuple[Tensor, Tensor]:
-    """Where each pixel lands: x and y, each (N, H, W)."""
+    """Return where each pixel lands: x and y, each (N, H, W)."""
     height, width = flow.shape[-2:]
     columns = torch.arange(width, device=flow.device, dtype=flow.dtype)
     rows = torch.arange(height, device=flow.device, dtype=flow.dtype)
@@ -29,7 +29,7 @@ def warp(source: Tensor, flow: Tensor) -> Tensor:
 
 
 class Warp(nn.Module):
-    """`warp` as a module, so that the fp32 set can name it."""
+    """Calls `warp`. It is a module so that `keep_fp32` can name it."""
 
     def forward(self, source: Tensor, flow: Tensor) -> Tensor:
         return warp(source, flow)
@@ -61,7 +61,7 @@ def neighbours(maps: Tensor, radius: int, repeat_edge: bool = False) -> list[Ten
 
 
 def lands_in_frame(flow: Tensor) -> Tensor:
-    """Return a mask (N, 1, H, W) of ones and zeros."""
+    """Return a mask (N, 1, H, W): 1 where the flow ends inside the frame, else 0."""
     height, width = flow.shape[-2:]
     x, y = destinations(flow)
     inside = (x >= 0) & (x <= width - 1) & (y >= 0) & (y <= height - 1)
@@ -69,22 +69,25 @@ def lands_in_frame(flow: Tensor) -> Tensor:
 
 
 def forward_backward_visibility(flow: Tensor, reverse: Tensor) -> Tensor:
-    """1 where the reverse flow leads back to the start, else 0, as (N, 1, H, W)."""
+    """Return a mask (N, 1, H, W): 1 where the reverse flow leads back to the start, else 0."""
     back = warp(reverse, flow)
-    miss = (flow + back).square().sum(1, keepdim=True)
-    lengths = (flow.square() + back.square()).sum(1, keepdim=True)
-    return (miss <= 0.01 * lengths + 0.5).to(flow.dtype)
+    mismatch = (flow + back).square().sum(1, keepdim=True)
+    squared_lengths = (flow.square() + back.square()).sum(1, keepdim=True)
+    return (mismatch <= 0.01 * squared_lengths + 0.5).to(flow.dtype)
 
 
 def range_map_visibility(reverse: Tensor) -> Tensor:
-    """How much of the other frame flows back onto each pixel, up to 1, as (N, 1, H, W)."""
-    count, _, height, width = reverse.shape
+    """Return how much of the other frame flows back onto each pixel, up to 1, as (N, 1, H, W).
+
+    A pixel that nothing flows back onto is occluded in the other frame.
+    """
+    batch_size, _, height, width = reverse.shape
     x, y = (axis.flatten(1) for axis in destinations(reverse))
-    total = x.new_zeros(count, height * width)
+    total = x.new_zeros(batch_size, height * width)
     for column in (x.floor(), x.floor() + 1):
         for row in (y.floor(), y.floor() + 1):
             inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
-            share = (1 - (x - column).abs()) * (1 - (y - row).abs())
+            weight = (1 - (x - column).abs()) * (1 - (y - row).abs())
             index = row.where(inside, 0).long() * width + column.where(inside, 0).long()
-            total.scatter_add_(1, index.clamp(max=height * width - 1), share.where(inside, 0))
-    return total.view(count, 1, height, width).clamp(max=1)
+            total.scatter_add_(1, index.clamp(max=height * width - 1), weight.where(inside, 0))
+    return total.view(batch_size, 1, height, width).clamp(max=1)

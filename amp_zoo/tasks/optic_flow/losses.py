@@ -16,15 +16,20 @@ from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow import geometry
 from amp_zoo.tasks.optic_flow.census import Census
 from amp_zoo.tasks.optic_flow.config import LossConfig, SmoothnessConfig
-from amp_zoo.tasks.optic_flow.models.base import FlowModel
+from amp_zoo.tasks.optic_flow.networks.base import FlowModel
 
 
 def charbonnier(x: Tensor, epsilon: float, alpha: float) -> Tensor:
-    """(x² + ε²)^α. In fp16 a small ε² is 0, and then the gradient at x = 0 is NaN."""
+    """Compute (x² + ε²)^α, a smooth form of |x|.
+
+    In fp16 a small ε² underflows to 0, and then the gradient at x = 0 is NaN.
+    """
     return (x * x + epsilon**2) ** alpha
 
 
 class Charbonnier(nn.Module):
+    """Computes the Charbonnier penalty of two images' difference, averaged over channels."""
+
     border = 0
 
     def __init__(self, epsilon: float, alpha: float) -> None:
@@ -36,7 +41,10 @@ class Charbonnier(nn.Module):
 
 
 class Ssim(nn.Module):
-    """1 − SSIM, over a Gaussian window or, without `sigma`, a flat one."""
+    """Computes 1 − SSIM, over a Gaussian window or, without `sigma`, a flat one.
+
+    Its variances are differences of nearly equal numbers, which cancel in half precision.
+    """
 
     border = 0
     window: Tensor
@@ -58,7 +66,10 @@ class Ssim(nn.Module):
         return 1 - (luminance * structure).mean(1, keepdim=True)
 
     def _blur(self, x: Tensor) -> Tensor:
-        """All maps as channels of one picture, and in one pass: depthwise kernels favour both."""
+        """Return the weighted mean of each pixel's window.
+
+        All maps become channels of one image, blurred in one pass, as depthwise kernels prefer.
+        """
         if self.radius == 1 and torch.compiler.is_compiling():
             return _FusableBlur.apply(x, self.window)
         maps = F.pad(x.flatten(0, 1), [self.radius] * 4, mode="replicate")
@@ -67,7 +78,7 @@ class Ssim(nn.Module):
 
 
 class _FusableBlur(torch.autograd.Function):
-    """A 3×3 blur as a sum of shifts, which a compiler fuses with the rest of SSIM.
+    """Blurs over 3×3 as a sum of shifts, which torch.compile fuses with the rest of SSIM.
 
     With the edge repeated, a symmetric 3×3 blur is its own transpose, so backward blurs too.
     """
@@ -103,15 +114,15 @@ class Smoothness(nn.Module):
             length = flow.shape[dim] - config.order
             if length < 1:  # a coarse output can be too narrow to have a derivative
                 continue
-            step = image.narrow(dim, config.order, length) - image.narrow(dim, 0, length)
-            weight = torch.exp(-config.edge_sharpness * step.abs().mean(1, keepdim=True))
+            edges = image.narrow(dim, config.order, length) - image.narrow(dim, 0, length)
+            weight = torch.exp(-config.edge_sharpness * edges.abs().mean(1, keepdim=True))
             penalty = charbonnier(flow.diff(config.order, dim), config.epsilon, config.alpha)
             means.append((weight * penalty).mean())
         return sum(means, start=flow.new_zeros(())) / 2
 
 
 class FlowLoss(nn.Module):
-    """All weighted terms, summed over the model's outputs. It never sees true flow."""
+    """Computes all weighted terms, summed over the network's outputs. It never sees true flow."""
 
     def __init__(self, config: LossConfig, model: FlowModel) -> None:
         super().__init__()
@@ -135,12 +146,13 @@ class FlowLoss(nn.Module):
 
     @property
     def needs_reverse_flow(self) -> bool:
+        """Whether the network must run in both directions, to find occlusions."""
         return self.config.occlusion.method != "none"
 
     def forward(
         self, flows: Sequence[Tensor], first: Tensor, second: Tensor, mask_occluded: Tensor
     ) -> dict[str, Tensor]:
-        """`flows` lead from `first` to `second`, finest first.
+        """Return the named terms for `flows`, which lead from `first` to `second`, finest first.
 
         With `needs_reverse_flow`, the second half of the batch is the first half reversed, and the
         boolean scalar `mask_occluded` says whether occluded pixels are left out.
@@ -150,35 +162,40 @@ class FlowLoss(nn.Module):
         terms: dict[str, list[Tensor]] = defaultdict(list)
         for flow, scale_weight in zip(flows, self.scales, strict=False):
             if scale_weight:
-                image = _fit(first, flow)
-                warped = self.warp(_fit(second, flow), flow)
-                mask = _fit(visible, flow)
+                image = _pool_to(first, flow)
+                warped = self.warp(_pool_to(second, flow), flow)
+                mask = _pool_to(visible, flow)
                 for name, term in self.photometric.items():
                     mean = _masked_mean(term(image, warped), mask, cast(int, term.border))
                     terms[name].append(self.weights[name] * scale_weight * mean)
         for flow, scale_weight in zip(flows, self.smoothness_scales, strict=False):
             if weight := config.smoothness.weight * scale_weight:
-                terms["smoothness"].append(weight * self.smoothness(flow, _fit(first, flow)))
+                terms["smoothness"].append(weight * self.smoothness(flow, _pool_to(first, flow)))
         return {name: torch.stack(values).sum() for name, values in terms.items()}
 
     def _visibility(self, flow: Tensor, mask_occluded: Tensor) -> Tensor:
+        """Return each pixel's weight (N, 1, H, W) in the photometric terms."""
         if not self.needs_reverse_flow:
             return torch.ones_like(flow[:, :1])
-        unoccluded = self.unoccluded(flow, flow.roll(len(flow) // 2, dims=0))
+        reverse = flow.roll(len(flow) // 2, dims=0)  # swaps the halves of the batch
+        unoccluded = self.unoccluded(flow, reverse)
         return geometry.lands_in_frame(flow) * unoccluded.where(mask_occluded, 1)
 
     def unoccluded(self, flow: Tensor, reverse: Tensor) -> Tensor:
+        """Return a map (N, 1, H, W): 1 where the next frame shows the pixel too, 0 where not."""
         if self.config.occlusion.method == "range_map":
             return geometry.range_map_visibility(reverse)
         return geometry.forward_backward_visibility(flow, reverse)
 
 
-def _fit(image: Tensor, flow: Tensor) -> Tensor:
+def _pool_to(image: Tensor, flow: Tensor) -> Tensor:
+    """Average-pool an image to the flow's resolution."""
     size = flow.shape[-2:]
     return image if image.shape[-2:] == size else F.adaptive_avg_pool2d(image, (size[0], size[1]))
 
 
 def _masked_mean(values: Tensor, mask: Tensor, border: int) -> Tensor:
+    """Return the mean weighted by `mask`, without `border` pixels at each edge."""
     if border:
         values, mask = (x[..., border:-border, border:-border] for x in (values, mask))
     return (values * mask).sum() / (mask.sum() + 1e-6)

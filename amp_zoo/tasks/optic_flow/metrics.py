@@ -1,4 +1,4 @@
-"""End-point error, Fl-all and photometric error."""
+"""Score a predicted flow: end-point error (EPE), KITTI's Fl-all, and photometric error."""
 
 import dataclasses
 import statistics
@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from amp_zoo.tasks.optic_flow.datasets import STEREO
+from amp_zoo.tasks.optic_flow.data.datasets import STEREO
 from amp_zoo.tasks.optic_flow.geometry import warp
 
 
 @dataclasses.dataclass(frozen=True)
 class PairScore:
-    """Its numbers are scalar tensors, so that scoring on a device never makes the host wait."""
+    """The scores of one pair of frames, as scalar tensors, so the host need not wait for them."""
 
     group: str
     means: dict[str, Tensor]  # over this pair's pixels
@@ -21,17 +21,22 @@ class PairScore:
 
 
 def score_pair(
-    first: Tensor, second: Tensor, flow: Tensor, truth: Tensor | None, group: str
+    first: Tensor, second: Tensor, flow: Tensor, target: Tensor | None, group: str
 ) -> PairScore:
-    """Frames are (3, H, W) in [0, 1] and flows (2, H, W). `truth` is NaN where it is unknown."""
+    """Score the predicted `flow` (2, H, W) between two frames (3, H, W) in [0, 1].
+
+    `target` is the true flow, with NaN where it is unknown. Without it, only the photometric errors
+    are computed.
+    """
     means = {
         "photometric_error": (first - warp(second[None], flow[None])[0]).abs().mean(),
         "zero_flow_photometric_error": (first - second).abs().mean(),
     }
-    if truth is None:
+    if target is None:
         return PairScore(group, means)
-    known = ~truth[0].isnan()
-    error, length = (x.square().sum(0).sqrt().where(known, 0) for x in (flow - truth, truth))
+    known = ~target[0].isnan()
+    error = (flow - target).square().sum(0).sqrt().where(known, 0)
+    length = target.square().sum(0).sqrt().where(known, 0)
     correct = (error <= 3) | (error <= 0.05 * length)  # so that NaN is an outlier
     count = known.sum()
     means = {"epe": error.sum() / count, "zero_flow_epe": length.sum() / count, **means}
@@ -39,7 +44,7 @@ def score_pair(
 
 
 def summarize_pairs(scores: Sequence[PairScore]) -> dict[str, float]:
-    """Each group is also scored alone. The stereo pair is scored only so."""
+    """Return the metrics of all pairs and of each group. The stereo pair is only in its group."""
     metrics = _pool([score for score in scores if score.group != STEREO])
     for group in sorted({score.group for score in scores} - {""}):
         pooled = _pool([score for score in scores if score.group == group])
@@ -48,7 +53,7 @@ def summarize_pairs(scores: Sequence[PairScore]) -> dict[str, float]:
 
 
 def _pool(scores: Sequence[PairScore]) -> dict[str, float]:
-    """As in KITTI: errors are averaged by image first, and outliers are counted over all pixels."""
+    """Combine scores as KITTI does: errors by image first, and outliers over all pixels."""
     metrics = {
         name: statistics.fmean(float(score.means[name]) for score in scores)
         for name in scores[0].means

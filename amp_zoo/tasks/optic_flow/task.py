@@ -14,17 +14,20 @@ from amp_zoo.data.images import shrink
 from amp_zoo.engine.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.tasks.optic_flow.config import FlowConfig
-from amp_zoo.tasks.optic_flow.datasets import FlowData, finish_batch, load_data
-from amp_zoo.tasks.optic_flow.geometry import lands_in_frame, resize_flow, warp
+from amp_zoo.tasks.optic_flow.data.datasets import FlowData, load_data
+from amp_zoo.tasks.optic_flow.data.transfer import finish_batch
+from amp_zoo.tasks.optic_flow.geometry import lands_in_frame, resize_flow
 from amp_zoo.tasks.optic_flow.losses import FlowLoss
 from amp_zoo.tasks.optic_flow.metrics import PairScore, score_pair, summarize_pairs
-from amp_zoo.tasks.optic_flow.models import build_model
-from amp_zoo.tasks.optic_flow.models.base import split_pairs
-from amp_zoo.tasks.optic_flow.pictures import flow_colours, longest
-from amp_zoo.tasks.optic_flow.prediction import predict_clips
+from amp_zoo.tasks.optic_flow.model import build_model
+from amp_zoo.tasks.optic_flow.networks.base import split_pairs
+from amp_zoo.tasks.optic_flow.predict import predict_files
+from amp_zoo.tasks.optic_flow.visualise import tensorboard_images
 
 
 class OpticFlow(Task):
+    """Trains a flow network without labels, by how well its flow warps one frame onto the other."""
+
     compiled_methods = ("compute_losses",)
     static_shapes = True
     measures_on_device = True
@@ -42,16 +45,12 @@ class OpticFlow(Task):
 
     @property
     def primary_metric(self) -> str:  # type: ignore[override]
-        return "epe" if self.data.has_truth else "photometric_error"
+        return "epe" if self.data.has_target else "photometric_error"
 
-    def load_pretrained(self) -> Mapping[str, str]:
-        return self.model.load_pretrained()
+    # Training
 
     def train_data(self, stage: str) -> Samples:
         return self.data.train
-
-    def validation_data(self) -> Samples:
-        return self.data.validation
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
@@ -67,30 +66,43 @@ class OpticFlow(Task):
         return schedule_factor(self.config.schedule, progress)
 
     def losses(self, batch: Mapping[str, Tensor], progress: Progress) -> Losses:
-        # An untrained flow would call everything hidden. The switch is a tensor, so that one
-        # compiled graph serves on both sides of it. Filling it in place costs no host wait.
+        # An untrained flow would mark every pixel as occluded, so the mask starts later. The switch
+        # is a tensor, so that one compiled graph serves before and after. `torch.full` makes it on
+        # the device, with no copy for the host to wait for.
         has_started = progress.fraction >= self.config.loss.occlusion.start
-        mask_occluded = torch.full((), has_started, device=batch["frames"].device)
+        mask_occluded = torch.full((), has_started, device=batch["image"].device)
         return self.compute_losses(batch, mask_occluded)
 
     def compute_losses(self, batch: Mapping[str, Tensor], mask_occluded: Tensor) -> Losses:
         """Run the network and the loss. It never sees `progress`, so it is compiled just once."""
         both_ways = self.loss.needs_reverse_flow
-        flows = self.model(batch["inputs"], both_ways)
-        return self.loss(flows, *split_pairs(batch["frames"], both_ways), mask_occluded)
+        flows = self.model(batch["image"], both_ways)
+        first, second = split_pairs(batch["frames"], both_ways)
+        return self.loss(flows, first, second, mask_occluded)
+
+    # Evaluation and prediction
+
+    def validation_data(self) -> Samples:
+        return self.data.validation
 
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """Return each pair's `flow` at the frames' size, and when scoring its `reverse` too."""
-        frames, both_ways = batch["frames"], "pair" in batch
+        frames = batch["image"]
+        both_ways = "pair" in batch  # only a batch to score has this key
         finest = self.model(shrink(frames, self.config.data.max_side), both_ways)[0]
-        flows = resize_flow(finest, frames.shape[-2:]).chunk(1 + both_ways)
-        return dict(zip(("flow", "reverse"), flows, strict=False))
+        flow = resize_flow(finest, frames.shape[-2:])
+        if not both_ways:
+            return {"flow": flow}
+        flow, reverse = flow.chunk(2)
+        return {"flow": flow, "reverse": reverse}
 
     def measure(self, batch: Mapping[str, Any], outputs: Mapping[str, Tensor]) -> PairScore:
-        pair, frames = batch["pair"], batch["frames"][0]  # int(pair) would make the host wait
-        first, second, flow = (x[pair][0] for x in (frames[:-1], frames[1:], outputs["flow"]))
-        truth = batch["flow"][0] if "flow" in batch else None
-        return score_pair(first, second, flow, truth, batch["group"][0])
+        frames = batch["image"][0]
+        pair = batch["pair"]  # stays a tensor, as int(pair) would make the host wait
+        first, second = frames[:-1][pair][0], frames[1:][pair][0]
+        flow = outputs["flow"][pair][0]
+        target = batch["target"][0] if "target" in batch else None
+        return score_pair(first, second, flow, target, batch["group"][0])
 
     def summarize(self, measurements: Sequence[PairScore]) -> dict[str, float]:
         return summarize_pairs(measurements)
@@ -99,19 +111,20 @@ class OpticFlow(Task):
         self, batch: Mapping[str, Any], outputs: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         pair = int(batch["pair"])
-        first, second = batch["frames"][0, pair : pair + 2]
+        first, second = batch["image"][0, pair : pair + 2]
         flow, reverse = outputs["flow"][pair, None], outputs["reverse"][pair, None]
-        shown = [flow[0], *batch.get("flow", ())]  # beside the truth, and on its colour scale
+        target = batch["target"][0] if "target" in batch else None
         visible = lands_in_frame(flow) * self.loss.unoccluded(flow, reverse)
-        return {
-            "frames": torch.cat([first, second], dim=2),
-            "flow": torch.cat([flow_colours(x, longest(shown[-1])) for x in shown], dim=2),
-            "warped": torch.cat([first, warp(second[None], flow)[0]], dim=2),
-            "occlusion": 1 - visible[0].expand(3, -1, -1),
-        }
-
-    def exported(self) -> nn.Module:
-        return getattr(self.model, "raft", self.model)
+        return tensorboard_images(first, second, flow[0], target, visible[0])
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        return predict_clips(source, folder, infer, self.model.frame_count, self.broken_files)
+        return predict_files(source, folder, infer, self.model.frame_count, self.broken_files)
+
+    def exported(self) -> nn.Module:
+        """Return the network. For RAFT that is torchvision's module, without our wrapper."""
+        return getattr(self.model, "raft", self.model)
+
+    # Starting and restoring
+
+    def load_pretrained(self) -> Mapping[str, str]:
+        return self.model.load_pretrained()

@@ -1,4 +1,4 @@
-"""The task's typed keys. `conf/task/perceptual.yaml` explains each."""
+"""The task's typed config keys. `conf/task/perceptual.yaml` explains each."""
 
 from typing import Literal, Self
 
@@ -51,6 +51,7 @@ class DataConfig(CroppedFilesConfig):
 
     @property
     def degrades(self) -> bool:
+        """Whether the network's input is blurred, downscaled or made noisy."""
         return bool(self.blur or self.noise or self.downscale > 1)
 
     @model_validator(mode="after")

@@ -26,7 +26,10 @@ _USUAL_RESNET_LAYERS = ("relu", "layer1", "layer2", "layer3")
 
 
 class FeatureNetwork(nn.Module):
-    """Takes RGB in [0, 1], and returns the chosen layers' outputs. It ends at the deepest one."""
+    """Returns the features of RGB images in [0, 1], at the chosen layers of a frozen VGG or ResNet.
+
+    The layers after the deepest chosen one are left out.
+    """
 
     def __init__(self, config: LossConfig) -> None:
         super().__init__()
@@ -38,8 +41,8 @@ class FeatureNetwork(nn.Module):
         for layer in layers:
             if layer not in child_of:
                 raise UserError(not_a_choice("task.loss.layers", layer, list(child_of)))
-        self.taps = {child_of[layer] for layer in layers}
-        depth = 1 + max(map(list(children).index, self.taps))
+        self.feature_layers = {child_of[layer] for layer in layers}
+        depth = 1 + max(map(list(children).index, self.feature_layers))
         self.normalise = Normalise()
         self.layers = nn.Sequential(OrderedDict(list(children.items())[:depth]))
         self.requires_grad_(False).eval().to(memory_format=torch.channels_last)
@@ -49,6 +52,7 @@ class FeatureNetwork(nn.Module):
         return self.config.network in _VGG_LAYOUTS
 
     def train(self, mode: bool = True) -> Self:
+        """Stay in eval mode, so that the BatchNorm statistics never change."""
         return super().train(False)
 
     def forward(self, images: Tensor) -> list[Tensor]:
@@ -57,17 +61,18 @@ class FeatureNetwork(nn.Module):
             x = F.interpolate(x, self.config.resize, mode="bilinear")
         for name, layer in self.layers.named_children():
             x = layer(x)
-            if name in self.taps:
+            if name in self.feature_layers:
                 features.append(x)
         return features
 
     def load_pretrained(self) -> str:
+        """Load the weights that `task.loss.weights` names, and return where they came from."""
         network, key = self.config.network, "task.loss.weights"
         source = timm_source(network, "tv_in1k") if self._is_vgg else timm_source(network)
         weights = find_weights(self.config.weights, key, source)
         if weights.tensors is not None:  # a whole VGG, timm's flattened one, or `features` alone
-            bare = {re.sub(r"^features[._]", "", k): v for k, v in weights.tensors.items()}
-            weights = dataclasses.replace(weights, tensors=bare)
+            unprefixed = {re.sub(r"^features[._]", "", k): v for k, v in weights.tensors.items()}
+            weights = dataclasses.replace(weights, tensors=unprefixed)
         weights.load_into(self.layers, key)
         return weights.source
 
@@ -89,5 +94,6 @@ def _vgg(name: str) -> tuple[dict[str, nn.Module], dict[str, str]]:
 
 
 def _resnet(name: str) -> tuple[dict[str, nn.Module], dict[str, str]]:
+    """Return the layers by name, and the names of those whose features can be compared."""
     children = dict(torchvision.models.get_model(name).named_children())
     return children, {layer: layer for layer in (*_USUAL_RESNET_LAYERS, "layer4")}

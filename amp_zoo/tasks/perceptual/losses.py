@@ -8,7 +8,10 @@ from amp_zoo.tasks.perceptual.features import FeatureNetwork
 
 
 class Gram(nn.Module):
-    """A Aᵀ / (C H W) for features (N, C, H, W), as (N, C, C)."""
+    """Computes the Gram matrices A Aᵀ / (C H W) of features (N, C, H, W), as (N, C, C).
+
+    It is a module so that `keep_fp32` can name it: its sums over all pixels overflow fp16.
+    """
 
     def forward(self, features: Tensor) -> Tensor:
         flat = features.flatten(2)
@@ -16,7 +19,7 @@ class Gram(nn.Module):
 
 
 class PerceptualLoss(nn.Module):
-    """The weighted terms for an output and its target, both (N, 3, H, W) in [0, 1]."""
+    """Computes the weighted terms for a prediction and its target, (N, 3, H, W) in [0, 1]."""
 
     def __init__(self, config: LossConfig) -> None:
         super().__init__()
@@ -26,20 +29,23 @@ class PerceptualLoss(nn.Module):
         self.gram = Gram()
         self.distance = nn.L1Loss() if config.distance == "l1" else nn.SmoothL1Loss()
 
-    def forward(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
+    def forward(self, prediction: Tensor, target: Tensor) -> dict[str, Tensor]:
         config, terms = self.config, {}
         if self.features is not None:
             with torch.no_grad():
-                wanted = self.features(target)
-            found = self.features(output)
+                target_features = self.features(target)
+            predicted_features = self.features(prediction)
             if config.feature_weight:
-                terms["feature"] = config.feature_weight * self._summed(found, wanted)
+                distance = self._summed(predicted_features, target_features)
+                terms["feature"] = config.feature_weight * distance
             if config.style_weight:
-                grams = ([self.gram(x) for x in features] for features in (found, wanted))
-                terms["style"] = config.style_weight * self._summed(*grams)
+                predicted_grams = [self.gram(x) for x in predicted_features]
+                target_grams = [self.gram(x) for x in target_features]
+                terms["style"] = config.style_weight * self._summed(predicted_grams, target_grams)
         if config.pixel_weight:
-            terms["pixel"] = config.pixel_weight * self.distance(output, target)
+            terms["pixel"] = config.pixel_weight * self.distance(prediction, target)
         return terms
 
-    def _summed(self, found: list[Tensor], wanted: list[Tensor]) -> Tensor:
-        return torch.stack(list(map(self.distance, found, wanted))).sum()
+    def _summed(self, predictions: list[Tensor], targets: list[Tensor]) -> Tensor:
+        """Return the sum of each layer's distance."""
+        return torch.stack(list(map(self.distance, predictions, targets))).sum()

@@ -1,4 +1,4 @@
-"""How close a result is to its target, and whether its colours have drifted.
+"""Score a predicted image: PSNR, SSIM, and how far its colours have drifted.
 
 Scores are scalar tensors, so that scoring on a device never makes the host wait.
 """
@@ -13,18 +13,22 @@ _SSIM_SIGMA = 1.5
 _SMALLEST_ERROR = 1e-10  # so a perfect image scores 100 dB, and leaves a mean finite
 
 
-def score_picture(output: Tensor, target: Tensor) -> dict[str, Tensor]:
-    """Both are (3, H, W) in [0, 1]. A positive `saturation_shift` is an oversaturated output."""
-    scores = {"psnr": psnr(output, target)}
+def score_image(prediction: Tensor, target: Tensor) -> dict[str, Tensor]:
+    """Return the scores of a prediction against its target, both (3, H, W) in [0, 1].
+
+    A positive `saturation_shift` means that the prediction is oversaturated.
+    """
+    scores = {"psnr": psnr(prediction, target)}
     if min(target.shape[1:]) >= _SSIM_WINDOW:
-        scores["ssim"] = ssim(output, target)
-    scores["colour_shift"] = (output - target).mean((1, 2)).abs().mean()
-    scores["saturation_shift"] = (_saturation(output) - _saturation(target)).mean()
+        scores["ssim"] = ssim(prediction, target)
+    scores["colour_shift"] = (prediction - target).mean((1, 2)).abs().mean()
+    scores["saturation_shift"] = (_saturation(prediction) - _saturation(target)).mean()
     return scores
 
 
-def psnr(output: Tensor, target: Tensor) -> Tensor:
-    return -10 * (output - target).square().mean().clamp(min=_SMALLEST_ERROR).log10()
+def psnr(prediction: Tensor, target: Tensor) -> Tensor:
+    """Return the peak signal-to-noise ratio in dB, for images in [0, 1]."""
+    return -10 * (prediction - target).square().mean().clamp(min=_SMALLEST_ERROR).log10()
 
 
 def ssim(a: Tensor, b: Tensor) -> Tensor:
@@ -48,7 +52,7 @@ def _blur(maps: Tensor, dim: int) -> Tensor:
     return blurred
 
 
-def _saturation(picture: Tensor) -> Tensor:
-    """As in HSV."""
-    darkest, brightest = picture.aminmax(dim=0)
+def _saturation(image: Tensor) -> Tensor:
+    """Return each pixel's HSV saturation, (H, W)."""
+    darkest, brightest = image.aminmax(dim=0)
     return (brightest - darkest) / brightest.clamp(min=1 / 255)

@@ -21,7 +21,10 @@ _RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 
 
 class Restorer(nn.Module):
-    """Maps (N, 3, H, W) in [0, 1], of any size, to the same. Nothing is ever de-normalised."""
+    """Maps images (N, 3, H, W) in [0, 1], of any size, to images of the same size and range.
+
+    The input is normalised inside. The output comes from a sigmoid, and is never de-normalised.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -33,9 +36,11 @@ class Restorer(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[-2:]
         padding = [0, -width % _STRIDE, 0, -height % _STRIDE]
-        return self.net(F.pad(self.normalise(images), padding, "replicate"))[..., :height, :width]
+        padded = F.pad(self.normalise(images), padding, "replicate")
+        return self.net(padded)[..., :height, :width]
 
     def load_pretrained(self) -> str:
+        """Load the encoder's weights, and return where they came from."""
         name, key, encoder = self.config.encoder, "task.model.weights", self.net.encoder
         weights = find_weights(self.config.weights, key, *_published_sources(name))
         if not name.startswith(_TIMM_PREFIX):
@@ -61,6 +66,11 @@ class Restorer(nn.Module):
         )
 
 
+def build_model(config: ModelConfig) -> Restorer:
+    """Return the network that `config` describes, with random weights."""
+    return Restorer(config)
+
+
 def _require_known_encoder(name: str) -> None:
     if name.startswith(_TIMM_PREFIX):
         known = [_TIMM_PREFIX + model for model in timm.list_models()]
@@ -71,6 +81,7 @@ def _require_known_encoder(name: str) -> None:
 
 
 def _published_sources(name: str) -> list[str]:
+    """Return where an encoder's ImageNet weights can be downloaded, if anywhere."""
     if name in _RESNETS:
         return [timm_source(name)]
     if not name.startswith(_TIMM_PREFIX):

@@ -1,30 +1,30 @@
-"""Reconstruct or restore pictures, judged by the features of a frozen network."""
+"""Reconstruct or restore images, with a loss on the features of a frozen network."""
 
 import functools
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_zoo.data.crops import collate_crops
-from amp_zoo.data.images import named_images, to_float, write_png
 from amp_zoo.engine.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.networks.imagenet import freeze_statistics
 from amp_zoo.tasks.perceptual.config import PerceptualConfig
-from amp_zoo.tasks.perceptual.datasets import PerceptualData, finish_batch, load_data
+from amp_zoo.tasks.perceptual.data.datasets import PerceptualData, load_data
+from amp_zoo.tasks.perceptual.data.transfer import finish_batch
 from amp_zoo.tasks.perceptual.losses import PerceptualLoss
-from amp_zoo.tasks.perceptual.metrics import psnr, score_picture
-from amp_zoo.tasks.perceptual.model import Restorer
-
-log = logging.getLogger(__name__)
+from amp_zoo.tasks.perceptual.metrics import psnr, score_image
+from amp_zoo.tasks.perceptual.model import build_model
+from amp_zoo.tasks.perceptual.predict import predict_files
+from amp_zoo.tasks.perceptual.visualise import tensorboard_images
 
 
 class Perceptual(Task):
+    """Trains a U-Net to turn an image into its clean target, with a perceptual loss."""
+
     primary_metric = "psnr"
     higher_is_better = True
     compiled_methods = ("compute_losses",)
@@ -34,7 +34,7 @@ class Perceptual(Task):
     def __init__(self, config: PerceptualConfig) -> None:
         super().__init__()
         self.config = config
-        self.model = Restorer(config.model)
+        self.model = build_model(config.model)
         self.loss = PerceptualLoss(config.loss)
         self.keep_fp32 = config.keep_fp32
 
@@ -42,17 +42,10 @@ class Perceptual(Task):
     def data(self) -> PerceptualData:
         return load_data(self.config.data, self.broken_files)
 
-    def load_pretrained(self) -> Mapping[str, str]:
-        sources = {"encoder": self.model.load_pretrained()}
-        if self.loss.features is not None:
-            sources["features"] = self.loss.features.load_pretrained()
-        return sources
+    # Training
 
     def train_data(self, stage: str) -> Samples:
         return self.data.train
-
-    def validation_data(self) -> Samples:
-        return self.data.validation
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
@@ -76,31 +69,36 @@ class Perceptual(Task):
         """Run the network and the loss. It compiles to two graphs: before the freeze, and after."""
         return self.loss(self(batch), batch["target"])
 
+    # Evaluation and prediction
+
+    def validation_data(self) -> Samples:
+        return self.data.validation
+
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
-        return self.model(batch["input"])
+        """Return the predicted images (B, 3, H, W), in [0, 1]."""
+        return self.model(batch["image"])
 
     def measure(self, batch: Mapping[str, Tensor], outputs: Tensor) -> dict[str, Tensor]:
-        given, target, data = batch["input"][0], batch["target"][0], self.config.data
-        is_degraded = data.name == "paired" or data.degrades
-        baseline = {"input_psnr": psnr(given, target)} if is_degraded else {}
-        return score_picture(outputs[0], target) | baseline
+        image, target = batch["image"][0], batch["target"][0]
+        scores = score_image(outputs[0], target)
+        if self.config.data.name == "paired" or self.config.data.degrades:
+            scores["input_psnr"] = psnr(image, target)  # what doing nothing would score
+        return scores
 
     def pictures(self, batch: Mapping[str, Tensor], outputs: Tensor) -> dict[str, Tensor]:
-        given, output, target = batch["input"][0], outputs[0], batch["target"][0]
-        return {
-            "input_output_target": torch.cat([given, output, target], dim=2),
-            "error_times_4": (4 * (output - target).abs()).clamp(max=1),
-        }
-
-    def exported(self) -> nn.Module:
-        return self.model.net
+        return tensorboard_images(batch["image"][0], outputs[0], batch["target"][0])
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        count = 0
-        for file, name, image in named_images(source, self.broken_files):
-            output = infer({"input": to_float(image)[None]})[0]
-            if not output.isfinite().all():
-                log.warning("The result for %s is not finite everywhere.", file)
-            write_png(folder / f"{name}.png", output)
-            count += 1
-        return count
+        return predict_files(source, folder, infer, self.broken_files)
+
+    def exported(self) -> nn.Module:
+        """Return the segmentation-models-pytorch network, which takes normalised images."""
+        return self.model.net
+
+    # Starting and restoring
+
+    def load_pretrained(self) -> Mapping[str, str]:
+        sources = {"encoder": self.model.load_pretrained()}
+        if self.loss.features is not None:
+            sources["features"] = self.loss.features.load_pretrained()
+        return sources

@@ -6,11 +6,11 @@ import torch
 from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.images import write_png
 from amp_zoo.errors import UserError
-from amp_zoo.tasks.optic_flow.datasets import FlowData, load_data
-from amp_zoo.tasks.optic_flow.formats import write_flo
+from amp_zoo.tasks.optic_flow.data.datasets import FlowData, load_data
+from amp_zoo.tasks.optic_flow.data.formats import write_flo
 from amp_zoo.tasks.optic_flow.geometry import warp
 from amp_zoo.tasks.optic_flow.metrics import score_pair, summarize_pairs
-from amp_zoo.tasks.optic_flow.pictures import flow_colours
+from amp_zoo.tasks.optic_flow.visualise import flow_colours
 from tests.helpers import build_task, run
 from tests.tasks.device_checks import finished
 
@@ -27,18 +27,18 @@ class Finished:
 
 
 def data(*overrides, frame_count=2):
-    """The task's data, with each sample as the network meets it."""
+    """The task's data, with each sample as the network sees it."""
     task = build_task(*overrides)
     loaded = load_data(task.config.data, frame_count, BrokenFiles())
     return FlowData(
-        Finished(task, loaded.train), Finished(task, loaded.validation), loaded.has_truth
+        Finished(task, loaded.train), Finished(task, loaded.validation), loaded.has_target
     )
 
 
-def misfit(sample, factor=1.0):
+def warp_error(sample, factor=1.0):
     """The median difference between a frame and the next, warped by a multiple of true flow."""
-    first, second = sample["frames"][sample["pair"] : sample["pair"] + 2]
-    flow = sample["flow"]
+    first, second = sample["image"][sample["pair"] : sample["pair"] + 2]
+    flow = sample["target"]
     difference = first - warp(second[None], factor * flow.nan_to_num()[None])[0]
     return difference.abs().mean(0)[~flow[0].isnan()].median().item()
 
@@ -49,14 +49,15 @@ def write_flat_frames(folder, levels, size=(32, 40)):
 
 
 def levels(sample):
-    return sorted((sample["frames"].mean((1, 2, 3)) * 255).round().int().tolist())
+    frames = sample.get("frames", sample["image"])  # in training, without the colour jitter
+    return sorted((frames.mean((1, 2, 3)) * 255).round().int().tolist())
 
 
 @pytest.mark.parametrize("frame_count", [2, 5])
 def test_synthetic_flow_is_the_motion_of_the_frames(frame_count):
     validation = data(frame_count=frame_count).validation
     scenes = [validation[index] for index in range(8)]
-    errors = {x: sum(misfit(scene, x) for scene in scenes) for x in (0, 0.9, 1, 1.1)}
+    errors = {x: sum(warp_error(scene, x) for scene in scenes) for x in (0, 0.9, 1, 1.1)}
     assert errors[1] < min(errors[0] / 4, errors[0.9], errors[1.1])
 
 
@@ -64,7 +65,9 @@ def test_the_stereo_pair_comes_last_with_its_true_flow():
     validation = data().validation
     stereo = validation[len(validation) - 1]
     assert stereo["group"] == "stereo"
-    assert misfit(stereo) < min(misfit(stereo, 0) / 4, misfit(stereo, 0.9), misfit(stereo, 1.1))
+    assert warp_error(stereo) < min(
+        warp_error(stereo, 0) / 4, warp_error(stereo, 0.9), warp_error(stereo, 1.1)
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,11 +81,11 @@ def test_the_stereo_pair_comes_last_with_its_true_flow():
     ],
 )
 def test_each_layout_pairs_real_frames_with_their_flow(layout, folder, pairs, real_data):
-    found = data(f"data={layout}", f"data.root='{real_data}/flow/{folder}'")
-    assert (len(found.train), len(found.validation), found.has_truth) == (pairs, pairs, True)
-    assert set(found.train[0]) == {"frames", "inputs"}
+    loaded = data(f"data={layout}", f"data.root='{real_data}/flow/{folder}'")
+    assert (len(loaded.train), len(loaded.validation), loaded.has_target) == (pairs, pairs, True)
+    assert set(loaded.train[0]) == {"frames", "image"}
     for index in range(pairs):
-        assert misfit(found.validation[index]) < 0.6 * misfit(found.validation[index], 0)
+        assert warp_error(loaded.validation[index]) < 0.6 * warp_error(loaded.validation[index], 0)
 
 
 def test_true_flow_never_reaches_the_loss(real_data, tmp_path):
@@ -100,25 +103,25 @@ def test_no_pair_spans_two_clips_and_the_ends_are_held_out(tmp_path, caplog):
     write_flat_frames(tmp_path / "clips/long", range(20))
     write_flat_frames(tmp_path / "clips/short", [100, 101, 102])
     write_flat_frames(tmp_path / "clips/still", [200])
-    found = data("data=video", "data.root=clips")
-    train = [levels(found.train[index]) for index in range(len(found.train))]
+    loaded = data("data=video", "data.root=clips")
+    train = [levels(loaded.train[index]) for index in range(len(loaded.train))]
     assert train == [[n, n + 1] for n in [*range(17), 100, 101]]
-    assert (len(found.validation), levels(found.validation[0])) == (1, [18, 19])
+    assert (len(loaded.validation), levels(loaded.validation[0])) == (1, [18, 19])
     assert "Left out 1 clips" in caplog.text
-    assert found.train[0]["frames"].shape == (2, 3, 64, 64)
+    assert loaded.train[0]["frames"].shape == (2, 3, 64, 64)
 
 
 @pytest.mark.parametrize("marks", [b"1\n2\n1\n", b"\xef\xbb\xbf1\r\n2\r\n1"])
 def test_chairs_follows_its_split_file(marks, tmp_path):
     for pair in (1, 2, 3):
         for frame in (1, 2):
-            picture = torch.full((3, 32, 32), pair, dtype=torch.uint8)
-            write_png(tmp_path / f"data/0000{pair}_img{frame}.png", picture)
+            image = torch.full((3, 32, 32), pair, dtype=torch.uint8)
+            write_png(tmp_path / f"data/0000{pair}_img{frame}.png", image)
         write_flo(tmp_path / f"data/0000{pair}_flow.flo", torch.zeros(2, 32, 32))
     (tmp_path / "FlyingChairs_train_val.txt").write_bytes(marks)
-    found = data("data=chairs", "data.root=.")
-    assert [levels(found.train[index]) for index in range(2)] == [[1, 1], [3, 3]]
-    assert (len(found.validation), levels(found.validation[0])) == (1, [2, 2])
+    loaded = data("data=chairs", "data.root=.")
+    assert [levels(loaded.train[index]) for index in range(2)] == [[1, 1], [3, 3]]
+    assert (len(loaded.validation), levels(loaded.validation[0])) == (1, [2, 2])
 
 
 def test_a_wrong_folder_says_what_was_expected():
@@ -128,10 +131,10 @@ def test_a_wrong_folder_says_what_was_expected():
 
 def test_metrics_by_hand():
     frame = torch.zeros(3, 1, 4)
-    truth = torch.tensor([[[3.0, 100, 10, torch.nan]], [[4.0, 0, 0, torch.nan]]])
+    target = torch.tensor([[[3.0, 100, 10, torch.nan]], [[4.0, 0, 0, torch.nan]]])
     flow = torch.tensor([[[0.0, 104, 8, 99]], [[0.0, 0, 0, 99]]])  # errors of 5, 4 and 2
     still = torch.zeros(2, 1, 4)
-    scores = [score_pair(frame, frame + 0.5, *x) for x in [(flow, truth, ""), (still, still, "b")]]
+    scores = [score_pair(frame, frame + 0.5, *x) for x in [(flow, target, ""), (still, still, "b")]]
     metrics = summarize_pairs(scores)
     assert metrics["epe"] == pytest.approx(11 / 3 / 2)
     assert metrics["zero_flow_epe"] == pytest.approx(115 / 3 / 2)
@@ -152,8 +155,8 @@ def test_moving_crops_find_the_motion_under_a_fixed_camera(tmp_path):
     for number, frame in enumerate(frames):
         write_png(tmp_path / f"clip/{number}.png", frame)
 
-    def hits(share):
-        samples = data("data=video", "data.root=clip", f"data.moving_crops={share}").train
+    def hits(fraction):
+        samples = data("data=video", "data.root=clip", f"data.moving_crops={fraction}").train
         return sum(bool(samples[0]["frames"].any()) for _ in range(20))
 
     assert hits(0) <= 2

@@ -12,7 +12,7 @@ from torchvision.datasets._optical_flow import _read_16bits_png_with_flow_and_va
 
 from amp_zoo.data.images import write_png
 from amp_zoo.errors import UserError
-from amp_zoo.tasks.optic_flow.formats import read_flow, write_flo
+from amp_zoo.tasks.optic_flow.data.formats import read_flow, write_flo
 
 FLOW = torch.arange(-12.0, 12).view(2, 3, 4) / 4
 in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from scipy.ndimage import map_coordinates
 
 from amp_zoo.tasks.optic_flow import geometry
-from amp_zoo.tasks.optic_flow.models.correlation import Correlation
+from amp_zoo.tasks.optic_flow.networks.correlation import Correlation
 
 
 def constant_flow(u, v, height=6, width=8):
@@ -70,7 +70,9 @@ def test_correlation_and_its_gradient_equal_a_loop_over_shifts(radius, size):
     padded = F.pad(maps[1], [radius] * 4)
     shifts = itertools.product(range(2 * radius + 1), repeat=2)
     products = [maps[0] * padded[..., y : y + size[0], x : x + size[1]] for y, x in shifts]
-    expected, found = torch.stack(products, 1).mean(2), Correlation(radius)(*maps)
-    torch.testing.assert_close(found, expected)
-    incoming = torch.randn_like(expected)
-    torch.testing.assert_close(*(torch.autograd.grad(x, maps, incoming) for x in (found, expected)))
+    expected, actual = torch.stack(products, 1).mean(2), Correlation(radius)(*maps)
+    torch.testing.assert_close(actual, expected)
+    grad_output = torch.randn_like(expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x, maps, grad_output) for x in (actual, expected))
+    )

@@ -11,14 +11,14 @@ pytestmark = pytest.mark.learning
 
 def test_the_default_run_learns_as_well_in_amp_as_in_fp32():
     errors = {"fp32": [], "amp": []}
-    for precision, found in errors.items():
+    for precision, epes in errors.items():
         for seed in range(3):
             summary = run(f"precision={precision}", f"seed={seed}")
             metrics = summary["metrics"]
             assert metrics["epe"] <= 0.45 * metrics["zero_flow_epe"]
             assert metrics["stereo_epe"] <= 0.5 * metrics["stereo_zero_flow_epe"]
             assert summary["skipped_steps"] < 0.02 * summary["steps"]
-            found.append(metrics["epe"])
+            epes.append(metrics["epe"])
     assert statistics.mean(errors["amp"]) == pytest.approx(
         statistics.mean(errors["fp32"]), rel=0.05
     )

@@ -22,10 +22,10 @@ def flow_loss(*overrides):
 
 
 def test_charbonnier_has_its_closed_form():
-    found = Charbonnier(epsilon=0.4, alpha=0.5)(
+    actual = Charbonnier(epsilon=0.4, alpha=0.5)(
         torch.zeros(1, 3, 2, 2), torch.full((1, 3, 2, 2), 0.3)
     )
-    torch.testing.assert_close(found, torch.full((1, 1, 2, 2), 0.5))
+    torch.testing.assert_close(actual, torch.full((1, 1, 2, 2), 0.5))
 
 
 @pytest.mark.parametrize(("radius", "sigma"), [(1, None), (5, 1.5)])
@@ -38,8 +38,8 @@ def test_ssim_equals_scikit_images(radius, sigma):
         *pair, channel_axis=0, data_range=1, use_sample_covariance=False, full=True, **window
     )
     inner = np.s_[radius:-radius, radius:-radius]
-    found = 1 - Ssim(radius, sigma)(image, other)[0, 0]
-    np.testing.assert_allclose(found[inner], expected.mean(0)[inner], atol=1e-4)
+    actual = 1 - Ssim(radius, sigma)(image, other)[0, 0]
+    np.testing.assert_allclose(actual[inner], expected.mean(0)[inner], atol=1e-4)
 
 
 @pytest.mark.parametrize("radius", [1, 3])
@@ -54,11 +54,11 @@ def test_census_and_its_gradient_equal_the_plain_formula(radius):
     warped = (0.02 * torch.rand_like(image)).requires_grad_()
     error = (transform(image) - transform(warped)) ** 2
     expected = ((error / (0.1 + error)).sum(1) + 0.01) ** 0.4
-    found = Census(radius)(image, warped)[..., radius:-radius, radius:-radius].flatten(1)
-    torch.testing.assert_close(found, expected)
-    incoming = torch.randn_like(expected)
+    actual = Census(radius)(image, warped)[..., radius:-radius, radius:-radius].flatten(1)
+    torch.testing.assert_close(actual, expected)
+    grad_output = torch.randn_like(expected)
     torch.testing.assert_close(
-        *(torch.autograd.grad(x, warped, incoming) for x in (found, expected))
+        *(torch.autograd.grad(x, warped, grad_output) for x in (actual, expected))
     )
 
 
@@ -66,11 +66,11 @@ def test_census_and_its_gradient_equal_the_plain_formula(radius):
 @pytest.mark.parametrize("term", [Census(1), Census(3), Ssim(1, None), Ssim(1, 0.8)], ids=str)
 def test_the_forms_for_a_compiler_give_the_same_values_and_gradients(term, size, monkeypatch):
     image, warped = 0.02 * torch.rand(2, 2, 3, *size, dtype=torch.float64)
-    incoming = torch.randn(2, 1, *size, dtype=torch.float64)
+    grad_output = torch.randn(2, 1, *size, dtype=torch.float64)
 
     def value_and_gradient():
         value = term.double()(image, warped.requires_grad_())
-        return value, torch.autograd.grad(value, warped, incoming)
+        return value, torch.autograd.grad(value, warped, grad_output)
 
     expected = value_and_gradient()
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)

@@ -5,8 +5,8 @@ from amp_zoo.data.images import write_png
 from amp_zoo.engine.seeding import seed_generators
 from amp_zoo.engine.task import Progress
 from amp_zoo.precision.tensors import tensors_in
+from amp_zoo.tasks.optic_flow.data.synthetic import true_flows
 from amp_zoo.tasks.optic_flow.geometry import warp
-from amp_zoo.tasks.optic_flow.synthetic import true_flows
 from tests.helpers import DEVICES, assert_identical, build_task
 from tests.tasks import device_checks as checks
 from tests.tasks.optic_flow.test_task import MODELS, model_overrides
@@ -27,8 +27,8 @@ def test_workers_hand_over_no_float_image_and_all_devices_finish_it_alike(data, 
     batch = checks.training_batch(task, DATA[data])
     assert all(x.dtype == torch.uint8 or x.numel() < 1000 for x in tensors_in(batch))
     expected = task.after_transfer(batch)
-    assert expected["frames"].shape == expected["inputs"].shape == (4, 2, 3, 64, 64)
-    assert not torch.equal(expected["frames"], expected["inputs"])
+    assert expected["frames"].shape == expected["image"].shape == (4, 2, 3, 64, 64)
+    assert not torch.equal(expected["frames"], expected["image"])
     again = checks.on("cpu", task.after_transfer(checks.on(device, batch)))
     torch.testing.assert_close(again, expected, atol=1e-3, rtol=0)
 
@@ -47,14 +47,20 @@ def test_a_validation_scene_is_that_of_the_first_release():
     validation = build_task().validation_data()
     seed_generators("validation", "sample", 0)
     sample = validation[0]
-    assert sample["frames"][:, 0, 20, 40].tolist() == pytest.approx([0.82991, 0.92829], abs=1e-4)
-    assert sample["frames"].mean().item() == pytest.approx(0.329112, abs=1e-5)
-    assert sample["flow"].mean((1, 2)).tolist() == pytest.approx([2.09239, 1.64429], abs=1e-4)
+    assert sample["image"][:, 0, 20, 40].tolist() == pytest.approx([0.82991, 0.92829], abs=1e-4)
+    assert sample["image"].mean().item() == pytest.approx(0.329112, abs=1e-5)
+    assert sample["target"].mean((1, 2)).tolist() == pytest.approx([2.09239, 1.64429], abs=1e-4)
 
 
-def test_a_subclasss_own_samples_pass_through():
-    task, frames = build_task(), torch.rand(2, 3, 8, 8)
-    assert_identical(checks.finished(task, {"frames": frames, "inputs": frames})["frames"], frames)
+def test_the_samples_of_a_subclass_pass_through():
+    task = build_task()
+    frames, image, flow = torch.rand(2, 3, 8, 8), torch.rand(2, 3, 8, 8), torch.rand(2, 8, 8)
+    for sample, added in [
+        ({"frames": frames, "image": image}, {}),
+        ({"frames": frames, "inputs": image}, {"image": image}),
+        ({"frames": frames, "flow": flow}, {"image": frames, "target": flow}),
+    ]:
+        assert_identical(checks.finished(task, sample), sample | added)
     assert_identical(task.after_transfer(task.collate([(frames,)])), [frames[None]])
 
 

@@ -10,9 +10,9 @@ import amp_zoo
 from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.cli.main import main
 from amp_zoo.data.images import write_png
-from amp_zoo.tasks.optic_flow.formats import read_flow
-from amp_zoo.tasks.optic_flow.models.raft_small import CorrelationPyramid
-from amp_zoo.tasks.optic_flow.prediction import predict_clips
+from amp_zoo.tasks.optic_flow.data.formats import read_flow
+from amp_zoo.tasks.optic_flow.networks.raft_small import CorrelationPyramid
+from amp_zoo.tasks.optic_flow.predict import predict_files
 from tests.helpers import build_task, read_board, read_summary, run, write_video
 
 MODELS = {
@@ -44,8 +44,8 @@ def test_reverse_flow_is_the_flow_of_the_reversed_frames_at_any_size(model):
     task = build_task(*model_overrides(model)).eval()
     frames = torch.rand(1, task.model.frame_count, 3, 21, 37)
     with torch.no_grad():
-        both = task({"frames": frames, "pair": 0})
-        flow, reverse = (task({"frames": x})["flow"] for x in (frames, frames.flip(1)))
+        both = task({"image": frames, "pair": 0})
+        flow, reverse = (task({"image": x})["flow"] for x in (frames, frames.flip(1)))
     assert flow.shape == (task.model.frame_count - 1, 2, 21, 37)
     torch.testing.assert_close(both["flow"], flow, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(both["reverse"], reverse.flip(0), atol=1e-3, rtol=1e-3)
@@ -61,14 +61,14 @@ def test_raft_with_a_weights_file_is_torchvisions():
     frames = torch.rand(1, 2, 3, 128, 136)
     with torch.no_grad():
         expected = stock(*(2 * frames - 1).unbind(1), num_flow_updates=4)[-1]
-        torch.testing.assert_close(task({"frames": frames})["flow"], expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(task({"image": frames})["flow"], expected, atol=1e-4, rtol=0)
 
 
 def test_rafts_lookup_equals_torchvisions_and_is_never_handed_to_cudnn(monkeypatch):
     ours, stock = CorrelationPyramid(num_levels=4, radius=3), CorrBlock(num_levels=4, radius=3)
     features = torch.randn(2, 2, 8, 16, 19, dtype=torch.float64, requires_grad=True)
     points = 30 * torch.rand(2, 2, 16, 19, dtype=torch.float64) - 5  # also beyond the edges
-    incoming = torch.randn(2, 4 * 49, 16, 19, dtype=torch.float64)
+    grad_output = torch.randn(2, 4 * 49, 16, 19, dtype=torch.float64)
     to_cudnn, grid_sampler = [], torch.grid_sampler
 
     def record(image, grid, mode, padding_mode, align_corners):
@@ -79,7 +79,7 @@ def test_rafts_lookup_equals_torchvisions_and_is_never_handed_to_cudnn(monkeypat
     def look_up(block):
         block.build_pyramid(*features)
         values = block.index_pyramid(points)
-        return values, torch.autograd.grad(values, features, incoming)
+        return values, torch.autograd.grad(values, features, grad_output)
 
     monkeypatch.setattr(torch, "grid_sampler", record)
     torch.testing.assert_close(look_up(ours), look_up(stock))
@@ -92,11 +92,11 @@ def test_rafts_correlation_stays_fp32_beside_half_encoders():
     raft.feature_encoder.register_forward_hook(lambda m, args, output: dtypes.append(output.dtype))
     raft.corr_block.register_forward_hook(lambda m, *_: dtypes.append(m.corr_pyramid[0].dtype))
     with amp_zoo.autocast(task, keep_fp32=["model.raft.corr_block"]):
-        task({"frames": torch.rand(1, 2, 3, 32, 32)})
+        task({"image": torch.rand(1, 2, 3, 32, 32)})
     assert dtypes == [torch.float16, torch.float32]
 
 
-def test_a_short_run_learns_and_draws_its_pictures():
+def test_a_short_run_learns_and_logs_its_images():
     summary = run("trainer.steps=250", "data.val_samples=24")
     assert summary["metrics"]["epe"] < 0.75 * summary["metrics"]["zero_flow_epe"]
     kinds = {tag.split("/")[0] for tag in read_board(summary["folder"]).Tags()["images"]}
@@ -139,38 +139,50 @@ def test_a_users_video_trains_and_is_predicted_from_the_checkpoint_alone(tmp_pat
     assert len(list(folder.rglob("*.*"))) == 2 * len(sizes)
     for name, size in sizes.items():
         assert read_flow(folder / f"{name}.flo").shape == (2, *size)
-        with Image.open(folder / f"{name}.png") as picture:
-            assert picture.size == size[::-1]
+        with Image.open(folder / f"{name}.png") as image:
+            assert image.size == size[::-1]
 
 
 @pytest.mark.parametrize("length", [2, 4, 5, 7, 9])
 def test_stacked_prediction_gives_each_pair_its_own_flow(length, tmp_path):
     def infer(batch):
-        assert batch["frames"].shape[1] == 4
-        first, second = batch["frames"][0, :-1, 0], batch["frames"][0, 1:, 0]
+        assert batch["image"].shape[1] == 4
+        first, second = batch["image"][0, :-1, 0], batch["image"][0, 1:, 0]
         return {"flow": (255 * torch.stack([first, second], dim=1)).round()}
 
     for number in range(length):
         write_png(tmp_path / f"in/{number}.png", torch.full((3, 2, 2), number, dtype=torch.uint8))
-    assert predict_clips(tmp_path / "in", tmp_path / "out", infer, 4, BrokenFiles()) == length - 1
-    found = [read_flow(tmp_path / f"out/{n}.flo")[:, 0, 0].tolist() for n in range(length - 1)]
-    assert found == [[n, n + 1] for n in range(length - 1)]
+    assert predict_files(tmp_path / "in", tmp_path / "out", infer, 4, BrokenFiles()) == length - 1
+    actual = [read_flow(tmp_path / f"out/{n}.flo")[:, 0, 0].tolist() for n in range(length - 1)]
+    assert actual == [[n, n + 1] for n in range(length - 1)]
 
 
-@pytest.mark.parametrize("precision", ["half", "amp_naive"])
-@pytest.mark.parametrize("model", MODELS)
-def test_the_unsafe_precisions_run_or_say_why_not(model, precision, capsys):
-    overrides = [*model_overrides(model), *BRIEF, "trainer.steps=1", f"precision={precision}"]
-    code = main(["device=cpu", *overrides, "output_dir=run"])
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [
+        ("pwc_lite", "half"),
+        ("pwc_lite", "amp_naive"),
+        ("motionnet", "half"),
+        ("motionnet", "amp_naive"),
+        ("raft_small", "amp_naive"),
+    ],
+)
+def test_an_unsafe_precision_applies_its_first_step_with_the_default_loss(model, precision):
+    summary = run(*model_overrides(model), *BRIEF, "trainer.steps=1", f"precision={precision}")
+    assert (summary["failure"], summary["steps"], summary["skipped_steps"]) == (None, 1, 0)
+    assert summary["weights_sha256"] != summary["initial_weights_sha256"]
+    assert summary["metrics"]["epe"] > 0
+
+
+def test_raft_stops_in_half_and_says_to_use_amp(capsys):
+    overrides = [*model_overrides("raft_small"), *BRIEF, "precision=half"]
+    assert main(["device=cpu", *overrides, "output_dir=run"]) == 1
     failure = read_summary("run")["failure"]
-    assert code == (1 if failure else 0)
-    if (model, precision) == ("raft_small", "half"):
-        assert "Use precision=amp" in failure["message"]
-        assert "resume=run precision=amp" in capsys.readouterr().out
-        evaluation = run("mode=evaluate", "checkpoint=run", code=1)
-        assert "Traceback" in (evaluation["folder"] / "run.log").read_text()
-    elif failure:
-        assert failure["loss_terms"] or failure["parameters"]
+    assert failure["step"] == 0
+    assert "Use precision=amp" in failure["message"]
+    assert "resume=run precision=amp" in capsys.readouterr().out
+    evaluation = run("mode=evaluate", "checkpoint=run", code=1)
+    assert "Traceback" in (evaluation["folder"] / "run.log").read_text()
 
 
 def test_every_iteration_of_raft_gets_every_term():

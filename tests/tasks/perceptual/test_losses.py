@@ -46,14 +46,14 @@ def test_terms_equal_a_direct_computation_on_torchvisions_vgg(
     def gram(x):
         return torch.einsum("nchw,ndhw->ncd", x, x) / x[0].numel()
 
-    pictures = torch.rand(2, 2, 3, 32, 32)
-    features = [[stock[:cut](normalize(x, MEAN, STD)) for x in pictures] for cut in cuts]
+    images = torch.rand(2, 2, 3, 32, 32)
+    features = [[stock[:cut](normalize(x, MEAN, STD)) for x in images] for cut in cuts]
     expected = {
         "feature": 2 * sum(reference(*pair) for pair in features),
         "style": 3 * sum(reference(*map(gram, pair)) for pair in features),
-        "pixel": 4 * reference(*pictures),
+        "pixel": 4 * reference(*images),
     }
-    torch.testing.assert_close(loss(*pictures), expected, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(loss(*images), expected, rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("features_only", [False, True])
@@ -79,9 +79,9 @@ def test_vgg19s_weights_are_refused_for_vgg16():
 def test_the_feature_network_is_frozen_and_the_target_gets_no_gradient(network):
     loss = PerceptualLoss(config(f"network={network}", "pixel_weight=0")).train()
     before = {name: x.clone() for name, x in loss.state_dict().items()}
-    output, target = (torch.rand(2, 3, 32, 32, requires_grad=True) for _ in range(2))
-    loss(output, target)["feature"].backward()
-    assert output.grad.abs().sum() > 0
+    prediction, target = (torch.rand(2, 3, 32, 32, requires_grad=True) for _ in range(2))
+    loss(prediction, target)["feature"].backward()
+    assert prediction.grad.abs().sum() > 0
     assert all(x.grad is None for x in [target, *loss.parameters()])
     assert_identical(loss.state_dict(), before)
 

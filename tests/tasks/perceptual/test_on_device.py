@@ -17,8 +17,8 @@ def test_workers_hand_over_uint8_and_all_devices_degrade_it_alike(device):
     batch = checks.training_batch(task, DEGRADED)
     assert all(x.dtype == torch.uint8 or x.numel() < 100 for x in tensors_in(batch))
     expected = task.after_transfer(batch)
-    assert expected["input"].shape == expected["target"].shape == (4, 3, 64, 64)
-    assert (expected["input"] - expected["target"]).std() > 0.08
+    assert expected["image"].shape == expected["target"].shape == (4, 3, 64, 64)
+    assert (expected["image"] - expected["target"]).std() > 0.08
     again = checks.on("cpu", task.after_transfer(checks.on(device, batch)))
     torch.testing.assert_close(again, expected, atol=1e-3, rtol=0)
 
@@ -26,13 +26,16 @@ def test_workers_hand_over_uint8_and_all_devices_degrade_it_alike(device):
 def test_an_undegraded_validation_image_travels_as_uint8():
     task = build_task("task=perceptual")
     sample = task.validation_data()[0]
-    assert sample["input"].dtype == sample["target"].dtype == torch.uint8
-    assert_identical(checks.finished(task, sample), {k: x / 255 for k, x in sample.items()})
+    image, target = sample["input_pixels"], sample["target_pixels"]
+    assert image.dtype == target.dtype == torch.uint8
+    assert_identical(checks.finished(task, sample), {"image": image / 255, "target": target / 255})
 
 
-def test_a_subclasss_float_samples_pass_through_undegraded():
-    sample = {"input": torch.rand(3, 8, 8), "target": torch.rand(3, 8, 8)}
-    assert_identical(checks.finished(build_task(*DEGRADED), sample), sample)
+@pytest.mark.parametrize("key", ["image", "input"])
+def test_the_float_samples_of_a_subclass_pass_through_undegraded(key):
+    sample = {key: torch.rand(3, 8, 8), "target": torch.rand(3, 8, 8)}
+    expected = sample | {"image": sample[key]}
+    assert_identical(checks.finished(build_task(*DEGRADED), sample), expected)
 
 
 @pytest.mark.standin

@@ -12,8 +12,8 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 import amp_zoo
 from amp_zoo.data.images import read_image, write_png
 from amp_zoo.data.photos import photo_files
-from amp_zoo.tasks.perceptual.datasets import degrade
-from amp_zoo.tasks.perceptual.metrics import score_picture
+from amp_zoo.tasks.perceptual.data.degradation import degrade
+from amp_zoo.tasks.perceptual.metrics import score_image
 from tests.helpers import (
     DEVICES,
     assert_identical,
@@ -57,12 +57,12 @@ def test_the_default_network_is_the_stated_unet_with_an_fp32_output():
         "resnet18", encoder_weights=None, decoder_channels=(32, 32, 32, 32, 16), classes=3
     )
     stock.load_state_dict(task.model.net.state_dict())
-    picture = torch.rand(1, 3, 32, 64)
-    expected = stock.eval()(task.model.normalise(picture)).sigmoid()
-    torch.testing.assert_close(task({"input": picture}), expected)
+    image = torch.rand(1, 3, 32, 64)
+    expected = stock.eval()(task.model.normalise(image)).sigmoid()
+    torch.testing.assert_close(task({"image": image}), expected)
     with amp_zoo.autocast(task, torch.bfloat16, task.keep_fp32):
-        assert task.model.net.encoder(picture)[-1].dtype == torch.bfloat16
-        assert task({"input": picture}).dtype == torch.float32
+        assert task.model.net.encoder(image)[-1].dtype == torch.bfloat16
+        assert task({"image": image}).dtype == torch.float32
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_the_default_network_is_the_stated_unet_with_an_fp32_output():
 )
 def test_other_architectures_keep_any_size(architecture):
     task = build_task("task=perceptual", f"task.model.architecture={architecture}").eval()
-    assert task({"input": torch.rand(1, 3, 37, 5)}).shape == (1, 3, 37, 5)
+    assert task({"image": torch.rand(1, 3, 37, 5)}).shape == (1, 3, 37, 5)
 
 
 @pytest.mark.parametrize(
@@ -95,12 +95,12 @@ def test_a_wrong_encoder_gets_the_nearest(capsys):
 
 
 def test_degradations():
-    picture = 0.25 + torch.rand(2, 3, 64, 64) / 2
-    assert_identical(degrade(picture, data_config()), picture)
-    noise = degrade(picture, data_config("data.noise=0.05")) - picture
+    image = 0.25 + torch.rand(2, 3, 64, 64) / 2
+    assert_identical(degrade(image, data_config()), image)
+    noise = degrade(image, data_config("data.noise=0.05")) - image
     assert noise.std().item() == pytest.approx(0.05, rel=0.05)
-    blurred = gaussian_filter(picture.numpy(), (0, 0, 2, 2), mode="mirror", truncate=3)
-    torch.testing.assert_close(degrade(picture, data_config("data.blur=2")), torch.tensor(blurred))
+    blurred = gaussian_filter(image.numpy(), (0, 0, 2, 2), mode="mirror", truncate=3)
+    torch.testing.assert_close(degrade(image, data_config("data.blur=2")), torch.tensor(blurred))
     stripes = (torch.arange(64.0) % 2).expand(1, 3, 64, 64)
     assert (degrade(stripes, data_config("data.downscale=4")) - 0.5).abs().max() < 0.05
 
@@ -114,7 +114,7 @@ def test_paired_folders_stay_aligned_and_the_split_is_disjoint(capsys):
     data = task.data
     for loaded in (data.train[0], data.train[8], data.validation[0]):
         sample = finished(task, loaded)
-        torch.testing.assert_close(sample["input"], sample["target"] + 0.2)
+        torch.testing.assert_close(sample["image"], sample["target"] + 0.2)
     files = [clip.path for part in (data.train, data.validation) for clip in part.clips]
     assert (len(data.validation), len(files), len(set(files))) == (1, 10, 10)
     summary = run(*BRIEF, "data=paired", "data.root=pairs")
@@ -128,11 +128,11 @@ def test_metrics_equal_a_librarys():
     target = torch.rand(3, 16, 16)
     vivid = (target.mean(0) + 1.5 * (target - target.mean(0))).clamp(0, 1)
 
-    def saturation(picture):
-        return sum(colorsys.rgb_to_hsv(*rgb)[1] for rgb in picture.flatten(1).T.tolist()) / 256
+    def saturation(image):
+        return sum(colorsys.rgb_to_hsv(*rgb)[1] for rgb in image.flatten(1).T.tolist()) / 256
 
-    def score(output):
-        return {name: x.item() for name, x in score_picture(output, target).items()}
+    def score(prediction):
+        return {name: x.item() for name, x in score_image(prediction, target).items()}
 
     scores = score(vivid)
     assert scores["psnr"] == pytest.approx(peak_signal_noise_ratio(target.numpy(), vivid.numpy()))
@@ -151,16 +151,16 @@ def test_metrics_equal_a_librarys():
 @pytest.mark.parametrize("size", [(11, 11), (120, 75)])
 def test_ssim_equals_scikit_images(size, device):
     target = read_image(photo_files("validation")[0])[:, : size[0], : size[1]] / 255
-    output = (target + 0.05 * torch.randn_like(target)).clamp(0, 1)
+    prediction = (target + 0.05 * torch.randn_like(target)).clamp(0, 1)
     options = {"gaussian_weights": True, "use_sample_covariance": False}
     expected = structural_similarity(
-        output.numpy(), target.numpy(), channel_axis=0, data_range=1, **options
+        prediction.numpy(), target.numpy(), channel_axis=0, data_range=1, **options
     )
-    scores = score_picture(output.to(device), target.to(device))
+    scores = score_image(prediction.to(device), target.to(device))
     assert scores["ssim"].item() == pytest.approx(expected, abs=2e-5)
 
 
-def test_a_users_pictures_train_evaluate_and_are_predicted_at_their_own_size():
+def test_a_users_images_train_evaluate_and_are_predicted_at_their_own_size():
     sizes = {"a": (1, 1), "b/c d": (33, 70), "e": (100, 31)}
     for name, size in sizes.items():
         write_png(Path(f"mine/{name}.png"), torch.rand(3, *size))
@@ -178,7 +178,7 @@ def test_the_default_run_reconstructs_held_out_photos(precision):
     assert run("task=perceptual", f"precision={precision}")["metrics"]["psnr"] >= 26
 
 
-def test_batch_norm_stops_counting_at_its_share_of_the_run_whatever_the_evaluations():
+def test_batch_norm_stops_counting_at_its_fraction_of_the_run_whatever_the_evaluations():
     options = ["trainer.steps=4", "trainer.eval_every=3", "task.freeze_statistics_from=0.5"]
     model = read_checkpoint(run(*BRIEF, *options)["folder"])["model"]
     assert model["model.net.encoder.bn1.num_batches_tracked"] == 2

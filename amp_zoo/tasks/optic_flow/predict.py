@@ -1,4 +1,4 @@
-"""Write the flow between consecutive frames of a user's videos and folders."""
+"""`mode=predict`: write the flow between consecutive frames of a user's videos and folders."""
 
 import itertools
 import logging
@@ -13,16 +13,19 @@ from amp_zoo.data.clips import Clip, find_clips
 from amp_zoo.data.images import to_float, write_png
 from amp_zoo.engine.task import Infer
 from amp_zoo.errors import UserError
-from amp_zoo.tasks.optic_flow.formats import write_flo
-from amp_zoo.tasks.optic_flow.pictures import flow_colours, longest
+from amp_zoo.tasks.optic_flow.data.formats import write_flo
+from amp_zoo.tasks.optic_flow.visualise import flow_colours, max_length
 
 log = logging.getLogger(__name__)
 
 
-def predict_clips(
+def predict_files(
     source: Path, folder: Path, infer: Infer, frame_count: int, broken: BrokenFiles
 ) -> int:
-    """Name each flow after the first frame of its pair. Returns the number of pairs."""
+    """Write a `.flo` file and a PNG for each pair of frames, and return the number of pairs.
+
+    Both are named after the pair's first frame.
+    """
     clips = find_clips(source, broken)
     if not any(len(clip) > 1 for clip in clips):
         raise UserError(f"input: {source} holds no video or folder with two frames or more.")
@@ -44,7 +47,7 @@ def predict_clips(
             if not flow.isfinite().all():
                 log.warning("The flow for %s is not finite everywhere: marked as unknown.", name)
             write_flo(folder / f"{name}.flo", flow)
-            write_png(folder / f"{name}.png", flow_colours(flow, longest(flow)))
+            write_png(folder / f"{name}.png", flow_colours(flow, max_length(flow)))
             count += 1
     return count
 
@@ -52,7 +55,7 @@ def predict_clips(
 def _flows(
     clip: Clip, infer: Infer, frame_count: int, broken: BrokenFiles
 ) -> Iterator[Tensor | None]:
-    """One for each pair, and None for those that a broken frame spoils."""
+    """Yield each pair's flow, or None for a pair with a broken frame."""
     done = 0
     while done < len(clip) - 1:
         with broken.skippable():
@@ -65,13 +68,18 @@ def _flows(
 
 
 def _flows_from(clip: Clip, start: int, infer: Infer, frame_count: int) -> Iterator[Tensor]:
-    """Decode the clip once. The last stack reaches back, so that it is full of real frames."""
+    """Yield the flows from frame `start` on, decoding the clip once.
+
+    The last stack overlaps the one before, so that it is full of real frames.
+    """
     frames = clip.frames(start)
     stack = [next(frames)]
-    while new := list(itertools.islice(frames, frame_count - 1)):
-        stack = (stack + new)[-frame_count:]
+    while new_frames := list(itertools.islice(frames, frame_count - 1)):
+        stack = (stack + new_frames)[-frame_count:]
         padding = [stack[-1]] * (frame_count - len(stack))
         if padding:
             log.warning("%s has under %d frames: its last is repeated.", clip.path, frame_count)
-        flows = infer({"frames": to_float(torch.stack(stack + padding))[None]})["flow"]
-        yield from flows[: len(stack) - 1][-len(new) :]
+        image = to_float(torch.stack(stack + padding))[None]
+        flows = infer({"image": image})["flow"]
+        unpadded = flows[: len(stack) - 1]
+        yield from unpadded[-len(new_frames) :]

@@ -1,4 +1,4 @@
-"""What the flow networks have in common."""
+"""The interface of the flow networks, and their common helpers."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 
 class FlowModel(nn.Module):
-    """`forward(frames, both_ways)` takes stacks (B, T, 3, H, W) in [0, 1], of any size.
+    """The base class of the flow networks.
 
-    It returns `output_count` flows, finest first, with one row for each pair of `split_pairs`.
+    `forward(frames, both_ways)` takes stacks (B, T, 3, H, W) in [0, 1], of any size. It returns
+    `output_count` flows (N, 2, h, w), finest first, with one row for each pair of `split_pairs`.
     """
 
     frame_count = 2
@@ -21,6 +22,7 @@ class FlowModel(nn.Module):
     smoothness_scales: Sequence[float]
 
     def load_pretrained(self) -> Mapping[str, str]:
+        """Load starting weights, if the network has any, and return where they came from."""
         return {}
 
 
@@ -30,9 +32,9 @@ def split_pairs(stacks: Tensor, both_ways: bool) -> tuple[Tensor, Tensor]:
     With `both_ways`, the same pairs follow again, reversed.
     """
     first, second = stacks[:, :-1].flatten(0, 1), stacks[:, 1:].flatten(0, 1)
-    return (
-        (torch.cat([first, second]), torch.cat([second, first])) if both_ways else (first, second)
-    )
+    if both_ways:
+        return torch.cat([first, second]), torch.cat([second, first])
+    return first, second
 
 
 def fit_to_stride(frames: Tensor, stride: int, smallest: int = 0) -> Tensor:

@@ -1,7 +1,8 @@
 """Synthetic scenes: cut-outs of real photos that move over another photo, with exact flow.
 
-A worker draws a scene's few dozen numbers, and the device renders a whole batch from them. While
-they are drawn, points are complex numbers x + iy, so that a turn with a zoom is one multiplication.
+A worker picks a scene's few dozen random parameters, and the device renders a whole batch from
+them. The worker treats points as complex numbers x + iy, so that a rotation with a zoom is one
+multiplication.
 """
 
 import cmath
@@ -19,7 +20,7 @@ from amp_zoo.data.photos import Split, sample_photos
 
 _MAX_CUTOUTS = 2
 _PHOTO_SIDE = 192  # small enough that a 64 px scene shows texture to track
-_SUPPORT = 0.8  # the part of a photo's half-width in which a layer's centre may lie
+_SUPPORT = 0.8  # the fraction of a photo's half-width in which a layer's centre may lie
 _NO_OUTLINE = (-1.0, 0.0, 0.0, 0.0)  # a negative radius covers no pixel
 _TO_LAYER, _TO_PHOTO, _TO_FLOW = range(3)
 
@@ -27,19 +28,19 @@ _TO_LAYER, _TO_PHOTO, _TO_FLOW = range(3)
 class Scene(NamedTuple):
     """The L layers of a scene, background first. In a batch, each tensor has one more axis.
 
-    Three affine maps take each frame's pixels (x, y, 1) to the layer's own points, to its photo,
-    which spans 0 to 1, and to their motion until the next frame.
+    Three affine maps take each frame's pixels (x, y, 1) to the layer's coordinates, to its
+    photo's, which span 0 to 1, and to their motion until the next frame.
     """
 
-    photo: Tensor  # (L,) numbers among the split's photos
+    photo: Tensor  # (L,) indices into the split's photos
     outline: Tensor  # (L, 4): the radius, and the number, phase and depth of the lobes
     maps: Tensor  # (L, T, 3, 2, 3)
 
 
-def draw_scene(split: Split, size: tuple[int, int], frame_count: int, max_motion: float) -> Scene:
-    """Draw a scene whose layers shift by up to `max_motion` pixels a frame, and turn and zoom."""
+def random_scene(split: Split, size: tuple[int, int], frame_count: int, max_motion: float) -> Scene:
+    """Return a scene whose layers shift by up to `max_motion` pixels a frame, rotate and zoom."""
     layers = [
-        _draw_layer(split, size, frame_count, max_motion, is_cutout=number > 0)
+        _random_layer(split, size, frame_count, max_motion, is_cutout=number > 0)
         for number in range(1 + rng.integer(1, _MAX_CUTOUTS))
     ]
     # All scenes need one shape. As a cut-out, the background has no outline, so it is invisible.
@@ -48,15 +49,19 @@ def draw_scene(split: Split, size: tuple[int, int], frame_count: int, max_motion
     return Scene(torch.tensor(photo), torch.tensor(outline), torch.tensor(maps))
 
 
-def _draw_layer(
+def _random_layer(
     split: Split, size: tuple[int, int], frame_count: int, max_motion: float, is_cutout: bool
 ) -> tuple[int, tuple[float, ...], list[Any]]:
-    """Draw one layer. At time t, its own point q is at centre + t · shift + twistᵗ · q."""
+    """Return one layer's photo, outline and affine maps.
+
+    At time t, the layer's point q is at centre + t · shift + rotationᵗ · q. `rotation` also zooms.
+    """
     height, width = size
     centre = complex(rng.uniform(0, width), rng.uniform(0, height))
     shift = cmath.rect(rng.uniform(0, max_motion), rng.uniform(0, math.tau))
-    twist = cmath.exp(complex(rng.uniform(-1, 1), rng.uniform(-1, 1)) * max_motion / 3 / max(size))
-    outline = _draw_outline(min(size)) if is_cutout else _NO_OUTLINE
+    log_zoom, angle = rng.uniform(-1, 1), rng.uniform(-1, 1)
+    rotation = cmath.exp(complex(log_zoom, angle) * max_motion / 3 / max(size))
+    outline = _random_outline(min(size)) if is_cutout else _NO_OUTLINE
     photos = sample_photos(split, _PHOTO_SIDE)
     photo = rng.integer(0, len(photos) - 1)
     pose = cmath.rect(rng.log_uniform(0.7, 1.3), rng.uniform(0, math.tau))
@@ -66,15 +71,15 @@ def _draw_layer(
     maps = []
     for frame in range(frame_count):
         time = frame - (frame_count - 1) / 2
-        moved_centre, untwist = centre + time * shift, twist**-time
-        to_photo_x, _ = _affine(pose * untwist / photo_width, moved_centre, origin_x)
-        _, to_photo_y = _affine(pose * untwist / photo_height, moved_centre, origin_y * 1j)
-        to_flow = _affine(twist - 1, moved_centre, shift)
-        maps.append((_affine(untwist, moved_centre), (to_photo_x, to_photo_y), to_flow))
+        moved_centre, unrotate = centre + time * shift, rotation**-time
+        to_photo_x, _ = _affine(pose * unrotate / photo_width, moved_centre, origin_x)
+        _, to_photo_y = _affine(pose * unrotate / photo_height, moved_centre, origin_y * 1j)
+        to_flow = _affine(rotation - 1, moved_centre, shift)
+        maps.append((_affine(unrotate, moved_centre), (to_photo_x, to_photo_y), to_flow))
     return photo, outline, maps
 
 
-def _draw_outline(scene_side: int) -> tuple[float, float, float, float]:
+def _random_outline(scene_side: int) -> tuple[float, float, float, float]:
     radius = rng.uniform(0.15, 0.35) * scene_side
     return radius, rng.integer(2, 5), rng.uniform(0, math.tau), rng.uniform(0, 0.25)
 
@@ -89,19 +94,19 @@ def _affine(
 
 def render(scenes: Scene, split: Split, size: tuple[int, int]) -> Tensor:
     """Return the frames (B, T, 3, H, W) of a batch of scenes, on the batch's device."""
-    textures, covers = _textures(scenes, split, size), _covers(scenes, size)
+    textures, alphas = _textures(scenes, split, size), _alphas(scenes, size)
     frames = textures[:, 0]
     for cutout in range(_MAX_CUTOUTS):
-        frames = frames.lerp(textures[:, 1 + cutout], covers[:, cutout, :, None])
+        frames = frames.lerp(textures[:, 1 + cutout], alphas[:, cutout, :, None])
     return frames.contiguous()
 
 
 def true_flows(scenes: Scene, size: tuple[int, int]) -> Tensor:
     """Return the flow from each frame to the next, (B, T − 1, 2, H, W)."""
-    motions, covers = _map_pixels(scenes.maps[:, :, :, _TO_FLOW], size), _covers(scenes, size)
+    motions, alphas = _map_pixels(scenes.maps[:, :, :, _TO_FLOW], size), _alphas(scenes, size)
     flows = motions[:, 0]
     for cutout in range(_MAX_CUTOUTS):
-        flows = motions[:, 1 + cutout].where(covers[:, cutout, :, None] > 0.5, flows)
+        flows = motions[:, 1 + cutout].where(alphas[:, cutout, :, None] > 0.5, flows)
     return flows[:, :-1]
 
 
@@ -112,7 +117,7 @@ def _map_pixels(matrices: Tensor, size: tuple[int, int]) -> Tensor:
     return per_x * x + torch.addcmul(offset, per_y, y[:, None])
 
 
-def _covers(scenes: Scene, size: tuple[int, int]) -> Tensor:
+def _alphas(scenes: Scene, size: tuple[int, int]) -> Tensor:
     """Return how much of each pixel each cut-out covers, (B, L − 1, T, H, W)."""
     x, y = _map_pixels(scenes.maps[:, 1:, :, _TO_LAYER], size).unbind(-3)
     radius, lobes, phase, depth = scenes.outline[:, 1:, :, None, None, None].unbind(2)
@@ -123,15 +128,15 @@ def _covers(scenes: Scene, size: tuple[int, int]) -> Tensor:
 def _textures(scenes: Scene, split: Split, size: tuple[int, int]) -> Tensor:
     """Sample each layer's photo, mirrored beyond its edges: (B, L, T, 3, H, W)."""
     photos, extents = _padded_photos(split, scenes.photo.device)
-    numbers = scenes.photo.flatten()
+    indices = scenes.photo.flatten()
     # (B × L, 2, T, H, W): x and y stay apart, as a last axis of two is slow on a CPU.
     to_photo = scenes.maps[:, :, :, _TO_PHOTO].flatten(0, 1).transpose(1, 2)
     points = _map_pixels(to_photo.contiguous(), size)
     # grid_sample would mirror at the edges of the padding, not of the photo.
     points = points.sub_((points / 2).round_(), alpha=2).abs_().flatten(2, 3)
-    grid = points.mul_(2 * extents[numbers, :, None, None]).sub_(1).permute(0, 2, 3, 1)
+    grid = points.mul_(2 * extents[indices, :, None, None]).sub_(1).permute(0, 2, 3, 1)
     textures = F.grid_sample(
-        photos.index_select(0, numbers), grid, padding_mode="border", align_corners=False
+        photos.index_select(0, indices), grid, padding_mode="border", align_corners=False
     )
     return textures.view(*scenes.photo.shape, 3, -1, *size).transpose(2, 3)
 

@@ -1,4 +1,4 @@
-"""Flow files: Middlebury `.flo`, KITTI `.png` and `.pfm`.
+"""Read and write flow files: Middlebury `.flo`, KITTI `.png` and `.pfm`.
 
 Readers return float32 (2, H, W) in pixels, with NaN where the flow is unknown.
 """
@@ -25,6 +25,7 @@ _PFM_HEADER = re.compile(rb"(P[Ff])\s+(\d{1,9})\s+(\d{1,9})\s+([-+]?[\d.]+(?:[eE
 
 
 def read_flow(path: Path) -> Tensor:
+    """Read a flow (2, H, W), in the format that the file's suffix names."""
     parser = {".flo": _parse_flo, ".png": _parse_kitti, ".pfm": _parse_pfm}[path.suffix.lower()]
     try:
         if path.stat().st_size > _LARGEST_FILE:
@@ -36,6 +37,7 @@ def read_flow(path: Path) -> Tensor:
 
 
 def write_flo(path: Path, flow: Tensor) -> None:
+    """Write a flow (2, H, W) as a `.flo` file. Pixels that are not finite are marked unknown."""
     _, height, width = flow.shape
     values = flow.where(flow.isfinite().all(0), _UNKNOWN_WRITTEN).permute(1, 2, 0).numpy()
     write_output(path, _FLO_HEADER.pack(_FLO_TAG, width, height) + values.astype("<f4").tobytes())
@@ -62,7 +64,7 @@ def _parse_pfm(content: bytes, path: Path) -> Tensor:
 
 
 def _floats(content: bytes, dtype: str, shape: tuple[int, int, int], path: Path) -> Tensor:
-    """The header's claim is checked against the file before anything is allocated for it."""
+    """Decode floats (H, W, C) to (C, H, W), checking the header's size before allocating."""
     height, width, channels = shape
     require_pixel_limit(height, width, path)
     if min(shape) < 1 or len(content) != 4 * height * width * channels:

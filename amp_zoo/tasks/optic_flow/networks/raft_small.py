@@ -11,11 +11,11 @@ from torchvision.models.optical_flow.raft import CorrBlock
 from amp_zoo.networks.weights import find_weights
 from amp_zoo.tasks.optic_flow.config import RaftSmallConfig
 from amp_zoo.tasks.optic_flow.geometry import resize_flow
-from amp_zoo.tasks.optic_flow.models.base import FlowModel, fit_to_stride, split_pairs
+from amp_zoo.tasks.optic_flow.networks.base import FlowModel, fit_to_stride, split_pairs
 
 
 class CorrelationPyramid(CorrBlock):
-    """Builds the pyramid inside `forward`, where the fp32 set can reach it."""
+    """RAFT's correlation pyramid, built inside `forward` so that `keep_fp32` applies to it."""
 
     def build_pyramid(self, first: Tensor, second: Tensor) -> None:
         self(first, second)
@@ -30,7 +30,7 @@ class CorrelationPyramid(CorrBlock):
         `align_corners=True`, which torch hands to cuDNN, and cuDNN refuses 65,536 items or more.
         The same points, given for `align_corners=False`, go to torch's own kernel.
         """
-        count, _, height, width = centroids_coords.shape
+        batch_size, _, height, width = centroids_coords.shape
         x, y = centroids_coords.transpose(0, 1).reshape(2, -1, 1, 1)
         offsets = torch.arange(-self.radius, self.radius + 1, device=x.device)
         squares = []
@@ -40,12 +40,12 @@ class CorrelationPyramid(CorrBlock):
             grid_y = (2 * (y / 2**level + offsets) + 1) / volume.shape[-2] - 1
             grid = torch.stack(torch.broadcast_tensors(grid_x, grid_y), dim=-1)
             square = F.grid_sample(volume, grid, align_corners=False)
-            squares.append(square.view(count, height, width, -1))
+            squares.append(square.view(batch_size, height, width, -1))
         return torch.cat(squares, dim=-1).permute(0, 3, 1, 2).contiguous()
 
 
 class RaftSmall(FlowModel):
-    """Outputs: each iteration's flow at full size, the last first."""
+    """Refines a flow in iterations, and returns each one's flow at full size, the last first."""
 
     def __init__(self, config: RaftSmallConfig) -> None:
         super().__init__()

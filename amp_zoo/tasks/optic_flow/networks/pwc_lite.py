@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from amp_zoo.tasks.optic_flow.config import PwcLiteConfig
 from amp_zoo.tasks.optic_flow.geometry import Warp, resize_flow
-from amp_zoo.tasks.optic_flow.models.base import FlowModel, fit_to_stride, split_pairs
-from amp_zoo.tasks.optic_flow.models.correlation import Correlation
+from amp_zoo.tasks.optic_flow.networks.base import FlowModel, fit_to_stride, split_pairs
+from amp_zoo.tasks.optic_flow.networks.correlation import Correlation
 
 _SLOPE = 0.1
 _SUMMARY_CHANNELS = 32
@@ -19,26 +19,30 @@ _SUMMARY_CHANNELS = 32
 def _layer(
     inputs: int, outputs: int, kernel: int = 3, stride: int = 1, dilation: int = 1
 ) -> nn.Sequential:
+    """Return a convolution with a leaky ReLU."""
     convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2 * dilation, dilation)
     nn.init.kaiming_normal_(convolution.weight, a=_SLOPE)
     return nn.Sequential(convolution, nn.LeakyReLU(_SLOPE, inplace=True))
 
 
 def _flow_head(inputs: int) -> nn.Conv2d:
-    """Starts near zero flow, where a photometric gradient points the right way."""
+    """Return the convolution that outputs a flow.
+
+    It starts near zero flow, where the photometric gradient points the right way.
+    """
     head = nn.Conv2d(inputs, 2, 3, padding=1, bias=False)
     nn.init.normal_(head.weight, std=1e-3)
     return head
 
 
 class Decoder(nn.Module):
-    """Each layer reads the outputs of the two before it. Returns features and a flow residual."""
+    """Computes features and a flow residual. Each layer reads the outputs of the two before it."""
 
     def __init__(self, inputs: int, widths: Sequence[int]) -> None:
         super().__init__()
-        reads = [inputs, widths[0], *map(sum, itertools.pairwise(widths))]
-        self.layers = nn.ModuleList(map(_layer, reads, widths))
-        self.head = _flow_head(reads[-1])
+        input_widths = [inputs, widths[0], *map(sum, itertools.pairwise(widths))]
+        self.layers = nn.ModuleList(map(_layer, input_widths, widths))
+        self.head = _flow_head(input_widths[-1])
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         previous = x = self.layers[0](x)
@@ -49,7 +53,7 @@ class Decoder(nn.Module):
 
 
 def _context_network(inputs: int, widths: Sequence[int]) -> nn.Sequential:
-    """Dilations double from layer to layer, and return to 1 in the last."""
+    """Return dilated convolutions that refine a flow. Dilations double, but the last is 1."""
     dilations = [2**index for index in range(len(widths) - 1)] + [1]
     sizes = zip([inputs, *widths], widths, dilations, strict=False)
     return nn.Sequential(*(_layer(a, b, dilation=d) for a, b, d in sizes), _flow_head(widths[-1]))
@@ -85,7 +89,7 @@ class PwcLite(FlowModel):
             x = level(x)
             levels.append(x)
 
-        flows: list[Tensor] = []
+        flows: list[Tensor] = []  # from the coarsest level up; each new one goes in front
         for features, summary in zip(levels[:0:-1], self.summaries, strict=True):
             first, second = split_pairs(features.unflatten(0, frames.shape[:2]), both_ways)
             if flows:
@@ -105,13 +109,12 @@ class PwcLite(FlowModel):
 
 
 def _standardise(features: Tensor) -> Tensor:
-    """Drop what all pixels share and give each unit variance, which makes costs correlations."""
+    """Centre each channel, then standardise each pixel, so that the costs are correlations."""
     features = features - features.mean((2, 3), keepdim=True)
     return F.layer_norm(features.permute(0, 2, 3, 1), features.shape[1:2]).permute(0, 3, 1, 2)
 
 
 def _join(*maps: Tensor) -> Tensor:
     """Concatenate channels in the first map's dtype, as the next convolution would take them."""
-    return torch.cat([x.to(maps[0].dtype).permute(0, 2, 3, 1) for x in maps], -1).permute(
-        0, 3, 1, 2
-    )
+    channels_last = [x.to(maps[0].dtype).permute(0, 2, 3, 1) for x in maps]
+    return torch.cat(channels_last, dim=-1).permute(0, 3, 1, 2)

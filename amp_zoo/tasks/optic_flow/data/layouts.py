@@ -1,4 +1,4 @@
-"""Find the clips and true flows in each folder layout. No picture is decoded here."""
+"""Find the clips and true flows in each folder layout. No image is decoded here."""
 
 import dataclasses
 import logging
@@ -12,7 +12,7 @@ from amp_zoo.data.files import find_files, split_at_gaps
 from amp_zoo.data.images import IMAGE_SUFFIXES, stored_size
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.tasks.optic_flow.config import DataConfig
-from amp_zoo.tasks.optic_flow.formats import FLOW_SUFFIXES
+from amp_zoo.tasks.optic_flow.data.formats import FLOW_SUFFIXES
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +23,14 @@ class Span:
 
     clip: Clip
     frames: range
-    truths: dict[int, Path] = dataclasses.field(default_factory=dict)
+    flow_files: dict[int, Path] = dataclasses.field(default_factory=dict)
     group: str = ""  # is also scored on its own, like Sintel's clean pass
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
+    """The spans to train on and to score. With nothing held out, both are one list."""
+
     train: list[Span]
     validation: list[Span]
 
@@ -38,7 +40,7 @@ class Split:
 
 
 def find_split(config: DataConfig, frame_count: int, broken: BrokenFiles) -> Split:
-    """Spans of at least `frame_count` frames to train on, and to score."""
+    """Find the spans of at least `frame_count` frames to train on, and those to score."""
     root = require_path(config.root, "data.root")
     spans = _find(config.name, root, "data.root", frame_count, broken)
     if config.val_root:
@@ -52,6 +54,7 @@ def find_split(config: DataConfig, frame_count: int, broken: BrokenFiles) -> Spl
 
 
 def _find(layout: str, root: Path, key: str, frame_count: int, broken: BrokenFiles) -> list[Span]:
+    """Find a layout's spans below `root`, and warn of any that are left out or lack true flow."""
     finder, expected = _LAYOUTS[layout]
     spans = list(finder(root, broken))
     if not spans:
@@ -61,10 +64,9 @@ def _find(layout: str, root: Path, key: str, frame_count: int, broken: BrokenFil
         raise UserError(
             f"{key}: no clip in {root} has the {frame_count} frames that the model takes."
         )
-    if lacking := [
-        x for x in spans if layout == "sintel" and 0 < len(x.truths) < len(x.frames) - 1
-    ]:
-        count = sum(len(x.frames) - 1 - len(x.truths) for x in lacking)
+    lacking = [x for x in spans if 0 < len(x.flow_files) < len(x.frames) - 1]
+    if layout == "sintel" and lacking:
+        count = sum(len(x.frames) - 1 - len(x.flow_files) for x in lacking)
         log.warning("%d pairs lack their true flow, the first in %s.", count, lacking[0].clip.path)
     if short:
         log.warning(
@@ -118,7 +120,7 @@ _LAYOUTS: dict[str, tuple[Callable[[Path, BrokenFiles], Iterator[Span]], str]] =
 
 
 def _descend(root: Path, name: str) -> Path:
-    """torchvision's `root` is the folder above the data set's own. Both work here."""
+    """Return `root / name` if it exists, as torchvision's `root` is one folder further up."""
     return root / name if (root / name).is_dir() else root
 
 
@@ -127,6 +129,7 @@ def _stem_before_underscore(file: Path) -> Path:
 
 
 def _group(folder: Path, clip_of: Callable[[Path], Path], broken: BrokenFiles) -> list[list[Path]]:
+    """Group the images below `folder` into runs of consecutive frames of one clip."""
     groups = defaultdict(list)
     files = find_files(folder, IMAGE_SUFFIXES) if folder.is_dir() else []
     broken.check_early(files, stored_size)
@@ -135,21 +138,23 @@ def _group(folder: Path, clip_of: Callable[[Path], Path], broken: BrokenFiles) -
     return [run for group in groups.values() for run in split_at_gaps(group)]
 
 
-def _span(files: list[Path], truth_stems: list[Path], group: str = "") -> Span:
-    truths: dict[int, Path] = {}
-    for number, stem in enumerate(truth_stems[: len(files) - 1]):
+def _span(files: list[Path], flow_stems: list[Path], group: str = "") -> Span:
+    """Return the span of these frames, with each flow file that exists for one of the stems."""
+    flow_files: dict[int, Path] = {}
+    for number, stem in enumerate(flow_stems[: len(files) - 1]):
         candidates = (
-            Path(f"{stem}{suffix}") for known in FLOW_SUFFIXES for suffix in (known, known.upper())
+            Path(f"{stem}{suffix}") for lower in FLOW_SUFFIXES for suffix in (lower, lower.upper())
         )
-        if truth := next(filter(Path.is_file, candidates), None):
-            truths[number] = truth
-    return Span(Clip(files[0].parent, files), range(len(files)), truths, group)
+        if flow_file := next(filter(Path.is_file, candidates), None):
+            flow_files[number] = flow_file
+    return Span(Clip(files[0].parent, files), range(len(files)), flow_files, group)
 
 
-def _hold_out_ends(spans: list[Span], share: float, frame_count: int) -> Split:
+def _hold_out_ends(spans: list[Span], fraction: float, frame_count: int) -> Split:
+    """Hold out the last `fraction` of each clip that is long enough to be split."""
     train, validation = [], []
     for span in spans:
-        cut = len(span.frames) - int(share * len(span.frames))
+        cut = len(span.frames) - int(fraction * len(span.frames))
         if min(cut, len(span.frames) - cut) < frame_count:
             train.append(span)
         else:
@@ -159,6 +164,7 @@ def _hold_out_ends(spans: list[Span], share: float, frame_count: int) -> Split:
 
 
 def _split_chairs(spans: list[Span], root: Path) -> Split:
+    """Split FlyingChairs by its file, which has a 1 (train) or 2 (validation) for each pair."""
     file = _descend(root, "FlyingChairs") / "FlyingChairs_train_val.txt"
     if not file.exists():
         log.warning("%s is missing, so no pair is held out.", file)

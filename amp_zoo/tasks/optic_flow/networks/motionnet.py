@@ -5,12 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from amp_zoo.tasks.optic_flow.config import MotionNetConfig
-from amp_zoo.tasks.optic_flow.models.base import FlowModel, fit_to_stride
+from amp_zoo.tasks.optic_flow.networks.base import FlowModel, fit_to_stride
 
 _SLOPE = 0.1
 
 
-def _down(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Sequential:
+def _conv_block(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Sequential:
+    """Return a convolution with BatchNorm and a leaky ReLU."""
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False),
         nn.BatchNorm2d(outputs),
@@ -24,7 +25,7 @@ class Refinement(nn.Module):
     def __init__(self, inputs: int, skip: int, width: int, flow_channels: int) -> None:
         super().__init__()
         self.up = nn.Sequential(nn.ConvTranspose2d(inputs, width, 4, 2, 1), nn.LeakyReLU(_SLOPE))
-        self.mix = _down(skip + width + flow_channels, width, 3, 1)
+        self.mix = _conv_block(skip + width + flow_channels, width, 3, 1)
         self.head = nn.Conv2d(width, flow_channels, 3, padding=1)
 
     def forward(self, features: Tensor, skip: Tensor, flow: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,7 +35,7 @@ class Refinement(nn.Module):
 
 
 class MotionNet(FlowModel):
-    """Outputs at ½, ¼ and ⅛. The published network has a width of 64."""
+    """Predicts flow at ½, ¼ and ⅛ size with a U-Net. The published network has a width of 64."""
 
     output_count = 3
     photometric_scales = (1.0, 1.0, 1.0)
@@ -45,10 +46,10 @@ class MotionNet(FlowModel):
         self.frame_count, width = config.frames, config.width
         flow_channels = 2 * (config.frames - 1)
         self.to_half = nn.Sequential(
-            _down(3 * config.frames, width, 7, 1), _down(width, 2 * width, 5, 2)
+            _conv_block(3 * config.frames, width, 7, 1), _conv_block(width, 2 * width, 5, 2)
         )
-        self.to_quarter = _down(2 * width, 4 * width, 3, 2)
-        self.to_eighth = _down(4 * width, 2 * width, 3, 2)
+        self.to_quarter = _conv_block(2 * width, 4 * width, 3, 2)
+        self.to_eighth = _conv_block(4 * width, 2 * width, 3, 2)
         self.head = nn.Conv2d(2 * width, flow_channels, 3, padding=1)
         self.up_to_quarter = Refinement(2 * width, 4 * width, 2 * width, flow_channels)
         self.up_to_half = Refinement(2 * width, 2 * width, width, flow_channels)

@@ -1,0 +1,35 @@
+"""Finish a batch on the device. `datasets.py` lists the keys, before and after."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from amp_zoo.data.augment import recolour
+from amp_zoo.data.crops import finish_crops, from_uint8, holds
+from amp_zoo.tasks.optic_flow.config import DataConfig
+from amp_zoo.tasks.optic_flow.data.synthetic import render
+
+
+def finish_batch(batch: Any, config: DataConfig) -> Any:
+    """Turn what the workers hand over into float images. Any other batch passes through."""
+    if holds(batch, "scene"):
+        frames = render(batch["scene"], "train", config.crop)
+    elif holds(batch, "pixels"):
+        frames = finish_crops(batch, config.crop)
+    elif holds(batch, "whole_pixels"):
+        finished = dict(batch)
+        finished["image"] = from_uint8(finished.pop("whole_pixels"))
+        return finished
+    elif holds(batch, "frames") and not holds(batch, "image"):
+        return _with_standard_keys(batch)
+    else:
+        return batch
+    image = recolour(frames, batch["colours"]) if "colours" in batch else frames
+    return {"frames": frames, "image": image}
+
+
+def _with_standard_keys(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Add `image` and `target` to a subclass's batch that has `frames`, `inputs` or `flow`."""
+    finished = {**batch, "image": batch.get("inputs", batch["frames"])}
+    if "flow" in batch:
+        finished["target"] = batch["flow"]
+    return finished

@@ -1,0 +1,18 @@
+"""Build the flow network that the config names. The networks are in `networks/`."""
+
+from amp_zoo.tasks.optic_flow.config import ModelConfig
+from amp_zoo.tasks.optic_flow.networks.base import FlowModel
+from amp_zoo.tasks.optic_flow.networks.motionnet import MotionNet
+from amp_zoo.tasks.optic_flow.networks.pwc_lite import PwcLite
+from amp_zoo.tasks.optic_flow.networks.raft_small import RaftSmall
+
+
+def build_model(config: ModelConfig) -> FlowModel:
+    """Return the network `config.name`, with random weights."""
+    match config.name:
+        case "pwc_lite":
+            return PwcLite(config.pwc_lite)
+        case "motionnet":
+            return MotionNet(config.motionnet)
+        case "raft_small":
+            return RaftSmall(config.raft_small)

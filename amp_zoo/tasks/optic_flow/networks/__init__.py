@@ -1,0 +1,1 @@
+"""The flow networks. `base.py` says what all of them take and return."""

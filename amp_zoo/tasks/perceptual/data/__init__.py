@@ -1,0 +1,1 @@
+"""Find, read, degrade and batch images. Start at `datasets.py`."""
