@@ -88,7 +88,7 @@ def on_the_reference(reference: Reference) -> Iterator[str]:
             f"decided what ran in half{changed * (own.dtype != dtype)}."
         )
     elif own.dtype:
-        yield "An autocast block inside the model was switched off for the fp32 reference."
+        yield "An autocast block in your code was switched off for the fp32 reference."
     if half := [x for x in reference.outcome.trace.calls if x.makes_half]:
         yield (
             f"The reference is not wholly fp32: {half[0].friendly_op} at {half[0].line} had to "

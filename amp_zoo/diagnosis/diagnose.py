@@ -99,10 +99,10 @@ def diagnose_objective(model: nn.Module, objective: Objective, dtype: torch.dtyp
 
 def _calls(
     model: Modules, loss_fn: Callable[..., Any], batches: Iterable[Any] | None
-) -> list[Callable[[], Any]]:
+) -> Iterable[Callable[[], Any]]:
     """Return, for each batch, a function that calls `loss_fn` with the arguments that it takes."""
     if batches is not None:
-        return [functools.partial(loss_fn, model, batch) for batch in batches]
+        return (functools.partial(loss_fn, model, batch) for batch in batches)
     with contextlib.suppress(ValueError):  # not every callable has a signature
         if not inspect.signature(loss_fn).parameters:
             return [loss_fn]

@@ -61,7 +61,7 @@ def _pass_with_half_weights(reference: Reference, dtype: torch.dtype) -> str:
     how = "With these weights, under autocast," if autocast_dtype else "Run as it is,"
     if (symptom := comparison.fatal) is None:
         return f"{how} the gradient is {comparison.errors[WHOLE_GRADIENT]:.1%} off fp32's."
-    origins = ranges.origins.get(symptom.maker)  # type: ignore[arg-type]
+    origins = ranges.origins_of(symptom.maker)
     calls = [*(origins.overflows or origins.others)] if origins else []
     if not calls:
         return f"{how} it fails: {symptom.text}."

@@ -1,6 +1,7 @@
 """The steps of one diagnosis, in order: reference, half pass, causes, cure, check, evaluation."""
 
 import dataclasses
+import glob
 import math
 from typing import Any
 
@@ -45,6 +46,7 @@ class Investigation:
         self._examined: list[str] = []
         self._not_examined: list[str] = []
         self._status = "inconclusive"
+        self._exponent = 0  # of the loss scale in the latest plain pass
 
     def report(self) -> Report:
         self._budget.start_batch()
@@ -64,6 +66,9 @@ class Investigation:
             for search in self._searches
             for cause in sorted(search.causes, key=lambda x: len(x.damages[0].earlier))
         ]
+        if findings:  # if it was stopped before the cure, the damaged modules are the best guess
+            modules = dict.fromkeys(x.module for x in findings if x.module is not None)
+            self._fields.setdefault("keep_fp32", list(map(glob.escape, modules)))
         findings = self._half_weights + findings
         if outsiders := sorted(self._subject.outsiders):
             self._not_examined.append(f"the weights of {first_few(outsiders)} (not handed over)")
@@ -100,12 +105,11 @@ class Investigation:
         if first.symptom is None and not self._ran_in_half(first):
             return
         cure = self._cure(trials, first)
+        self._record_final_pass(trials, cure.trial)
         if self._evaluates and self._fields["cured"]:
-            self._evaluate(reference, cure)
+            self._evaluate(trials, cure)
         else:
             self._not_examined.append(_EVALUATION)
-        if self._fields["cured"] and not self._searches:
-            self._status = "healthy" if self._has_usual_scale else "needs_loss_scale"
         if self._searches:
             damages = [x for cause in self._searches[0].causes for x in cause.damages]
             self._notes += advice.on_bf16(self._searches[0].trials, damages)
@@ -186,8 +190,6 @@ class Investigation:
                     f"{plain.fatal.text}. The cause of that was not found."
                 )
                 break
-        if not trials.subject.is_evaluating:
-            self._record_final_pass(trials, cure.trial)
         if search.causes:
             damages = [x for cause in search.causes for x in cause.damages]
             self._notes += advice.on_the_causes(trials, damages, cure)
@@ -211,26 +213,28 @@ class Investigation:
             self._fields["plain_gradient_error"] = plain.errors[WHOLE_GRADIENT]
 
     def _record_final_pass(self, trials: Trials, trial: Trial) -> None:
+        """Record how the training pass runs with the cure, or as it is if it needs none."""
         self._fields["half_flops_share"] = trial.outcome.trace.half_flops_fraction()
-        self._has_usual_scale = True
+        if self._fields["cured"] and not self._searches:
+            self._status = "healthy"
         if trials.scales_loss and self._fields["cured"]:
             scale = self._fields["loss_scale"] = 2.0**self._exponent
-            self._has_usual_scale = 0 <= self._exponent <= USUAL_EXPONENT
-            if not self._has_usual_scale:
+            if not 0 <= self._exponent <= USUAL_EXPONENT:
+                self._status = self._status if self._searches else "needs_loss_scale"
                 self._notes.append(
                     f"It needs another loss scale, about {scale:g}. The scaler gets there in time; "
                     "start it there with GradScaler's init_scale or precision.initial_scale."
                 )
 
-    def _evaluate(self, training: Reference, cure: Cure) -> None:
+    def _evaluate(self, training_trials: Trials, cure: Cure) -> None:
         """Compare the outputs in eval mode, where code such as NMS or decoding runs."""
         if not any(module.training for module in self._subject.modules.values()):
             self._not_examined.append("training mode (the model is in eval mode)")
             return
         self._budget.activity = "running an evaluation pass"
-        assert self._dtype is not None
+        training = training_trials.reference
         self._not_examined.append(_EVALUATION)
-        reference = Reference(self._subject.for_evaluation()).for_dtype(self._dtype)
+        reference = Reference(self._subject.for_evaluation()).for_dtype(training.dtype)
         if (error := reference.outcome.error) and not reference.outcome.outputs:
             self._not_examined[-1] += f" (in eval mode, loss_fn raises {error_text(error)})"
             return
@@ -248,7 +252,12 @@ class Investigation:
         if trial and trial.symptom:
             self._status = "faulty"
             self._fields.setdefault("symptom", trial.symptom.text)
-            self._cure(trials, trial, cure)
+            keep = self._cure(trials, trial, cure).trial.setup.keep
+            if self._fields["cured"]:  # the larger set must work in training too
+                self._fields["cured"] = False
+                final = training_trials.examine(cure.trial.setup.with_(keep=keep))
+                self._fields["cured"] = final.symptom is None
+                self._fields["half_flops_share"] = final.outcome.trace.half_flops_fraction()
 
 
 def _settled_exponent(trials: Trials, trial: Trial) -> int:

@@ -97,7 +97,7 @@ def require_kernel(trials: Trials, trial: Trial) -> None:
 def _visible_overflow(trial: Trial) -> Call | None:
     """Return the overflow in forward that the symptom's infinities come from, if there is one."""
     assert trial.ranges is not None and trial.symptom is not None
-    origins = trial.ranges.origins.get(trial.symptom.maker)  # type: ignore[arg-type]
+    origins = trial.ranges.origins_of(trial.symptom.maker)
     if origins is None or any(call.in_backward for call in origins.overflows):
         return None
     # Of two that meet, as in a mask of -1e9 and the scores, the first may be harmless.

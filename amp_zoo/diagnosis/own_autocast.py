@@ -23,13 +23,15 @@ class OwnAutocast:
         self.dtype: torch.dtype | None = None  # of the first enabled block
         self.has_doubtful_block = False  # one that torch may have disabled for lack of a GPU
         self._device_type = device_type
-        self._is_in_loss_fn = self._has_layer_outside = False
+        self._is_in_loss_fn = False
+        self._has_layer_inside = self._has_layer_outside = False  # a trained one
         self._enabled_blocks: list[Any] = []
 
     @property
     def sets_the_region(self) -> bool:
         """Whether the user's blocks are the step's autocast, and not a detail of one module."""
-        return self.dtype is not None and (self._is_in_loss_fn or not self._has_layer_outside)
+        is_deliberate = self._is_in_loss_fn and self._has_layer_inside  # not just around a teacher
+        return self.dtype is not None and (is_deliberate or not self._has_layer_outside)
 
     @contextlib.contextmanager
     def switched_off(self, trace: Trace) -> Iterator[None]:
@@ -50,9 +52,12 @@ class OwnAutocast:
                 self._enabled_blocks.pop()
 
         def see_module(name: str | None, module: nn.Module, args: Any) -> None:
-            if not self._enabled_blocks and trace.depth > 1 and not torch_private.IN_BACKWARD:
-                own = module.parameters(recurse=False)
-                self._has_layer_outside |= any(x.requires_grad for x in own)
+            is_trained = any(x.requires_grad for x in module.parameters(recurse=False))
+            if name is None or not is_trained or torch_private.IN_BACKWARD:
+                return
+            self._has_layer_inside |= bool(self._enabled_blocks)
+            # An outermost module may be about to enter its own block, as a decorated forward does.
+            self._has_layer_outside |= not self._enabled_blocks and trace.depth > 1
 
         trace.before_module.append(see_module)
         with torch_private.autocast_blocks_watched(disable, leave):

@@ -35,6 +35,9 @@ class Ranges:
         self._widening = widening
         trace.after_op.append(self._see)
 
+    def origins_of(self, call: Call | None) -> Origins | None:
+        return None if call is None else self.origins.get(call)
+
     def _see(self, call: Call, op: Any, args: Any, kwargs: Any, results: list[Tensor]) -> None:
         results = [x for x in results if x.is_floating_point() and is_dense(x) and x.numel()]
         if not results or "empty" in call.op or results[0].is_meta or results[0].element_size() < 2:

@@ -23,7 +23,7 @@ from amp_zoo.precision import torch_private, user_autocast
 from amp_zoo.precision.fp32_set import Fp32Set, match_modules
 from amp_zoo.precision.tensors import HALF_DTYPES, model_device
 
-Autocast = Callable[[], contextlib.AbstractContextManager[Any]]
+Autocast = Callable[[], Any]  # returns the context manager that a forward pass runs in
 # Yields each part's named losses, and the parameters that they train (None for all).
 Objective = Callable[[Autocast], Iterable[tuple[Mapping[str, Tensor], list[nn.Parameter] | None]]]
 

@@ -37,7 +37,7 @@ def from_infinities(trial: Trial) -> dict[Site, float]:
     """Suspect the ops that overflowed, and those that led up to a 0 / 0 or the like."""
     assert trial.ranges is not None and trial.symptom is not None
     ranges = trial.ranges
-    if origins := ranges.origins.get(trial.symptom.maker):  # type: ignore[arg-type]
+    if origins := ranges.origins_of(trial.symptom.maker):
         overflows = [x for x in origins.overflows if not x.is_scaled]
         if not overflows:
             return _upstream(dict.fromkeys([*origins.others, *origins.overflows], 1.0))

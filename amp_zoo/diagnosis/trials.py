@@ -195,7 +195,7 @@ class Trials:
         if not trial.has_infinite_gradient or trial.setup.exponent <= LOWEST_EXPONENT:
             return False
         assert trial.ranges is not None and trial.comparison.fatal is not None
-        origins = trial.ranges.origins.get(trial.comparison.fatal.maker)  # type: ignore[arg-type]
+        origins = trial.ranges.origins_of(trial.comparison.fatal.maker)
         if origins is None:
             return True
         # An op that writes in place cannot be computed again, so its overflow is among `others`.

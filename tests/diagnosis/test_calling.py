@@ -112,6 +112,17 @@ def test_what_the_user_runs_outside_their_block_stays_outside():
     assert report.gradient_error > 0
 
 
+def test_a_block_around_a_teacher_alone_does_not_leave_the_student_untested():
+    (model, plain_loss), teacher = overflowing(), mlp(16, 4)
+
+    def loss_fn(model):
+        with torch.no_grad(), torch.autocast("cpu", FP16):
+            teachers_loss = plain_loss(teacher)
+        return plain_loss(model) + teachers_loss
+
+    assert faults(amp_zoo.diagnose(model, loss_fn)) == [("suspect", "overflow")]
+
+
 def test_a_cast_to_half_in_the_model_stays_out_of_the_reference():
     model, loss_fn = models.around(lambda _, x: models.rms_norm(_, x.half()).float(), gain=3000.0)
     report = amp_zoo.diagnose(model, loss_fn)

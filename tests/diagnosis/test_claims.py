@@ -22,19 +22,19 @@ def gradient(model, loss):
 
 
 class Recompute(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, branch):
-        ctx.branch = branch
-        ctx.save_for_backward(x)
-        return x + branch(x)
+    """Activation checkpointing by hand, which forgets to turn autocast back on."""
 
     @staticmethod
-    def backward(ctx, grad):
-        x = ctx.saved_tensors[0].detach().requires_grad_()
-        with torch.enable_grad():
-            y = x + ctx.branch(x)
-        y.backward(grad)
-        return x.grad, None
+    def forward(ctx, features, layers):
+        ctx.features, ctx.layers = features.detach(), layers
+        return layers(features)
+
+    @staticmethod
+    @torch.enable_grad()
+    def backward(ctx, incoming):
+        features = ctx.features.clone().requires_grad_()
+        torch.autograd.backward(ctx.layers(features), incoming)
+        return features.grad, None
 
 
 def test_a_cure_is_checked_as_the_user_will_run_it():
