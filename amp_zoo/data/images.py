@@ -104,7 +104,9 @@ def read_image(path: Path, upright: bool = True) -> Tensor:
             image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
         elif image.mode == "P":
             image = image.convert("RGBA")  # a palette may hold transparency
-        return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
+        if image.mode != "RGB":  # else convert() would only copy it
+            image = image.convert("RGB")
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
 def _decode_plain_png(path: Path) -> np.ndarray | None:

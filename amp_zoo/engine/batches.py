@@ -9,7 +9,7 @@ import errno
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from threadpoolctl import ThreadpoolController
@@ -21,18 +21,29 @@ from amp_zoo.engine.seeding import derive_seed, seed_generators
 from amp_zoo.engine.task import Samples
 from amp_zoo.engine.workers import ignore_stop_signals, naming_full_shared_memory, share_from_worker
 from amp_zoo.errors import UserError
+from amp_zoo.precision.tensors import map_tensors
 
 _MOST_SUBSTITUTES = 100
 # These are the machine's faults, and say nothing of the file that was being read.
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
 
 
-class Batch(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Batch:
     """What a worker hands over: the collated samples, their hash, and any broken files."""
 
     values: Any  # None if all of its samples were left out
     fingerprint: str
     left_out: Sequence[str] = ()
+
+    def pin_memory(self) -> "Batch":
+        """Pin the tensors, for the DataLoader. A data set may also hold some on the GPU already."""
+        values = map_tensors(_pinned, self.values)
+        return dataclasses.replace(self, values=values)
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
 
 
 @dataclasses.dataclass

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import inspect
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,6 +18,7 @@ from amp_zoo.precision.policy import Policy
 from amp_zoo.precision.torch_private import (
     compilation_count,
     eager_where_compiling_fails,
+    skipped_cuda_graph_count,
     uncompile,
 )
 from amp_zoo.runs.config import TrainerConfig
@@ -49,7 +49,9 @@ class Compiled:
                 "is being emulated. It works with precision=fp32, and on a GPU."
             )
         elif options.compile or options.cuda_graphs:
-            self.names = [*task.compiled_modules, *task.compiled_methods] or _default_names(task)
+            self.names = [*task.compiled_modules, *task.compiled_methods] or _callable_children(
+                task
+            )
 
     def start(self) -> None:
         """Wrap the modules and methods in `torch.compile`, until `close`."""
@@ -76,8 +78,8 @@ class Compiled:
     def prepare(self, step: Step, batches: Sequence[Any], progress: Progress) -> None:
         """Compile for a new stage or fp32 set, in passes that leave no trace on the training.
 
-        A task may change its graph part-way through a stage, as when it freezes BatchNorm. So the
-        stage's last step is compiled now too, and no compiler stalls or fails hours from now.
+        A task may change its graph part-way through a stage, as when it freezes BatchNorm. So with
+        `compiled_methods` the stage's last step is compiled now too, and not hours from now.
         """
         situation = progress.stage, tuple(self._policy.keep_fp32)
         if not self.names or situation == self._prepared_for:
@@ -89,15 +91,18 @@ class Compiled:
             progress, step=progress.step + ahead, stage_step=progress.stage_step + ahead
         )
         step.buffers.save()
-        before = compilation_count()
+        before, skipped_before = compilation_count(), skipped_cuda_graph_count()
         try:
-            for rehearsed in (progress, last):
+            for rehearsed in (progress, last) if self._task.compiled_methods else (progress,):
                 self._begin_step()
                 replay.backward(step, batches[:1], rehearsed)
         except Exception as error:  # an error of the task's own will come again, uncompiled
             self._give_up(error)
         step.buffers.restore()
         self._task.train()
+        if skipped := skipped_cuda_graph_count() - skipped_before:
+            self._state.skipped_cuda_graphs += skipped
+            log.warning("%d graphs run without CUDA graphs. torch's warning says why.", skipped)
         self._has_compiled |= compilation_count() > before
         if (
             self.names
@@ -121,7 +126,8 @@ class Compiled:
         if compilation_count() > before:
             self._state.recompilations += 1
             log.warning(
-                "Step %d was compiled again. Run with TORCH_LOGS=recompiles to see why.",
+                "Step %d was compiled again. After 8 versions of a function, torch runs it "
+                "uncompiled. Run with TORCH_LOGS=recompiles to see why.",
                 progress.step,
             )
 
@@ -145,9 +151,7 @@ class Compiled:
             torch.compiler.cudagraph_mark_step_begin()
 
 
-def _default_names(task: Task) -> list[str]:
-    if not inspect.isgeneratorfunction(task.losses):
-        return ["losses"]
+def _callable_children(task: Task) -> list[str]:
     return [name for name, x in task.named_children() if type(x).forward is not nn.Module.forward]
 
 

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 MAX_SKIPS_IN_A_ROW = 32
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc|_ALLOC_FAILED")
-_CUDA_ERROR = re.compile("CUDA error|device-side assert")
+_FROM_CUDA = re.compile("cuda|cudnn|cublas|device-side", re.IGNORECASE)
 
 
 class Stalled(RuntimeError):
@@ -101,7 +101,14 @@ def _not_finite(tensors: Iterable[tuple[str, Tensor | None]]) -> list[str]:
 
 def is_cuda_error(error: Exception) -> bool:
     """Return whether a kernel has failed, after which the process cannot use its GPU again."""
-    return bool(_CUDA_ERROR.search(str(error))) and not _OUT_OF_MEMORY.search(str(error))
+    if not (_FROM_CUDA.search(str(error)) and torch.cuda.is_initialized()):
+        return False
+    # The message does not tell: after an assert, the next cuDNN call is often the first to fail.
+    try:
+        torch.zeros((), device="cuda").item()
+    except RuntimeError as second_error:
+        return not _OUT_OF_MEMORY.search(str(second_error))
+    return False
 
 
 def describe_error(error: Exception, step: int, config: RunConfig) -> dict[str, Any]:

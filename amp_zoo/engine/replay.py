@@ -5,9 +5,9 @@ They get the batches and random numbers of the real step. The caller restores th
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from amp_zoo.engine.hooks import LossPart, loss_parts
@@ -17,7 +17,10 @@ from amp_zoo.engine.task import Progress
 
 
 def forward(
-    step: Step, batches: Sequence[Any], progress: Progress, autocast: Callable[[], torch.autocast]
+    step: Step,
+    batches: Sequence[Any],
+    progress: Progress,
+    autocast: Callable[[], AbstractContextManager[Any]],
 ) -> Iterator[LossPart]:
     """Compute each part of each micro-batch under `autocast`, and yield it outside that block."""
     for index in range(len(batches)):

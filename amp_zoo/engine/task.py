@@ -116,7 +116,8 @@ class Task(nn.Module):
         keep_fp32: Names or globs of the modules that run in fp32 under AMP.
         network_inputs: The batch's keys that `precision=half` casts. None is all.
         compiled_modules, compiled_methods: What `trainer.compile` compiles, by name. With neither,
-            that is `losses`, or each child module if `losses` yields parts.
+            that is each child module. With methods, `losses` is also called once beforehand with
+            the stage's last `progress`, so it must change nothing but buffers and train mode.
         static_shapes: Whether all training batches have the same shapes. cuDNN then autotunes, and
             CUDA graphs can be used.
         measures_on_device: Whether `measure` gets its arguments on the device, and not on the CPU.

@@ -1,6 +1,6 @@
 """The fp32 set: named modules that run with autocast off and their half inputs upcast.
 
-While a module is in a set, its class is swapped for a subclass with another `__call__`, as
+While a module is in a set, its class is swapped for a subclass that wraps its calls, as
 `torch.nn.utils.parametrize` does. Hooks would be simpler, but `torch.compile` does not notice a
 hook that is added later, and cannot trace one that switches autocast. It does check classes.
 """
@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from amp_zoo.errors import UserError, nearest
 from amp_zoo.precision import torch_private
@@ -42,6 +43,8 @@ class _Membership:
     in_backward: bool = True
     has_run: bool = False
     may_be_recomputed: bool = False
+    # The module and its copies. Weak, so that a set which outlives its block keeps no model alive.
+    holders: weakref.WeakSet[nn.Module] = dataclasses.field(default_factory=weakref.WeakSet)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # so that a copy of the model leaves the set together with the original
@@ -58,24 +61,32 @@ class _Membership:
         return True
 
 
-@functools.cache  # one subclass for each class, or every new set would make torch.compile recompile
-def _fp32_class(plain_class: Any) -> Any:
-    """Return the subclass of a module's class whose calls obey the module's fp32 sets."""
+class _Fp32Module:
+    """A mixin that runs a module's calls in fp32 while one of its sets is in force."""
 
-    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        claims = [x for x in getattr(module, "_fp32_memberships", ()) if x.claim_call()]
+    _plain_class: Any
+    _compiled_call_impl: Any
+    _fp32_memberships: tuple[_Membership, ...] = ()
+
+    def __init_subclass__(cls) -> None:
+        """Keep this subclass from the plain class's own hook, which may fill a registry."""
+
+    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
+        """nn.Module runs the hooks and `forward` in this method."""
+        return self._call_in_fp32(super()._call_impl, args, kwargs)  # type: ignore[misc]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = super().__call__  # type: ignore[misc]
+        if self._compiled_call_impl is None:
+            return call(*args, **kwargs)
+        return self._call_in_fp32(call, args, kwargs)  # `compile()` kept the plain `_call_impl`
+
+    def _call_in_fp32(self, call: Any, args: Any, kwargs: Any) -> Any:
+        claims = [membership for membership in self._fp32_memberships if membership.claim_call()]
         if not claims:
-            return plain_class.__call__(module, *args, **kwargs)
+            return call(*args, **kwargs)
         with torch.autocast(claims[0].device_type, enabled=False):
-            return plain_class.__call__(module, *upcast(args), **upcast(kwargs))
-
-    members = {"__call__": call, "__module__": plain_class.__module__, "_plain_class": plain_class}
-    if plain_class.__reduce__ is object.__reduce__:
-        members["__reduce_ex__"] = _pickle_as_plain
-        members["__deepcopy__"] = getattr(plain_class, "__deepcopy__", _copy_with_memberships)
-    if becomes := getattr(plain_class, "cls_to_become", None):  # a lazy module swaps its class too
-        members["cls_to_become"] = _fp32_class(becomes)
-    return type(plain_class)(plain_class.__name__, (plain_class,), members)
+            return call(*upcast(args), **upcast(kwargs))
 
 
 def _pickle_as_plain(module: Any, protocol: int) -> Any:
@@ -84,22 +95,50 @@ def _pickle_as_plain(module: Any, protocol: int) -> Any:
     return object.__new__, (module._plain_class,), state
 
 
-def _copy_with_memberships(module: Any, memo: dict[int, Any]) -> Any:
-    """Let a deep copy, such as an EMA teacher, stay in the set."""
-    twin = memo[id(module)] = object.__new__(type(module))
-    twin.__setstate__(copy.deepcopy(module.__getstate__(), memo))
+def _copy_into_the_set(module: Any, memo: dict[int, Any] | None = None) -> Any:
+    """Copy a module, deeply if there is a `memo`. The copy, such as an EMA, is in the set too."""
+    twin, state = object.__new__(type(module)), module.__getstate__()
+    if memo is not None:
+        memo[id(module)] = twin
+        state = copy.deepcopy(state, memo)
+    twin.__setstate__(state)
+    for membership in twin._fp32_memberships:
+        membership.holders.add(twin)
     return twin
 
 
+@functools.cache  # one subclass for each class, or every new set would make torch.compile recompile
+def _fp32_class(plain_class: Any) -> Any:
+    """Return the subclass of a module's class that has the mixin, under the same name."""
+    members = {"__module__": plain_class.__module__, "_plain_class": plain_class}
+    if plain_class.__reduce__ is object.__reduce__:
+        members["__reduce_ex__"] = _pickle_as_plain
+        for name in ("__copy__", "__deepcopy__"):
+            members[name] = getattr(plain_class, name, _copy_into_the_set)
+    if becomes := getattr(plain_class, "cls_to_become", None):  # a lazy module swaps its class too
+        members["cls_to_become"] = _fp32_class(becomes)
+    return type(plain_class)(plain_class.__name__, (_Fp32Module, plain_class), members)
+
+
 def _set_memberships(module: nn.Module, memberships: tuple[_Membership, ...]) -> None:
-    own_class: Any = type(module)
+    """Give a module its memberships, and the mixin for as long as it has any."""
+    vars(module).pop("_fp32_memberships", None)
     if memberships:
         vars(module)["_fp32_memberships"] = memberships
-        if not hasattr(own_class, "_plain_class"):
-            object.__setattr__(module, "__class__", _fp32_class(own_class))
+    is_parametrized = parametrize.is_parametrized(module)
+    if is_parametrized or isinstance(module, torch.fx.GraphModule):
+        # torch gives these a class of their own, which it goes on editing. So its base is swapped.
+        type(module).__bases__ = (_class_for(type(module).__bases__[0], bool(memberships)),)
     else:
-        vars(module).pop("_fp32_memberships", None)
-        object.__setattr__(module, "__class__", vars(own_class).get("_plain_class", own_class))
+        object.__setattr__(module, "__class__", _class_for(type(module), bool(memberships)))
+    if is_parametrized:  # torch.compile does not notice another base, but it does notice this
+        inner = module.parametrizations
+        object.__setattr__(inner, "__class__", _class_for(type(inner), bool(memberships)))
+
+
+def _class_for(current: Any, is_kept: bool) -> Any:
+    plain = vars(current).get("_plain_class", current)
+    return _fp32_class(plain) if is_kept else plain
 
 
 class Fp32Set:
@@ -117,16 +156,15 @@ class Fp32Set:
         watch_checkpointing: bool = False,
     ) -> None:
         matches = match_modules(model, patterns)
-        # Weak, so that a set which outlives its block does not keep a model alive.
-        self._members: weakref.WeakKeyDictionary[nn.Module, _Membership] = (
-            weakref.WeakKeyDictionary()
-        )
-        for module in {module for found in matches.values() for module in found}:
-            membership = self._members[module] = _Membership(device_type, watch_checkpointing)
+        by_module: dict[nn.Module, _Membership] = {}
+        for module in {module for modules in matches.values() for module in modules}:
+            membership = by_module[module] = _Membership(device_type, watch_checkpointing)
+            membership.holders.add(module)
             _set_memberships(module, (*getattr(module, "_fp32_memberships", ()), membership))
+        self._memberships = list(by_module.values())
         self._by_pattern = {
-            pattern: [self._members[module] for module in found]
-            for pattern, found in matches.items()
+            pattern: [by_module[module] for module in modules]
+            for pattern, modules in matches.items()
         }
 
     def __enter__(self) -> Self:
@@ -137,17 +175,18 @@ class Fp32Set:
 
     def remove(self) -> None:
         """Give each module its own class back, unless another set holds it too."""
-        while self._members:
-            module, own = self._members.popitem()
-            own.in_forward = own.in_backward = False
-            others = [x for x in getattr(module, "_fp32_memberships", ()) if x is not own]
-            _set_memberships(module, tuple(others))
+        while self._memberships:
+            membership = self._memberships.pop()
+            membership.in_forward = membership.in_backward = False
+            for module in membership.holders:
+                others = getattr(module, "_fp32_memberships", ())
+                _set_memberships(module, tuple(x for x in others if x is not membership))
 
     def end_forward(self) -> bool:
         """From now on, act only when backward recomputes a module. Return whether it may."""
-        for membership in self._members.values():
+        for membership in self._memberships:
             membership.in_forward = False
-        return any(membership.may_be_recomputed for membership in self._members.values())
+        return any(membership.may_be_recomputed for membership in self._memberships)
 
     def never_ran(self) -> list[str]:
         """Return the patterns that have protected nothing, as none of their modules was called."""

@@ -15,7 +15,7 @@ from amp_zoo.precision.devices import is_ampere_or_later, supports_bf16
 from amp_zoo.precision.fp32_set import Fp32Set, idle_warning, match_modules
 from amp_zoo.precision.tensors import HALF_DTYPES, map_tensors
 from amp_zoo.precision.tf32 import tf32_allowed
-from amp_zoo.precision.torch_private import backward_compiled_without_autocast
+from amp_zoo.precision.torch_private import compiler_set_for_fp32_sets
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ class Policy:
                 log.warning("precision=half casts every module: precision.keep_fp32 is ignored.")
         with contextlib.ExitStack() as stack:
             stack.enter_context(tf32_allowed(self.precision.tf32))
-            stack.enter_context(backward_compiled_without_autocast())
+            stack.enter_context(compiler_set_for_fp32_sets())
             stack.enter_context(emulation.switched(self.backend == "emulated"))
             if self.device.index is not None and self.device.type != "cpu":
                 stack.enter_context(torch.accelerator.device_index(self.device.index))

@@ -2,6 +2,7 @@
 
 torch has old flags (`allow_tf32`, `set_float32_matmul_precision`) and new ones (`fp32_precision`),
 and reading an old one raises while the two disagree. So both are set, and both are restored.
+cuDNN's default, TF32 unless a parent flag says otherwise, cannot be set: it comes back as "tf32".
 """
 
 import contextlib

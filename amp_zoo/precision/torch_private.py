@@ -65,6 +65,7 @@ def cuda_autocast_means_cpu() -> Iterator[None]:
     def alias(device_type: str) -> str:
         return "cpu" if device_type == "cuda" else device_type
 
+    @torch.compiler.disable  # after a graph break, it would be compiled on its own, and fail
     @functools.wraps(stock_init)  # torch.compile reads its signature
     def init(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
         if device_type == "cuda" and dtype is None and not _is_inside_autocast_block():
@@ -126,14 +127,24 @@ def uncompiled() -> Iterator[None]:
         yield
 
 
-def backward_compiled_without_autocast() -> contextlib.AbstractContextManager[Any]:
-    """Tell `torch.compile` that `backward()` is called outside autocast.
+@contextlib.contextmanager
+def compiler_set_for_fp32_sets() -> Iterator[None]:
+    """Change two settings of `torch.compile` that the fp32 set depends on, for a block."""
+    functorch: Any = torch._functorch.config
+    dynamo: Any = torch._dynamo.config
+    with (
+        # By default, backward is traced under the autocast that was on when forward began. That
+        # would run the set's backward matmuls in half. We call backward() outside autocast.
+        functorch.patch(backward_pass_autocast="off"),
+        # A kept module notes that it ran. Inside activation checkpointing that breaks the graph.
+        dynamo.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True),
+    ):
+        yield
 
-    By default it traces backward under the autocast that was on at the start of the forward pass.
-    That would run the backward matmuls of the fp32 set in half.
-    """
-    config: Any = torch._functorch.config
-    return config.patch(backward_pass_autocast="off")
+
+def skipped_cuda_graph_count() -> int:
+    """Return for how many graphs Inductor has declined to use CUDA graphs in this process."""
+    return torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 def compilation_count() -> int:

@@ -13,7 +13,7 @@ from amp_zoo.precision.cpu.emulation import emulation
 from amp_zoo.precision.fp32_set import Fp32Set, idle_warning
 from amp_zoo.precision.policy import require_dtype
 from amp_zoo.precision.tensors import model_device
-from amp_zoo.precision.torch_private import as_one_module, backward_compiled_without_autocast
+from amp_zoo.precision.torch_private import as_one_module, compiler_set_for_fp32_sets
 
 Modules = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
 
@@ -58,7 +58,7 @@ def autocast(
         emulation.covering_cuda_blocks() if device.type == "cpu" else contextlib.nullcontext()
     )
     try:
-        with cuda_blocks, backward_compiled_without_autocast(), torch.autocast(device.type, dtype):
+        with cuda_blocks, compiler_set_for_fp32_sets(), torch.autocast(device.type, dtype):
             yield
     finally:
         if fp32_set.end_forward():

@@ -24,6 +24,7 @@ class RunState:
     ranks: int = 1
     compiled: list[str] = dataclasses.field(default_factory=list)
     recompilations: int = 0  # training steps in which something was compiled
+    skipped_cuda_graphs: int = 0
     pretrained: dict[str, str] = dataclasses.field(default_factory=dict)
     initial_weights_sha256: str = ""
     batches_sha256: str = ""  # a running hash of all training batches

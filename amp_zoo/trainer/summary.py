@@ -59,6 +59,7 @@ def summarize(
         "repairs": state.repairs,
         "compiled": state.compiled,
         "recompilations": state.recompilations,
+        "skipped_cuda_graphs": state.skipped_cuda_graphs,
         "small_map_kernels": cpu_kernels,
         "ranks": state.ranks,
         "config_changes": state.config_changes,

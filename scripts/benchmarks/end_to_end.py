@@ -92,6 +92,8 @@ class Trial:
         if options.compile or options.cuda_graphs:
             if not summary["compiled"]:
                 raise RuntimeError("The run went on uncompiled. The warning above says why.")
+            if summary["skipped_cuda_graphs"]:
+                raise RuntimeError("torch declined to record CUDA graphs. Its warning says why.")
             steady_seconds = clock.seconds / self.timed * self.warm_up
             result["compile_seconds"] = clock.warm_up_seconds - steady_seconds
             result["recompilations"] = summary["recompilations"]

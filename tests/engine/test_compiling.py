@@ -33,7 +33,7 @@ def test_a_compiled_run_keeps_its_names_fp32_set_and_result(backend, precision):
     graphs, task = backend(lambda graph: graph.forward), Classifier()
     summary = fit(task, precision=precision, compile=True)
     assert graphs
-    assert summary["compiled"] == ["losses"]
+    assert summary["compiled"] == ["body", "head"]
     wanted = fit(Classifier(), "eager", precision=precision)
     assert summary["weights_sha256"] == wanted["weights_sha256"]
     assert read_checkpoint("run")["model"].keys() == Classifier().state_dict().keys()
@@ -72,6 +72,8 @@ def test_a_graph_that_changes_late_in_a_stage_is_compiled_before_the_first_step(
 
 def test_compiling_again_in_a_later_step_is_reported_and_counted(backend, capsys):
     class Odd(Classifier):
+        compiled_methods = ("losses",)
+
         def losses(self, batch, progress):
             return {"size": self(batch).square().mean() * (2 if progress.step == 4 else 1)}
 
@@ -86,6 +88,26 @@ def test_a_method_that_no_step_calls_is_not_listed_as_compiled(backend, capsys):
     task.compiled_methods = ["measure"]
     assert fit(task, precision="fp32", compile=True)["compiled"] == []
     assert "no step calls measure" in capsys.readouterr().err
+
+
+def test_a_task_that_names_no_method_never_sees_a_later_step_early(backend):
+    backend(lambda graph: graph.forward)
+    task, steps = Classifier(), []
+    task.losses = lambda batch, progress: steps.append(progress.step) or task(batch).square().mean()
+    fit(task, precision="fp32", compile=True)
+    assert steps == sorted(steps)
+
+
+def test_graphs_that_run_without_cuda_graphs_are_reported_and_counted(backend, capsys):
+    def declining(graph):
+        torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] += 1
+        return graph.forward
+
+    task = Classifier()
+    task.compiled_methods = ["losses"]
+    backend(declining)
+    assert fit(task, precision="fp32", compile=True)["skipped_cuda_graphs"] == 1
+    assert "run without CUDA graphs" in capsys.readouterr().err
 
 
 MOTIONNET = (
@@ -149,5 +171,7 @@ def test_inductor_compiles_each_task(task):
 @pytest.mark.cuda
 def test_inductor_compiles_around_the_fp32_set_on_a_gpu():
     precision = {"name": "amp", "keep_fp32": ["body.1"], "initial_scale": 64}
-    summary = fit(Classifier(), device="cuda", precision=precision, compile=True)
+    task = Classifier()
+    task.compiled_methods = ["losses"]
+    summary = fit(task, device="cuda", precision=precision, compile=True)
     assert (summary["compiled"], summary["skipped_steps"]) == (["losses"], 0)

@@ -128,9 +128,10 @@ def test_cudnn_autotunes_in_training_steps_of_static_shapes_alone(
 def test_cuda_graphs_train_as_compiling_alone_does_also_with_accumulation():
     tasks = [Classifier(), Classifier()]
     for task, key in zip(tasks, ("compile", "cuda_graphs"), strict=True):
-        task.static_shapes, task.body[4].p = True, 0.0
+        task.static_shapes, task.compiled_methods, task.body[4].p = True, ["losses"], 0.0
         summary = fit(task, key, device="cuda", precision=GENTLE_AMP, accumulate=2, **{key: True})
         assert (summary["compiled"], summary["recompilations"]) == (["losses"], 0)
+        assert summary["skipped_cuda_graphs"] == 0
     torch.testing.assert_close(tasks[0].head.weight, tasks[1].head.weight, rtol=0, atol=2e-3)
     if standin := sys.modules.get("standin"):
         assert standin.compile_modes[-2:] == [None, "reduce-overhead"]
@@ -156,3 +157,28 @@ def test_measure_gets_cpu_tensors_unless_the_task_asks_for_the_device(on_device)
     task.summarize = lambda measurements: {"error": measurements[0]["error"].numpy()}
     assert fit(task, device="cuda", steps=1)["status"] == "finished"
     assert devices == {"cuda" if on_device else "cpu"}
+
+
+@pytest.mark.cuda
+def test_data_that_is_on_the_device_already_is_taken_as_it_is():
+    task, samples = Classifier(), [{"x": torch.randn(1, 6, 6, device="cuda"), "y": 1}] * 4
+    task.train_data, task.validation_data = lambda stage: samples, lambda: samples
+    assert fit(task, device="cuda", steps=1)["status"] == "finished"
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(
+    ("text", "is_lost"),
+    [
+        ("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED", True),
+        ("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED", False),
+    ],
+)
+def test_whether_the_device_is_lost_is_asked_of_the_device(standin, text, is_lost):
+    def fail(batch, progress):
+        standin.poison(is_lost)
+        raise RuntimeError(text)
+
+    task = Classifier()
+    task.losses = fail
+    assert ("out of range" in fit(task, device="cuda")["failure"]["message"]) == is_lost

@@ -58,3 +58,41 @@ def test_a_compiled_block_is_recomputed_with_the_same_set(model, x, reentrant):
     with torch.autocast(x.device.type, torch.float16):
         assert compiled(x).dtype == torch.float16  # outside backward, the set is idle
     assert_identical(recomputed, gradients(model, model, x))
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return super().forward(y if y.sum() > 0 else -y)  # a graph break
+
+
+@pytest.mark.filterwarnings("error:keep_fp32")
+@pytest.mark.parametrize("kind", [nn.Linear, Branching])
+@pytest.mark.parametrize("how", ["wrapped", "in place", "from outside"])
+def test_a_set_holds_however_its_module_was_compiled(model, x, kind, how):
+    kept = model[1] = kind(4, 4).to(x.device)
+    forward = model
+    if how == "wrapped":
+        model[1] = torch.compile(kept, backend="eager")
+    elif how == "in place":
+        kept.compile(backend="eager")
+    else:
+        forward = torch.compile(model, backend="eager")
+    for keep in ([], ["1._orig_mod" if how == "wrapped" else "1"], []):
+        with amp_zoo.autocast(model, keep_fp32=keep):
+            assert forward(x).dtype == (torch.float32 if keep else torch.float16)
+
+
+def test_checkpointing_inside_the_graph_keeps_it_whole(model, x):
+    compiled = torch.compile(
+        lambda x: checkpoint(model, x, use_reentrant=False), fullgraph=True, backend="aot_eager"
+    )
+    torch.testing.assert_close(gradients(model, compiled, x), gradients(model, model, x))
+
+
+def test_a_parametrized_module_is_kept_in_compiled_code(model, x):
+    nn.utils.parametrizations.weight_norm(model[1])
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    for keep in ([], ["1"], []):
+        with amp_zoo.autocast(model, keep_fp32=keep):
+            assert compiled(x).dtype == (torch.float32 if keep else torch.float16)

@@ -93,6 +93,7 @@ def test_a_copy_made_inside_the_block_is_ordinary_after_it():
         teacher = copy.deepcopy(model)
     with torch.autocast("cpu", torch.float16):
         assert teacher(X).dtype == torch.float16
+    assert is_untouched(teacher)
 
 
 def test_a_copy_is_kept_inside_the_block_and_a_pickle_is_of_the_plain_model():
@@ -109,6 +110,34 @@ def test_a_kept_modules_own_hooks_run_in_fp32_too():
     with amp_zoo.autocast(model, keep_fp32=["1"]):
         features, output = model[0](X), model(X)
     assert_identical(output, model[1](features.float()))
+
+
+def test_a_class_that_registers_its_subclasses_never_meets_ours():
+    registry = {}
+
+    class Registered(nn.Linear):
+        def __init_subclass__(cls, name):
+            registry[name] = cls
+
+    class Head(Registered, name="head"):
+        pass
+
+    model = Head(4, 4)
+    with amp_zoo.autocast(model, keep_fp32=[""]):
+        assert model(X).dtype == copy.copy(model)(X).dtype == torch.float32
+    assert registry == {"head": Head}
+
+
+def test_modules_whose_class_torch_edits_stay_kept_through_the_edit():
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+    model = nn.ModuleList([normed, torch.fx.symbolic_trace(network())])
+    with amp_zoo.autocast(model, keep_fp32=["0", "1"]):
+        assert {module(X).dtype for module in model} == {torch.float32}
+        nn.utils.parametrize.remove_parametrizations(normed, "weight")
+        model[1].recompile()
+        assert {module(X).dtype for module in model} == {torch.float32}
+    assert type(normed) is nn.Linear
+    assert type(model[1]).__bases__ == (torch.fx.GraphModule,)
 
 
 def test_a_lazy_module_stays_kept_once_it_has_its_weights():
