@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch._inductor import config as inductor_config
 from torchvision.models.detection import backbone_utils, faster_rcnn, keypoint_rcnn, mask_rcnn, rpn
+from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from amp_zoo.precision.tensors import map_tensors
 
@@ -50,6 +51,16 @@ class Backbone(backbone_utils.BackboneWithFPN):
             with _keeping_image_size_dynamic():
                 return self.dynamic_forward(_mark_dynamic(images, 2, 3))
         return super().forward(images)
+
+
+class CoarsestLevel(LastLevelMaxPool):
+    """Takes every other pixel by slicing. torch 2.11 compiles a pooling anew for an odd side."""
+
+    def forward(
+        self, levels: list[Tensor], inputs: list[Tensor], names: list[str]
+    ) -> tuple[list[Tensor], list[str]]:
+        coarsest = levels[-1][..., ::2, ::2].clone(memory_format=torch.channels_last)
+        return [*levels, coarsest], [*names, "pool"]
 
 
 class RpnHead(rpn.RPNHead):

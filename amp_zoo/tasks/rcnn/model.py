@@ -48,6 +48,7 @@ def build_model(config: ModelConfig, head: Head, classes: Classes) -> Any:
         return_layers={f"layer{level + 1}": str(level) for level in range(4)},
         in_channels_list=[resnet.inplanes // 2**level for level in (3, 2, 1, 0)],
         out_channels=channels,
+        extra_blocks=dynamic.CoarsestLevel(),
     ).to(memory_format=torch.channels_last)
     shared = {
         "rpn_anchor_generator": AnchorGenerator(

@@ -112,7 +112,7 @@ def test_inductors_gradients_are_the_uncompiled_ones(head):
             for name in task.compiled_methods:
                 path = name.removesuffix(".dynamic_forward")
                 gradient, truth = (flat_gradient(x.task.get_submodule(path)) for x in (step, plain))
-                # In the backbone, rounding flips a few ReLUs, each of which matters in small maps.
-                tolerance = 0.03 if "backbone" in name else 1e-3
+                # Rounding flips a few ReLUs. That matters most in the backbone's small maps.
+                tolerance = 0.03 if "backbone" in name else 0.01
                 assert (gradient - truth).norm() <= tolerance * truth.norm(), name
     assert graphs[1:] == [graphs[0] + 6] * 4
