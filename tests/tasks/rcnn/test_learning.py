@@ -13,9 +13,12 @@ both_precisions = pytest.mark.parametrize("precision", ["precision=fp32", "preci
 
 
 @both_precisions
-@pytest.mark.parametrize(("head", "target"), [("mask", 0.25), ("keypoint", 0.2)])
-def test_the_default_runs(head, target, precision):
-    assert run(TASKS[head], precision)["metrics"][f"{head}_ap"] >= target
+@pytest.mark.parametrize(("head", "floor"), [("mask", 0.65), ("keypoint", 0.53)])
+def test_the_default_runs(head, floor, precision):
+    """Each floor is 0.08 below the README's result."""
+    average_precision = run(TASKS[head], precision)["metrics"][f"{head}_ap"]
+    print(f"{head}_ap: {average_precision:.3f}")
+    assert average_precision >= floor
 
 
 @both_precisions
