@@ -1,4 +1,4 @@
-# mask_rcnn, keypoint_rcnn: pictures with a COCO annotation file.
+# mask_rcnn, keypoint_rcnn: images with a COCO annotation file.
 defaults:
   - common@_here_: objects
 

@@ -18,5 +18,5 @@ data:
   min_keypoints: 10
 
 trainer:
-  steps: 133400  # 46 epochs of about 46,400 pictures
+  steps: 133400  # 46 epochs of about 46,400 images
   eval_every: 2900

@@ -16,5 +16,5 @@ data:
   skip_empty: true
 
 trainer:
-  steps: 190554  # 26 epochs of about 117,000 pictures
+  steps: 190554  # 26 epochs of about 117,000 images
   eval_every: 7329

@@ -7,7 +7,7 @@ defaults:
 task:
   model:
     weights: pretrained
-  optimizer: {lr: 0.0025}  # for 2 pictures a step
+  optimizer: {lr: 0.0025}  # for 2 images a step
   schedule: {name: cosine, warmup_steps: 100, final_factor: 0.01}
 
 data:

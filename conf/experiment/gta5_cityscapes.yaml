@@ -32,7 +32,7 @@ task:
   schedule: {name: poly, warmup_steps: 0, final_factor: 0.34}
 
 trainer:
-  steps: 249900  # each of four stages draws 84 × 2975 target pictures
+  steps: 249900  # each of four stages draws 84 × 2975 target images
   batch_size: 4
   workers: null
   checkpoint_every: 1000

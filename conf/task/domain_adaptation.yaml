@@ -12,8 +12,8 @@ task:
   stages: [warmup, batch_norm, soft_labels, prototypes, stage1, distil1, distil2]
 
   keep_fp32:
-    - carry        # a half sampling grid is off by pixels
-    - class_means  # averages over all pixels of a picture
+    - carry        # warps maps between views: a half sampling grid is off by pixels
+    - class_means  # averages over all pixels of an image
     - prototypes   # |f|² − 2 f·η + |η|² cancels, and rounding changes which is nearest
     - rectifier    # small soft labels lose their range
     - loss.*
@@ -25,16 +25,16 @@ task:
     restart_weights: null  # distil1 starts a new student from these; null goes on with the old
     discriminator_width: 16
 
-  class_balance: 0.5  # cross-entropy weighs a class by its share of the source to the power of −this
+  class_balance: 0.5  # cross-entropy weights a class by its frequency in the source, to the power of −this
 
   warmup:
     share: 0.5           # of trainer.steps, relative to the other stages that run
     lr_factor: 1.0       # times optimizer.lr
     head_lr_factor: 3.0  # and this again, for all above the backbone
-    statistics: source   # what BatchNorm remembers: source, target (its weak view), all or frozen
+    statistics: source   # what BatchNorm statistics follow: source, target (its weak view), all or frozen
     source_weight: 1.0
     adversarial_weight: 0.01
-    adversarial_start: 0.8  # the share of the warm-up that is on the source alone
+    adversarial_start: 0.8  # the fraction of the warm-up that is on the source alone
     discriminator_lr: 1.0e-4
 
   stage1:
@@ -43,15 +43,15 @@ task:
     head_lr_factor: 1.0
     statistics: target
     source_weight: 1.0
-    rectify: true     # false trains on the soft labels as they are
+    rectify: true     # prototypical denoising; false trains on the soft labels as they are
     temperature: 1.0  # of the softmax over distances to the prototypes
-    threshold: 0.0    # pseudo-labels that are less sure are ignored
+    threshold: 0.0    # pseudo-labels of lower confidence are ignored
     ce_weight: 0.1
     reverse_ce_weight: 1.0
     regulariser_weight: 0.1
-    consistency_weight: 10.0  # between the weak and the strong view
+    consistency_weight: 10.0  # structure learning, between the weak and the strong view
     strong_label_weight: 0.0  # cross-entropy with the pseudo-labels, on the strong view
-    teacher_momentum: 0.99
+    teacher_momentum: 0.99    # of the EMA teacher (the momentum encoder)
     prototype_momentum: 0.99
 
   distil:  # distil1 and distil2 each

@@ -14,7 +14,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from amp_zoo.data.photos import photo_files
-from amp_zoo.tasks.domain_adaptation.layouts import CITYSCAPES_CLASSES
+from amp_zoo.tasks.domain_adaptation.data.layouts import CITYSCAPES_CLASSES
 from amp_zoo.tasks.optic_flow.data.formats import write_flo
 
 Size = tuple[int, int]  # width and height, as Pillow has them

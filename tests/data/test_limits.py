@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from amp_zoo.data.images import read_image, read_label_map
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.data.formats import read_flow
-from amp_zoo.tasks.rcnn.coco_file import MAX_JSON_BYTES, read_coco
+from amp_zoo.tasks.rcnn.data.coco_file import MAX_JSON_BYTES, read_coco
 
 
 def png_header(side):

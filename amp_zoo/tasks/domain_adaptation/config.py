@@ -109,6 +109,6 @@ class AdaptationConfig(Settings):
         return self
 
     def trained_stage(self, name: str) -> TrainedStageConfig | None:
-        """None for the stages that take no steps."""
+        """Return the settings of a stage, or None if it takes no steps."""
         sections = {"warmup": self.warmup, "stage1": self.stage1}
         return self.distil if name.startswith("distil") else sections.get(name)

@@ -16,12 +16,12 @@ from amp_zoo.tasks.domain_adaptation.config import ModelConfig
 
 
 class Segmentation(NamedTuple):
-    features: Tensor  # (N, C, h, w), in which the prototypes live
+    features: Tensor  # (N, C, h, w), the space of the prototypes
     logits: Tensor  # (N, K, h, w)
 
 
 class PyramidHead(nn.Module):
-    """The light head: sums all four stages of the backbone at ¼ resolution."""
+    """Sums all four stages of the backbone at ¼ resolution. This is the light model's head."""
 
     width = 64
 
@@ -40,7 +40,7 @@ class PyramidHead(nn.Module):
 
 
 class AtrousHead(nn.Module):
-    """The paper's head: five parallel branches on the last stage, weighed by squeeze-excitation."""
+    """Applies the paper's atrous spatial pyramid: five branches, weighted by squeeze-excitation."""
 
     width = 256
 
@@ -66,7 +66,10 @@ class AtrousHead(nn.Module):
 
 
 class Segmenter(nn.Module):
-    """Takes RGB (N, 3, H, W) in [0, 1]. `resnet18` answers at ¼ resolution, `resnet101` at ⅛."""
+    """Computes features and class logits from RGB images (N, 3, H, W) in [0, 1].
+
+    Both are at ¼ resolution for `resnet18`, and at ⅛ for `resnet101`.
+    """
 
     def __init__(self, name: str, class_count: int) -> None:
         super().__init__()
@@ -79,7 +82,7 @@ class Segmenter(nn.Module):
         )
         self.normalise = Normalise()
         self.backbone = IntermediateLayerGetter(resnet, {f"layer{n}": str(n) for n in range(1, 5)})
-        # The paper's restarted student has one more BatchNorm, which the others pass by.
+        # The paper's restarted student has one more BatchNorm, which the other networks skip.
         self.extra_norm, self.uses_extra_norm = nn.BatchNorm2d(resnet.inplanes), False
         self.head = PyramidHead([64, 128, 256, 512]) if is_light else AtrousHead(resnet.inplanes)
         self.classifier = nn.Conv2d(self.head.width, class_count, 1, bias=False)
@@ -93,21 +96,27 @@ class Segmenter(nn.Module):
         return Segmentation(features, self.classifier(features))
 
     def load_pretrained(self, config: ModelConfig, key: str) -> str:
-        """Load the backbone that `config`'s key names, and say what was really loaded."""
+        """Load the backbone weights that `config`'s `key` names, and return their source."""
         published = timm_source(config.name, config.weights_tag)
         weights = find_weights(getattr(config, key), f"task.model.{key}", published)
         weights.load_into(self.backbone, f"task.model.{key}")
         return weights.source
 
     def get_extra_state(self) -> bool:
+        """Save in the `state_dict` whether `extra_norm` is in use, since it changes the outputs."""
         return self.uses_extra_norm
 
     def set_extra_state(self, state: bool) -> None:
         self.uses_extra_norm = state
 
 
+def build_model(config: ModelConfig, class_count: int) -> Segmenter:
+    """Build the segmentation network, with random weights."""
+    return Segmenter(config.name, class_count)
+
+
 def build_discriminator(class_count: int, width: int) -> nn.Sequential:
-    """Maps class probabilities to patch scores: 0 for the source, 1 for the target."""
+    """Build a network that scores patches of class probabilities: 0 is source, 1 is target."""
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise([class_count, *(width * 2**n for n in range(4))]):
         layers += [nn.Conv2d(inputs, outputs, 3, stride=2, padding=1), nn.LeakyReLU(0.2)]
@@ -115,4 +124,10 @@ def build_discriminator(class_count: int, width: int) -> nn.Sequential:
 
 
 def resize_map(values: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Resize (N, C, h, w) bilinearly to `size`."""
     return values if values.shape[-2:] == size else F.interpolate(values, size, mode="bilinear")
+
+
+def predicted_classes(scores: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Resize one image's scores (1, K, h, w) to `size`, and return each pixel's best class."""
+    return resize_map(scores, size).max(1).indices[0]

@@ -1,4 +1,4 @@
-"""ProDA's networks, and what each trained stage computes with them."""
+"""Compute the losses of one step in each of ProDA's trained stages."""
 
 import copy
 from collections.abc import Mapping
@@ -9,16 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amp_zoo.engine.task import Losses, Part, Parts, Progress, Task
+from amp_zoo.tasks.domain_adaptation.batch_norm import normalising
 from amp_zoo.tasks.domain_adaptation.config import AdaptationConfig
+from amp_zoo.tasks.domain_adaptation.data.views import IGNORED, Warp
 from amp_zoo.tasks.domain_adaptation.losses import Terms
-from amp_zoo.tasks.domain_adaptation.model import Segmenter, build_discriminator, resize_map
+from amp_zoo.tasks.domain_adaptation.model import (
+    Segmenter,
+    build_discriminator,
+    build_model,
+    resize_map,
+)
 from amp_zoo.tasks.domain_adaptation.prototypes import ClassMeans, Prototypes, Rectifier
-from amp_zoo.tasks.domain_adaptation.statistics import normalising
-from amp_zoo.tasks.domain_adaptation.views import IGNORED, Carry
 
 Batch = Mapping[str, Tensor]
 
-_SOURCE, _TARGET = 0, 1  # what the discriminator should say
+_SOURCE, _TARGET = 0, 1  # the discriminator's labels for the two domains
 
 
 class PseudoLabels(NamedTuple):
@@ -38,17 +43,18 @@ class DistillationTargets(NamedTuple):
 
 
 class TrainedStages(Task):
-    """Holds the networks, and computes a step of each trained stage.
+    """Holds the networks, and computes a step of the warm-up, of stage 1 and of distillation.
 
-    `student` learns. `teacher` is its moving average. `labeller` is a frozen earlier student, from
-    which fixed soft labels are recomputed, so that none need be stored.
+    `student` is trained. `teacher` is its exponential moving average (EMA), the paper's momentum
+    encoder. `labeller` is a frozen earlier student: it recomputes the fixed soft labels at each
+    step, so that none need be stored.
 
     A step has several parts, and each is back-propagated before the next begins. Each part is a
-    method that compiles to one graph. So the `_step` generators around them do what a graph should
+    method that compiles to one graph. The `_step` generators around them do what a graph should
     not: they read the progress, and switch BatchNorm's mode.
     """
 
-    network_inputs = ("source", "weak", "strong", "whole")
+    network_inputs = ("image", "source_image", "weak_image", "strong_image", "whole_image")
     compiled_methods = (
         "source_loss",
         "adversarial_loss",
@@ -62,18 +68,20 @@ class TrainedStages(Task):
     static_shapes = True
     class_weights: Tensor
     label_counts: Tensor  # the pseudo-labels that rectification changed, and all that were made
-    step_label_counts: Tensor  # likewise, for this rank's share of the step
+    step_label_counts: Tensor  # likewise, for this rank's part of the step
 
     def __init__(self, config: AdaptationConfig, class_count: int) -> None:
         super().__init__()
         self.config, self.keep_fp32 = config, config.keep_fp32
-        self.student = Segmenter(config.model.name, class_count)
+        self.student = build_model(config.model, class_count)
         self.teacher, self.labeller = (self._frozen_student() for _ in range(2))
-        # Loaded at the start and kept, so that a checkpoint never needs the network.
+        # Loaded at the start and kept, so that resuming from a checkpoint downloads nothing.
         self.restart = self._frozen_student() if config.model.restart_weights else None
         self.discriminator = build_discriminator(class_count, config.model.discriminator_width)
         self.prototypes = Prototypes(class_count, self.student.head.width)
-        self.class_means, self.carry, self.loss = ClassMeans(), Carry(), Terms()
+        self.class_means = ClassMeans()
+        self.carry = Warp()  # carries a map from one view into another
+        self.loss = Terms()
         self.rectifier = Rectifier(config.stage1.temperature, config.stage1.threshold)
         self.register_buffer("class_weights", torch.ones(class_count))
         self.register_buffer("label_counts", torch.zeros(2, dtype=torch.int64))
@@ -96,8 +104,9 @@ class TrainedStages(Task):
         return self._distillation_step(batch)
 
     def source_loss(self, batch: Batch, weight: float) -> tuple[Losses, Tensor]:
-        """Cross-entropy with the source's labels. Also return the logits, detached."""
-        logits, labels = self.student(batch["source"]).logits, batch["labels"]
+        """Return the cross-entropy with the source's labels, and the detached logits."""
+        logits = self.student(batch["source_image"]).logits
+        labels = batch["source_labels"]
         resized = resize_map(logits, labels.shape[-2:])
         loss = self.loss.cross_entropy(resized, labels, self.class_weights)
         return {"source": weight * loss}, logits.detach()
@@ -105,7 +114,7 @@ class TrainedStages(Task):
     # Warm-up
 
     def _warmup_step(self, batch: Batch, progress: Progress) -> Parts:
-        """Learn the source, and make the target's predictions pass for the source's."""
+        """Train on the source, and align the target's predictions with it adversarially."""
         config = self.config.warmup
         with normalising(self.student, config.statistics, "source"):
             losses, source_logits = self.source_loss(batch, config.source_weight)
@@ -121,14 +130,16 @@ class TrainedStages(Task):
         yield Part(losses, self.discriminator.parameters())
 
     def adversarial_loss(self, batch: Batch) -> tuple[Losses, Tensor]:
-        """How far the target's predictions are from passing for the source's. Also return them."""
-        logits = resize_map(self.student(batch["weak"]).logits, _quarter(batch["weak"]))
+        """Return the student's loss for fooling the discriminator, and its probabilities."""
+        logits = resize_map(
+            self.student(batch["weak_image"]).logits, _quarter_size(batch["weak_image"])
+        )
         probabilities = logits.softmax(1)
         loss = self.loss.least_squares(self.discriminator(probabilities), _SOURCE)
         return {"adversarial": self.config.warmup.adversarial_weight * loss}, probabilities.detach()
 
     def discriminator_loss(self, source_logits: Tensor, target_probabilities: Tensor) -> Losses:
-        """How badly the discriminator tells the two domains' predictions apart."""
+        """Return the discriminator's loss for telling the two domains' predictions apart."""
         size = target_probabilities.shape[-2:]
         source_probabilities = resize_map(source_logits, size).softmax(1)
         on_source = self.loss.least_squares(self.discriminator(source_probabilities), _SOURCE)
@@ -138,7 +149,7 @@ class TrainedStages(Task):
     # Stage 1
 
     def _stage1_step(self, batch: Batch) -> Parts:
-        """Self-train on soft labels that the prototypes rectify, and keep the views consistent."""
+        """Self-train with prototypical pseudo-label denoising and target structure learning."""
         config = self.config.stage1
         with normalising(self.student, config.statistics, "source"):
             losses, _ = self.source_loss(batch, config.source_weight)
@@ -156,16 +167,16 @@ class TrainedStages(Task):
             yield Part(losses)
 
     def pseudo_labels(self, batch: Batch) -> PseudoLabels:
-        """Rectify the labeller's soft labels, and note how the prototypes should move."""
-        config, size = self.config.stage1, _quarter(batch["weak"])
-        soft_labels = self.labeller(batch["whole"]).logits.softmax(1)
+        """Denoise the labeller's soft labels, and record the prototypes' update."""
+        config, size = self.config.stage1, _quarter_size(batch["weak_image"])
+        soft_labels = self.labeller(batch["whole_image"]).logits.softmax(1)
         soft_labels, valid = self.carry(soft_labels, batch["weak_view"], size, "bilinear")
         distances = None
         if config.rectify or config.consistency_weight:
-            seen = self.teacher(batch["whole"])
-            means, present = self.class_means(seen)
+            teacher_output = self.teacher(batch["whole_image"])
+            means, present = self.class_means(teacher_output)
             self.prototypes.observe(means, present, config.prototype_momentum)
-            features, _ = self.carry(seen.features, batch["weak_view"], size, "bilinear")
+            features, _ = self.carry(teacher_output.features, batch["weak_view"], size, "bilinear")
             distances = self.prototypes(features)
         labels = self.rectifier(soft_labels, distances if config.rectify else None)
         labels = labels.where(valid, IGNORED)
@@ -173,13 +184,16 @@ class TrainedStages(Task):
         return PseudoLabels(labels, valid, distances)
 
     def count_rectified(self, labels: Tensor, raw: Tensor) -> None:
-        made = labels != IGNORED
-        self.step_label_counts.add_(torch.stack([(made & (labels != raw)).sum(), made.sum()]))
+        """Count the pseudo-labels that differ from the `raw` ones, and all valid ones."""
+        valid = labels != IGNORED
+        self.step_label_counts.add_(torch.stack([(valid & (labels != raw)).sum(), valid.sum()]))
 
     def weak_losses(self, batch: Batch, pseudo: PseudoLabels) -> Losses:
-        """Symmetric cross-entropy with the pseudo-labels, and the regulariser."""
+        """Return the symmetric cross-entropy with the pseudo-labels, and the regulariser."""
         config, loss = self.config.stage1, self.loss
-        logits = resize_map(self.student(batch["weak"]).logits, _quarter(batch["weak"]))
+        logits = resize_map(
+            self.student(batch["weak_image"]).logits, _quarter_size(batch["weak_image"])
+        )
         cross_entropy = loss.cross_entropy(logits, pseudo.labels, self.class_weights)
         reverse = loss.reverse_cross_entropy(logits, pseudo.labels)
         return {
@@ -189,16 +203,21 @@ class TrainedStages(Task):
         }
 
     def strong_losses(self, batch: Batch, pseudo: PseudoLabels) -> Losses:
-        """Make the strong view agree with the weak one, in its distances and in its labels."""
-        config, size, terms = self.config.stage1, _quarter(batch["weak"]), {}
-        strong = self.student(batch["strong"])
+        """Return the losses that make the strong view agree with the weak one.
+
+        `consistency` is the paper's structure learning: the KL divergence between the two views'
+        soft assignments to the prototypes.
+        """
+        config, size = self.config.stage1, _quarter_size(batch["weak_image"])
+        terms = {}
+        strong = self.student(batch["strong_image"])
         visible = self._visible_in_strong_view(pseudo.valid, batch)
         if pseudo.distances is not None and config.consistency_weight:
             target, _ = self.carry(pseudo.distances, batch["strong_view"], size, "nearest")
             prediction = self.prototypes(resize_map(strong.features, size))
-            divergence = self.loss.divergence(
-                -prediction / config.temperature, (-target / config.temperature).softmax(1), visible
-            )
+            logits = -prediction / config.temperature
+            assignments = (-target / config.temperature).softmax(1)
+            divergence = self.loss.divergence(logits, assignments, visible)
             terms["consistency"] = config.consistency_weight * divergence
         if config.strong_label_weight:
             labels = self.carry(pseudo.labels, batch["strong_view"], size, "nearest").values
@@ -211,7 +230,7 @@ class TrainedStages(Task):
     # Distillation
 
     def _distillation_step(self, batch: Batch) -> Parts:
-        """Learn, on the strong view, what the last stage's network says of the whole image."""
+        """Distil the last stage's network, on the whole image, into the student's strong view."""
         config = self.config.distil
         with normalising(self.student, config.statistics, "source"):
             losses, _ = self.source_loss(batch, config.source_weight)
@@ -225,10 +244,10 @@ class TrainedStages(Task):
         yield Part(losses)
 
     def distillation_targets(self, batch: Batch) -> DistillationTargets:
-        """Carry the labeller's flip-averaged prediction to the strong view."""
-        config, size = self.config.distil, _quarter(batch["weak"])
-        plain = self.labeller(batch["whole"]).logits.softmax(1)
-        mirrored = self.labeller(batch["whole"].flip(-1)).logits.softmax(1)
+        """Return the labeller's flip-averaged prediction, warped into the strong view."""
+        config, size = self.config.distil, _quarter_size(batch["weak_image"])
+        plain = self.labeller(batch["whole_image"]).logits.softmax(1)
+        mirrored = self.labeller(batch["whole_image"].flip(-1)).logits.softmax(1)
         probabilities = (plain + mirrored.flip(-1)) / 2
         probabilities, valid = self.carry(probabilities, batch["weak_view"], size, "bilinear")
         probabilities, _ = self.carry(probabilities, batch["strong_view"], size, "nearest")
@@ -237,13 +256,15 @@ class TrainedStages(Task):
         labels = labels.where(visible & (confidence > config.threshold), IGNORED)
         if config.statistics == "target":
             # Only for BatchNorm's statistics, which the strong view's colours would mislead.
-            self.student(batch["weak"])
+            self.student(batch["weak_image"])
         return DistillationTargets(labels, visible, probabilities)
 
     def distillation_losses(self, batch: Batch, targets: DistillationTargets) -> Losses:
-        """Cross-entropy with the confident labels, and KL divergence from the probabilities."""
+        """Return the cross-entropy with the confident labels, and the KL divergence."""
         config = self.config.distil
-        logits = resize_map(self.student(batch["strong"]).logits, _quarter(batch["weak"]))
+        logits = resize_map(
+            self.student(batch["strong_image"]).logits, _quarter_size(batch["weak_image"])
+        )
         cross_entropy = self.loss.cross_entropy(logits, targets.labels, self.class_weights)
         divergence = self.loss.divergence(logits, targets.probabilities, targets.visible)
         return {
@@ -252,13 +273,13 @@ class TrainedStages(Task):
         }
 
     def _visible_in_strong_view(self, weak_validity: Tensor, batch: Batch) -> Tensor:
-        """Where the strong view shows the target's own pixels: no view's fill, and no cutout."""
+        """Return where the strong view shows the image, and not padding or cutout: (N, h, w)."""
         size = weak_validity.shape[-2:]
         marks = torch.where(weak_validity, 0, IGNORED)
         uncut = F.interpolate(batch["uncut"][:, None].to(torch.uint8), size, mode="nearest-exact")
         return self.carry(marks, batch["strong_view"], size, "nearest").valid & uncut[:, 0].bool()
 
 
-def _quarter(images: Tensor) -> tuple[int, int]:
-    """The resolution of all target terms."""
+def _quarter_size(images: Tensor) -> tuple[int, int]:
+    """Return ¼ of the images' height and width, at which all target losses are computed."""
     return images.shape[-2] // 4, images.shape[-1] // 4

@@ -22,7 +22,7 @@ _COARSEST_STRIDE = 64  # of the feature pyramid
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    """Whether `trainer.compile` has put a compiled `dynamic_forward` on this very module."""
+    """Return whether `trainer.compile` has put a compiled `dynamic_forward` on this module."""
     # Inside a graph that someone else compiles around it, sizes cannot be marked.
     return not torch.compiler.is_compiling() and "dynamic_forward" in vars(module)
 

@@ -1,4 +1,4 @@
-"""COCO average precision, by pycocotools."""
+"""Compute COCO average precision (AP), with pycocotools."""
 
 import contextlib
 import io
@@ -10,24 +10,26 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from amp_zoo.tasks.rcnn.datasets import Truth
-from amp_zoo.tasks.rcnn.scenes import Head
+from amp_zoo.tasks.rcnn.data.datasets import GroundTruth
+from amp_zoo.tasks.rcnn.data.scenes import Head
 
-Scored = tuple[Truth, list[dict[str, Any]]]  # a picture's truth and results
+Scored = tuple[GroundTruth, list[dict[str, Any]]]  # an image's ground truth and detections
 
 _IOU_TYPES = {"box": "bbox", "mask": "segm", "keypoint": "keypoints"}
 
 
 def average_precisions(
-    pictures: Sequence[Scored], head: Head, class_count: int, sigmas: Sequence[float]
+    images: Sequence[Scored], head: Head, class_count: int, sigmas: Sequence[float]
 ) -> dict[str, float]:
-    """AP, AP50 and AP75 for boxes and for `head`. NaN if nothing is labelled."""
+    """Return AP, AP50 and AP75 for boxes and for `head`. They are NaN if nothing is labelled."""
     metrics = {}
     with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints its own table
         for kind in (head, "box"):
-            truths = _index(pictures, class_count, [_annotations(x, kind) for x, _ in pictures])
-            found = _index(pictures, class_count, [_detections(x) for _, x in pictures])
-            evaluator = COCOeval(truths, found, _IOU_TYPES[kind])
+            annotations = [_annotations(target, kind) for target, _ in images]
+            detections = [_detections(results) for _, results in images]
+            targets = _index(images, class_count, annotations)
+            predictions = _index(images, class_count, detections)
+            evaluator = COCOeval(targets, predictions, _IOU_TYPES[kind])
             evaluator.params.kpt_oks_sigmas = np.array(sigmas)
             evaluator.evaluate()
             evaluator.accumulate()
@@ -37,18 +39,18 @@ def average_precisions(
     return metrics
 
 
-def _annotations(truth: Truth, kind: str) -> list[dict[str, Any]]:
+def _annotations(target: GroundTruth, kind: str) -> list[dict[str, Any]]:
     return [
         {
             "category_id": instance.label,
             "bbox": list(instance.box),
             "area": instance.area,
             "iscrowd": int(instance.is_crowd),
-            "segmentation": instance.rle(truth.size) if kind == "mask" else None,
+            "segmentation": instance.rle(target.size) if kind == "mask" else None,
             "keypoints": list(instance.keypoints),
             "num_keypoints": instance.labelled_keypoints,
         }
-        for instance in truth.instances
+        for instance in target.instances
     ]
 
 
@@ -56,14 +58,17 @@ def _detections(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [result | {"area": result["bbox"][2] * result["bbox"][3]} for result in results]
 
 
-def _index(pictures: Sequence[Scored], class_count: int, lists: list[list[dict[str, Any]]]) -> Any:
-    """Unlike `COCO.loadRes`, this takes empty results. Ids start at 1: 0 means unmatched."""
+def _index(images: Sequence[Scored], class_count: int, lists: list[list[dict[str, Any]]]) -> Any:
+    """Build a `COCO` object from each image's list of entries.
+
+    Unlike `COCO.loadRes`, this takes empty results. Ids start at 1, since 0 means unmatched.
+    """
     entries = [x | {"image_id": number} for number, some in enumerate(lists, 1) for x in some]
     coco = COCO()
     coco.dataset = {
         "images": [
-            {"id": number, "height": truth.size[0], "width": truth.size[1]}
-            for number, (truth, _) in enumerate(pictures, 1)
+            {"id": number, "height": target.size[0], "width": target.size[1]}
+            for number, (target, _) in enumerate(images, 1)
         ],
         "categories": [{"id": label} for label in range(1, class_count + 1)],
         "annotations": [entry | {"id": number} for number, entry in enumerate(entries, 1)],

@@ -1,4 +1,4 @@
-"""torchvision's Mask R-CNN and Keypoint R-CNN, at the sizes that the config gives."""
+"""Build torchvision's Mask R-CNN and Keypoint R-CNN, at the sizes that the config gives."""
 
 from typing import Any
 
@@ -13,21 +13,25 @@ from torchvision.ops.poolers import LevelMapper, MultiScaleRoIAlign
 from amp_zoo.networks import imagenet
 from amp_zoo.tasks.rcnn import dynamic
 from amp_zoo.tasks.rcnn.config import ModelConfig
-from amp_zoo.tasks.rcnn.scenes import Classes, Head
+from amp_zoo.tasks.rcnn.data.scenes import Classes, Head
 
 _STAGES_FROM_THE_TOP = ("layer4", "layer3", "layer2", "layer1", "conv1")
 _BOX_POOL_SIDE = 7
 
 
 class NormaliseAndPad(GeneralizedRCNNTransform):
-    """Leaves resizing to the data set, which antialiases, and pasting masks to `results`."""
+    """Normalises images and pads them into a batch.
+
+    Unlike torchvision's transform, it leaves resizing to the data code, which antialiases, and
+    pasting masks to `results`.
+    """
 
     def __init__(self) -> None:
         super().__init__(0, 0, list(imagenet.MEAN), list(imagenet.STD))
         self.normalise = imagenet.Normalise()
 
     def normalize(self, image: Tensor) -> Tensor:
-        """torchvision's own makes the host wait, as it copies the mean to the device each time."""
+        """Normalise without torchvision's host wait, which copies the mean at each call."""
         if not image.is_floating_point():
             raise TypeError(f"The model takes float images in [0, 1], not {image.dtype}.")
         return self.normalise(image)
@@ -40,7 +44,7 @@ class NormaliseAndPad(GeneralizedRCNNTransform):
 
 
 def build_model(config: ModelConfig, head: Head, classes: Classes) -> Any:
-    """With the reference's sizes, the `state_dict` is that of torchvision's own model."""
+    """Build the model with random weights. At the reference's sizes it has torchvision's keys."""
     channels, widths, labels = config.fpn_channels, config.head_widths, len(classes.ids) + 1
     resnet = torchvision.models.get_model(config.backbone)
     backbone = dynamic.Backbone(
@@ -84,13 +88,13 @@ def build_model(config: ModelConfig, head: Head, classes: Classes) -> Any:
     model.transform = NormaliseAndPad()
     for pool in model.modules():
         if isinstance(pool, MultiScaleRoIAlign):
-            # It would guess these once, from its first picture, and wrongly for a banner.
+            # It would guess these once, from its first image, and wrongly for a banner.
             pool.scales, pool.map_levels = [1 / 4, 1 / 8, 1 / 16, 1 / 32], LevelMapper(2, 5)
     return model
 
 
 def freeze_lower_stages(body: nn.Module, trainable_stages: int) -> None:
-    """As the reference does with a pretrained ResNet: BatchNorm and the lower stages stay."""
+    """Freeze a pretrained ResNet's BatchNorms and lower stages, as the reference recipe does."""
     for name, module in body.named_modules():
         is_trained = name.startswith(_STAGES_FROM_THE_TOP[:trainable_stages])
         for parameter in module.parameters(recurse=False):

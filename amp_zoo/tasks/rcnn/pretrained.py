@@ -14,7 +14,7 @@ from amp_zoo.errors import UserError, first_few
 from amp_zoo.networks.imagenet import timm_source
 from amp_zoo.networks.weights import find_weights
 from amp_zoo.tasks.rcnn.config import ModelConfig
-from amp_zoo.tasks.rcnn.scenes import Classes, Head
+from amp_zoo.tasks.rcnn.data.scenes import Classes, Head
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _BATCH_NORM_EPSILON = 1e-5
 def load_pretrained(
     model: Any, config: ModelConfig, head: Head, classes: Classes
 ) -> tuple[dict[str, str], bool]:
-    """Return what was loaded, and whether the backbone is now a trained one."""
+    """Load the starting weights. Return their sources, and whether the backbone is pretrained."""
     published = [_COCO_MODELS[head].url] if config.backbone == "resnet50" else []
     whole = find_weights(config.weights, "task.model.weights", *published)
     if whole.tensors is not None:
@@ -45,21 +45,23 @@ def load_pretrained(
 def _load_with_new_heads(
     model: Any, tensors: dict[str, Tensor], source: str, head: Head, classes: Classes
 ) -> None:
-    """Classes that COCO has too keep their trained rows. All others start afresh."""
+    """Load a whole model. Classes that COCO has too keep their rows, and others start afresh."""
     meta, fresh = _COCO_MODELS[head].meta, model.state_dict()
-    theirs, weights = meta["categories"], OrderedDict(tensors)
-    has_coco_heads = len(tensors.get(f"{_PER_CLASS[0]}cls_score.bias", ())) == len(theirs)
-    rows = {0: 0} | {n: theirs.index(x) for n, x in enumerate(classes.names, 1) if x in theirs}
+    coco_names, weights = meta["categories"], OrderedDict(tensors)
+    has_coco_heads = len(tensors.get(f"{_PER_CLASS[0]}cls_score.bias", ())) == len(coco_names)
+    rows = {0: 0} | {
+        n: coco_names.index(x) for n, x in enumerate(classes.names, 1) if x in coco_names
+    }
     rows = rows if has_coco_heads else {}
-    for name, own in fresh.items():
+    for name, initial in fresh.items():
         if name.startswith(_PER_CLASS) and name in tensors:
-            swapped = own.clone().unflatten(0, (len(classes.ids) + 1, -1))
-            if rows and own.shape[1:] == tensors[name].shape[1:]:
-                trained = tensors[name].unflatten(0, (len(theirs), -1))
+            swapped = initial.clone().unflatten(0, (len(classes.ids) + 1, -1))
+            if rows and initial.shape[1:] == tensors[name].shape[1:]:
+                trained = tensors[name].unflatten(0, (len(coco_names), -1))
                 swapped[list(rows)] = trained[list(rows.values())].to(swapped)
             weights[name] = swapped.flatten(0, 1)
         elif name.startswith(_PER_KEYPOINT) and classes.keypoints != meta["keypoint_names"]:
-            weights[name] = own
+            weights[name] = initial
     if "rpn.head.conv.weight" in tensors:  # an old key, by which the published files are known
         weights |= _scales_for_our_epsilon(tensors)
 
@@ -77,7 +79,7 @@ def _load_with_new_heads(
 
 
 def _scales_for_our_epsilon(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The published BatchNorms have an epsilon of 0. These weights give their results with ours."""
+    """Rescale the published BatchNorm weights, which assume an epsilon of 0, for our epsilon."""
     scales = {}
     for name, variance in tensors.items():
         if name.endswith(".running_var"):

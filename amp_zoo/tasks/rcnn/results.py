@@ -1,4 +1,4 @@
-"""Turn the model's outputs into COCO results, in the pixels of the picture's file."""
+"""Turn the model's outputs into COCO results, in the pixels of the image's file."""
 
 import logging
 import math
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_zoo.tasks.rcnn.scenes import encode_mask
+from amp_zoo.tasks.rcnn.data.scenes import encode_mask
 
 log = logging.getLogger(__name__)
 
@@ -17,19 +17,20 @@ _PASTED_PIXELS = 2**26
 
 
 def to_results(
-    output: Mapping[str, Tensor], seen: tuple[int, ...], stored: tuple[int, ...]
+    output: Mapping[str, Tensor], network_size: tuple[int, ...], file_size: tuple[int, ...]
 ) -> list[dict[str, Any]]:
-    """Convert the detections of an image of size `seen`. Each `category_id` is still a label.
+    """Convert one image's detections to COCO results. Each `category_id` is still a label.
 
     The work is done on `output`'s device, and fetched once. Only masks of more than
-    `_PASTED_PIXELS` in all take several turns.
+    `_PASTED_PIXELS` in all are fetched in several chunks.
     """
-    count, scale = len(output["boxes"]), (stored[1] / seen[1], stored[0] / seen[0])
-    at_once = max(1, _PASTED_PIXELS // math.prod(stored) if "masks" in output else count)
+    count = len(output["boxes"])
+    scale = (file_size[1] / network_size[1], file_size[0] / network_size[0])
+    chunk_size = max(1, _PASTED_PIXELS // math.prod(file_size) if "masks" in output else count)
     results = []
-    for start in range(0, count, at_once):
-        some = {name: values[start : start + at_once] for name, values in output.items()}
-        results += _convert(some, scale, stored)
+    for start in range(0, count, chunk_size):
+        chunk = {name: values[start : start + chunk_size] for name, values in output.items()}
+        results += _convert(chunk, scale, file_size)
     return results
 
 

@@ -5,8 +5,8 @@ target: target
 validation: validation
 class_names: []         # label_folders: the names of the ids 0, 1, ...
 ignore_index: 255       # label_folders: the id of unlabelled pixels
-val_samples: null       # score at most this many pictures, evenly spaced
-size: [180, 240]        # pictures are scaled to cover this height and width; give it the target's shape
+val_samples: null       # score at most this many images, evenly spaced
+size: [180, 240]        # images are scaled to cover this height and width; give it the target's shape
 crop: [176, 224]        # height and width of a view
 zoom: [1.0, 1.25]       # the range of a random zoom before the crop
-match_tones: 0.0        # the share of source pictures that get a target picture's histograms
+match_tones: 0.0        # the fraction of source images that get a target image's histograms

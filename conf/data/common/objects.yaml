@@ -1,16 +1,16 @@
 # The keys that all R-CNN layouts share.
-root: null             # the pictures
+root: null             # the images
 annotations: null      # coco: the JSON file
 val_root: null         # coco: by default the same as root
 val_annotations: null  # coco: without it, a seeded split
 val_share: 0.2
 split_seed: 0
-val_samples: null      # score at most this many pictures, evenly spaced
-short_sides: [256]     # each training picture is resized to one of these
+val_samples: null      # score at most this many images, evenly spaced
+short_sides: [256]     # each training image is resized to one of these
 test_short_side: 256
 max_side: 448          # but its long side never passes this
 flip: true
-group_by_aspect: true  # batch pictures of like shape, so that little is padded
-skip_empty: false      # coco: do not train on pictures without objects
+group_by_aspect: true  # batch images of like shape, so that little is padded
+skip_empty: false      # coco: do not train on images without objects
 min_keypoints: 0       # coco: nor on those with fewer labelled keypoints
 kpt_oks_sigmas: null   # one for each keypoint; null is COCO's for its names, else 0.05

@@ -13,7 +13,7 @@ task:
     regions_per_image: 512
     box_width: 1024
     detections: 100
-  optimizer: {name: sgd, lr: 0.02, weight_decay: 1.0e-4, momentum: 0.9}  # for 16 pictures a step
+  optimizer: {name: sgd, lr: 0.02, weight_decay: 1.0e-4, momentum: 0.9}  # for 16 images a step
   schedule: {name: steps, warmup_steps: 1000}
 
 data:

@@ -15,9 +15,9 @@ task:
     regions_per_image: 48   # sampled to train the heads, a quarter of them objects
     box_width: 256
     head_widths: [64, 64, 64]  # the convolutions of the mask or keypoint head
-    detections: 30          # the most in a picture
+    detections: 30          # the most in an image
     min_score: 0.05
-  overlay_score: 0.5        # pictures show the detections above this
+  overlay_score: 0.5        # overlays show the detections above this
 
   optimizer: {name: adamw, lr: 7.0e-4, weight_decay: 0.01, momentum: 0.9}
   schedule: {name: cosine, warmup_steps: 30, decay_from: 0.0, final_factor: 0.01, milestones: []}

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 
 import amp_zoo
+from amp_zoo.tasks.domain_adaptation.data.views import IGNORED
 from amp_zoo.tasks.domain_adaptation.losses import Terms
 from amp_zoo.tasks.domain_adaptation.metrics import class_ious, confusion
 from amp_zoo.tasks.domain_adaptation.model import Segmentation
 from amp_zoo.tasks.domain_adaptation.prototypes import ClassMeans, Prototypes, Rectifier
-from amp_zoo.tasks.domain_adaptation.views import IGNORED
 
 CLASSES = 4
 PIXELS = list(itertools.product(range(2), range(3), range(5)))
@@ -27,10 +27,12 @@ def labels():
 
 
 def pixel_mean(formula, logits, labels):
-    """Average formula(chances, label, pixel) over the labelled pixels, in plain Python."""
-    chances = logits.softmax(1).permute(0, 2, 3, 1)
+    """Average formula(probabilities, label, pixel) over the labelled pixels, in plain Python."""
+    probabilities = logits.softmax(1).permute(0, 2, 3, 1)
     values = [
-        formula(chances[x].tolist(), int(labels[x]), x) for x in PIXELS if labels[x] != IGNORED
+        formula(probabilities[x].tolist(), int(labels[x]), x)
+        for x in PIXELS
+        if labels[x] != IGNORED
     ]
     return pytest.approx(sum(values) / len(values), rel=1e-5)
 
@@ -45,8 +47,8 @@ def test_cross_entropy(logits, labels):
 
 
 def test_reverse_cross_entropy(logits, labels):
-    def formula(chances, label, _):
-        return -sum(p * math.log(1 if k == label else 1e-4) for k, p in enumerate(chances))
+    def formula(probabilities, label, _):
+        return -sum(p * math.log(1 if k == label else 1e-4) for k, p in enumerate(probabilities))
 
     assert Terms().reverse_cross_entropy(logits, labels).item() == pixel_mean(
         formula, logits, labels
@@ -59,14 +61,16 @@ def test_regulariser(logits, labels):
 
 
 def test_divergence_takes_logs_and_divides_by_the_classes(logits, labels):
-    wanted = F.pad(torch.randn(2, 3, 5, CLASSES - 1).softmax(-1), [0, 1])  # one class has chance 0
+    target = F.pad(
+        torch.randn(2, 3, 5, CLASSES - 1).softmax(-1), [0, 1]
+    )  # one class has probability 0
 
-    def formula(chances, _, pixel):
-        pairs = zip(wanted[pixel].tolist(), chances, strict=True)
+    def formula(probabilities, _, pixel):
+        pairs = zip(target[pixel].tolist(), probabilities, strict=True)
         return sum(w * math.log(w / p) for w, p in pairs if w) / CLASSES
 
-    found = Terms().divergence(logits, wanted.permute(0, 3, 1, 2), labels != IGNORED)
-    assert found.item() == pixel_mean(formula, logits, labels)
+    actual = Terms().divergence(logits, target.permute(0, 3, 1, 2), labels != IGNORED)
+    assert actual.item() == pixel_mean(formula, logits, labels)
 
 
 def test_least_squares():
@@ -118,24 +122,24 @@ def test_distances_overflow_fp16_unless_they_are_kept():
 @pytest.mark.parametrize("threshold", [0.0, 0.6])
 def test_rectified_labels_maximise_weight_times_soft_label(threshold):
     soft, distances = torch.randn(2, CLASSES, 3, 5).softmax(1), 3 * torch.rand(2, CLASSES, 3, 5)
-    product = (-distances / 2).softmax(1) * soft
-    best, expected = (product / product.sum(1, keepdim=True)).max(1)
-    found = Rectifier(2.0, threshold)(soft, distances)
-    assert torch.equal(found, expected.where(best >= threshold, IGNORED))
-    assert not torch.equal(found, soft.argmax(1))
+    weighted = (-distances / 2).softmax(1) * soft
+    best, expected = (weighted / weighted.sum(1, keepdim=True)).max(1)
+    actual = Rectifier(2.0, threshold)(soft, distances)
+    assert torch.equal(actual, expected.where(best >= threshold, IGNORED))
+    assert not torch.equal(actual, soft.argmax(1))
     assert torch.equal(Rectifier(2.0, 0.0)(soft, None), soft.argmax(1))
 
 
-def test_prototypes_move_picture_by_picture_and_only_for_classes_that_are_there():
+def test_prototypes_move_image_by_image_and_only_for_classes_that_are_there():
     centres, features = torch.randn(CLASSES, 8), torch.randn(4, 8, 6, 6)
     predicted = torch.randint(2, (4, 6, 6))
     predicted[1] = 0
     predicted[2, 0] = 2  # six pixels are too few; class 3 is absent altogether
     logits = F.one_hot(predicted, CLASSES).permute(0, 3, 1, 2).float()
     expected = centres.clone()
-    for picture, label in itertools.product(range(4), range(CLASSES)):
-        if (members := predicted[picture] == label).sum() >= 10:
-            expected[label] = 0.9 * expected[label] + 0.1 * features[picture][:, members].mean(1)
+    for image, label in itertools.product(range(4), range(CLASSES)):
+        if (members := predicted[image] == label).sum() >= 10:
+            expected[label] = 0.9 * expected[label] + 0.1 * features[image][:, members].mean(1)
 
     prototypes = known_prototypes(centres)
     for micro_batch in (slice(0, 3), slice(3, 4)):
@@ -162,6 +166,6 @@ def test_a_class_without_a_prototype_attracts_nothing_until_it_appears():
 
 
 def test_iou_by_hand():
-    truth, predicted = torch.tensor([0, 0, 1, 1, IGNORED]), torch.tensor([0, 1, 1, 1, 2])
-    ious = class_ious(confusion(predicted, truth, 3))
+    target, predicted = torch.tensor([0, 0, 1, 1, IGNORED]), torch.tensor([0, 1, 1, 1, 2])
+    ious = class_ious(confusion(predicted, target, 3))
     assert ious.tolist() == pytest.approx([1 / 2, 2 / 3, math.nan], nan_ok=True)

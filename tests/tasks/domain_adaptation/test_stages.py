@@ -45,8 +45,11 @@ def batch():
     uncut = torch.ones(2, 32, 32, dtype=torch.bool)
     uncut[:, :8, :8] = False
     return {
-        **{name: torch.randn(2, 3, 32, 32) for name in ("source", "whole", "weak", "strong")},
-        "labels": torch.randint(CLASSES, (2, 32, 32)),
+        **{
+            f"{name}_image": torch.randn(2, 3, 32, 32)
+            for name in ("source", "whole", "weak", "strong")
+        },
+        "source_labels": torch.randint(CLASSES, (2, 32, 32)),
         "weak_view": torch.diag(torch.tensor([-1.0, 1, 1])).repeat(2, 1, 1),
         "strong_view": torch.tensor([[1, 0, 0.5], [0, 1, 0], [0, 0, 1]]).repeat(2, 1, 1),
         "uncut": uncut,
@@ -63,22 +66,22 @@ def visible():
     return mask
 
 
-def divergence(wanted, logits):
-    return (wanted * (wanted.log() - logits.log_softmax(1))).sum(1)[visible()].mean() / CLASSES
+def divergence(target, logits):
+    return (target * (target.log() - logits.log_softmax(1))).sum(1)[visible()].mean() / CLASSES
 
 
 def assert_terms(task, batch, stage, expected):
-    logits = F.interpolate(task.student(batch["source"]).logits, (32, 32), mode="bilinear")
-    expected = {"source": F.cross_entropy(logits, batch["labels"]), **expected}
+    logits = F.interpolate(task.student(batch["source_image"]).logits, (32, 32), mode="bilinear")
+    expected = {"source": F.cross_entropy(logits, batch["source_labels"]), **expected}
     parts = task.losses(batch, Progress(0, stage, 0, 9))
-    found = {name: loss for part in parts for name, loss in part.losses.items()}
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+    actual = {name: loss for part in parts for name, loss in part.losses.items()}
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
 
 
 def test_warmup(task, batch):
     source, target = (
         task.discriminator(task.student(batch[name]).logits.softmax(1))
-        for name in ("source", "weak")
+        for name in ("source_image", "weak_image")
     )
     expected = {
         "adversarial": 0.01 * target.square().mean(),
@@ -91,10 +94,10 @@ def test_stage1(task, batch):
     def nearness(features):
         return -(features[:, None] - task.prototypes.centres[..., None, None]).norm(dim=2) / 0.5
 
-    soft = task.labeller(batch["whole"]).logits.softmax(1).flip(-1)
-    weights = nearness(task.teacher(batch["whole"]).features.flip(-1)).softmax(1)
+    soft = task.labeller(batch["whole_image"]).logits.softmax(1).flip(-1)
+    weights = nearness(task.teacher(batch["whole_image"]).features.flip(-1)).softmax(1)
     labels = (weights * soft).argmax(1)
-    weak, strong = task.student(batch["weak"]).logits, task.student(batch["strong"])
+    weak, strong = task.student(batch["weak_image"]).logits, task.student(batch["strong_image"])
     strong_errors = F.cross_entropy(strong.logits, on_strong(labels), reduction="none")
     expected = {
         "target_ce": 0.1 * F.cross_entropy(weak, labels),
@@ -110,14 +113,15 @@ def test_stage1(task, batch):
 
 def test_distillation(task, batch):
     plain, mirrored = (
-        task.labeller(x).logits.softmax(1) for x in (batch["whole"], batch["whole"].flip(-1))
+        task.labeller(x).logits.softmax(1)
+        for x in (batch["whole_image"], batch["whole_image"].flip(-1))
     )
-    wanted = on_strong(((plain + mirrored.flip(-1)) / 2).flip(-1))
-    logits = task.student(batch["strong"]).logits
-    sure = visible() & (wanted.amax(1) > task.config.distil.threshold)
-    assert 0 < sure.sum() < visible().sum()
+    target = on_strong(((plain + mirrored.flip(-1)) / 2).flip(-1))
+    logits = task.student(batch["strong_image"]).logits
+    confident = visible() & (target.amax(1) > task.config.distil.threshold)
+    assert 0 < confident.sum() < visible().sum()
     expected = {
-        "distil_ce": F.cross_entropy(logits, wanted.argmax(1), reduction="none")[sure].mean(),
-        "distil_kl": divergence(wanted, logits),
+        "distil_ce": F.cross_entropy(logits, target.argmax(1), reduction="none")[confident].mean(),
+        "distil_kl": divergence(target, logits),
     }
     assert_terms(task, batch, "distil1", expected)

@@ -12,9 +12,9 @@ from PIL import Image
 
 from amp_zoo.data.images import read_image, read_label_map, write_png
 from amp_zoo.engine.task import Progress
+from amp_zoo.tasks.domain_adaptation.data.views import IGNORED
 from amp_zoo.tasks.domain_adaptation.model import Segmenter
 from amp_zoo.tasks.domain_adaptation.task import DomainAdaptation
-from amp_zoo.tasks.domain_adaptation.views import IGNORED
 from tests.helpers import assert_identical, build_task, read_board, read_checkpoint, refusal, run
 from tests.tasks.steps import build_step
 
@@ -173,7 +173,7 @@ def test_each_stage_is_finite_in_each_precision_also_with_every_pixel_ignored(
         stage, precision, "task.stage1.threshold=1", "task.distil.threshold=1"
     )
     with applied:
-        result = take(labels=IGNORED)
+        result = take(source_labels=IGNORED)
     assert result.finite
     assert list(result.losses) == terms.split()
     assert all(result.losses[x] == 0 for x in result.losses if x == "source" or x.endswith("_ce"))
@@ -185,7 +185,10 @@ def test_each_stage_is_finite_in_each_precision_also_with_every_pixel_ignored(
 
 @pytest.mark.parametrize(
     ("stage", "spoiled", "movers"),
-    [("warmup", "weak", ["discriminator"]), ("stage1", "strong", ["teacher", "prototypes"])],
+    [
+        ("warmup", "weak_image", ["discriminator"]),
+        ("stage1", "strong_image", ["teacher", "prototypes"]),
+    ],
 )
 def test_a_skipped_step_leaves_teacher_prototypes_and_discriminator_untouched(
     stage, spoiled, movers
@@ -222,15 +225,15 @@ def test_the_adversarial_loss_does_not_train_the_discriminator():
 @pytest.mark.parametrize(
     ("statistics", "view"), [("source", "source"), ("target", "weak"), ("frozen", None)]
 )
-def test_batch_norm_remembers_one_view_alone(statistics, view):
+def test_batch_norm_statistics_follow_one_view_alone(statistics, view):
     task, take, applied = one_stage("stage1", "fp32", f"task.stage1.statistics={statistics}")
     values, backbone = {"source": 0.1, "weak": 0.6, "strong": 0.9}, task.student.backbone
     expected = torch.zeros(64)
     if view:
-        picture = task.student.normalise(torch.full((1, 3, 48, 48), values[view]))
-        expected = 0.1 * backbone.conv1(picture).mean((0, 2, 3))
+        image = task.student.normalise(torch.full((1, 3, 48, 48), values[view]))
+        expected = 0.1 * backbone.conv1(image).mean((0, 2, 3))
     with applied:
-        take(**values)
+        take(**{f"{name}_image": value for name, value in values.items()})
     torch.testing.assert_close(backbone.bn1.running_mean, expected)
 
 

@@ -10,15 +10,11 @@ from torchvision.transforms.v2 import functional as transforms
 
 from amp_zoo.data.images import to_uint8
 from amp_zoo.precision.tensors import map_tensors, tensors_in
-from amp_zoo.tasks.domain_adaptation import views
-from amp_zoo.tasks.domain_adaptation.datasets import (
-    TrainSamples,
-    collate,
-    finish_batch,
-    match_tones,
-)
-from amp_zoo.tasks.domain_adaptation.layouts import Domains
-from amp_zoo.tasks.domain_adaptation.views import IGNORED, carry, carry_labels
+from amp_zoo.tasks.domain_adaptation.data import views
+from amp_zoo.tasks.domain_adaptation.data.datasets import TrainSamples, collate
+from amp_zoo.tasks.domain_adaptation.data.layouts import Domains
+from amp_zoo.tasks.domain_adaptation.data.transfer import finish_batch, match_tones
+from amp_zoo.tasks.domain_adaptation.data.views import IGNORED, warp, warp_labels
 from tests.helpers import assert_identical, job
 
 SIZE, CROP = (60, 100), (48, 72)
@@ -28,19 +24,19 @@ WIDE_DATA = job(
 
 
 def blocks():
-    """Labels in squares, and a picture whose grey tells each pixel's label."""
+    """Labels in squares, and an image whose grey tells each pixel's label."""
     labels = torch.randint(5, (3, 5)).repeat_interleave(20, 0).repeat_interleave(20, 1)
     return labels, (0.2 * labels + 0.05).expand(3, -1, -1)
 
 
-def assert_aligned(picture, labels):
-    """Wherever labels are given and not near an edge, each picture value belongs to one label."""
+def assert_aligned(image, labels):
+    """Wherever labels are given and not near an edge, each image value belongs to one label."""
     # Bicubic sampling rings for 3 pixels at a zoom of 2, and the strong view samples once more.
     lowest = -torch.max_pool2d(-labels[None].float(), 9, 1, 4)[0]
     inside = (torch.max_pool2d(labels[None].float(), 9, 1, 4)[0] == lowest) & (labels != IGNORED)
     inside[:4], inside[-4:], inside[:, :4], inside[:, -4:] = False, False, False, False
     for label in labels[inside].unique():
-        values = picture[0][inside & (labels == label)]
+        values = image[0][inside & (labels == label)]
         assert values.max() - values.min() < 0.03
 
 
@@ -48,34 +44,36 @@ def assert_aligned(picture, labels):
 @given(st.integers(0, 2**31), st.floats(0.6, 2))
 def test_labels_stay_with_their_pixels_in_the_weak_and_the_strong_view(seed, zoom):
     torch.manual_seed(seed)
-    labels, picture = blocks()
-    weak_view = views.draw_weak_view(SIZE, CROP, (zoom, zoom))
-    weak = views.render_images([to_uint8(picture)], weak_view[None], CROP)[0]
+    labels, image = blocks()
+    weak_view = views.random_weak_view(SIZE, CROP, (zoom, zoom))
+    weak = views.render_images([to_uint8(image)], weak_view[None], CROP)[0]
     weak_labels = views.render_labels([labels], weak_view[None], CROP)
     assert_aligned(weak, weak_labels[0])
     assert (weak[0][weak_labels[0] == IGNORED] == 0.5).all()
 
-    parameters = views.draw_strong_view(CROP)
+    parameters = views.random_strong_view(CROP)
     (strong,), (uncut,) = views.render_strong(weak[None], [parameters])
     strong_view = parameters.view
     assert_aligned(
-        strong, carry_labels(weak_labels, strong_view[None], CROP)[0].where(uncut, IGNORED)
+        strong, warp_labels(weak_labels, strong_view[None], CROP)[0].where(uncut, IGNORED)
     )
     assert (~uncut).sum() == 16 * 16 and (strong[:, ~uncut] == 0.5).all()
 
 
-@given(st.integers(0, 2**31), st.lists(st.sampled_from(sorted(views.MOVES)), max_size=2))
+@given(
+    st.integers(0, 2**31), st.lists(st.sampled_from(sorted(views.GEOMETRIC_CHANGES)), max_size=2)
+)
 def test_a_coarse_map_lands_where_the_pixels_do(seed, moves):
     def coordinates(height, width):
         axes = [(torch.arange(side) + 0.5) / side for side in (height, width)]
         return torch.stack(torch.meshgrid(*axes, indexing="ij"))[None]
 
     torch.manual_seed(seed)
-    view = views.draw_weak_view(SIZE, CROP, (1, 2))
+    view = views.random_weak_view(SIZE, CROP, (1, 2))
     for move in moves:
-        view = view @ views.MOVES[move](0.9, CROP[1] / CROP[0])
-    pixels, _ = carry(coordinates(*SIZE), view[None], CROP)
-    features, valid = carry(coordinates(15, 25), view[None], (12, 18))
+        view = view @ views.GEOMETRIC_CHANGES[move](0.9, CROP[1] / CROP[0])
+    pixels, _ = warp(coordinates(*SIZE), view[None], CROP)
+    features, valid = warp(coordinates(15, 25), view[None], (12, 18))
     pooled = torch.nn.functional.avg_pool2d(pixels, 4)
     interior = ((pooled > 0.1) & (pooled < 0.9)).all(1)
     assert valid.dtype == torch.bool and valid[interior].all()
@@ -92,9 +90,13 @@ def test_a_coarse_map_lands_where_the_pixels_do(seed, moves):
         ("shift_y", (10, 10 + 0.3 * 50)),
     ],
 )
-def test_moves_have_their_size_in_pixels_on_a_wide_picture(move, expected):
+def test_moves_have_their_size_in_pixels_on_a_wide_image(move, expected):
     half_size = torch.tensor([100, 25, 1])
-    moved = views.MOVES[move](1.0, 200 / 50) @ (torch.tensor([10, 10, 1]) / half_size) * half_size
+    moved = (
+        views.GEOMETRIC_CHANGES[move](1.0, 200 / 50)
+        @ (torch.tensor([10, 10, 1]) / half_size)
+        * half_size
+    )
     assert moved[:2].tolist() == pytest.approx(expected, rel=1e-5)
 
 
@@ -108,24 +110,24 @@ def test_colour_changes_take_every_strength(name):
 
 @given(st.integers(0, 2**31))
 def test_a_training_samples_labels_and_views_are_those_of_its_very_pixels(seed):
-    """The pictures hold their own coordinates, so a shift of one pixel would show."""
+    """The images hold their own coordinates, so a shift of one pixel would show."""
     rows, columns = torch.meshgrid(torch.arange(48), torch.arange(120), indexing="ij")
-    picture = torch.stack([2 * columns, 5 * rows, rows]).to(torch.uint8)
-    domains = Domains([(picture, columns)], [picture], [])
+    image = torch.stack([2 * columns, 5 * rows, rows]).to(torch.uint8)
+    domains = Domains([(image, columns)], [image], [])
     torch.manual_seed(seed)
     batch = finish_batch(collate([TrainSamples(domains, WIDE_DATA, "all")[0]]), WIDE_DATA)
     sample = {key: values[0] for key, values in batch.items()}
-    assert (sample["labels"] != IGNORED).all()  # a wide picture fills the crop
-    assert (255 * sample["source"][0] / 2 - sample["labels"]).abs().max() < 0.75
-    carried = carry(picture[None] / 255, sample["weak_view"][None], (48, 48)).values[0]
-    assert (carried - sample["weak"]).abs().max() < 1 / 255
+    assert (sample["source_labels"] != IGNORED).all()  # a wide image fills the crop
+    assert (255 * sample["source_image"][0] / 2 - sample["source_labels"]).abs().max() < 0.75
+    warped = warp(image[None] / 255, sample["weak_view"][None], (48, 48)).values[0]
+    assert (warped - sample["weak_image"]).abs().max() < 1 / 255
 
 
 def test_the_sampling_grid_is_torchs():
     maps, matrices = torch.rand(2, 3, 9, 14), torch.randn(2, 3, 3)
     grid = F.affine_grid(matrices[:, :2], [2, 1, 5, 7], align_corners=False)
     expected = F.grid_sample(maps, grid, padding_mode="border", align_corners=False)
-    values, valid = carry(maps, matrices, (5, 7))
+    values, valid = warp(maps, matrices, (5, 7))
     torch.testing.assert_close(values, expected)
     assert torch.equal(valid, (grid.abs() <= 1).all(-1))
 
@@ -156,10 +158,17 @@ def test_a_batch_of_several_sizes_is_rendered_as_each_sample_alone_and_left_unch
     assert_identical(finish_batch(batch, WIDE_DATA), batch)  # floats pass through
 
 
+@pytest.mark.parametrize("key", ["source_image", "weak_image", "strong_image", "whole_image"])
+def test_the_networks_get_floats_from_0_to_1(key):
+    images = finish_batch(collate(samples_of_several_sizes()), WIDE_DATA)[key]
+    assert images.dtype == torch.float32
+    assert 0 <= images.min() < images.max() <= 1
+
+
 def test_workers_hand_over_uint8_of_at_most_twice_the_size_that_is_needed():
     sample = samples_of_several_sizes()[3]
     assert sample["source_pixels"].shape == (96, 144, 3)
-    assert sample["source_labels"].shape == (96, 144)
+    assert sample["source_label_pixels"].shape == (96, 144)
     assert {x.dtype for x in tensors_in(sample) if x.numel() > 9} == {torch.uint8}
 
 
@@ -172,7 +181,7 @@ def test_the_device_renders_the_views_that_the_cpu_does():
     batch = finish_batch(map_tensors(torch.Tensor.cuda, collate(samples)), WIDE_DATA)
     batch = map_tensors(torch.Tensor.cpu, batch)
     # A pixel that lies exactly between two labels may get either.
-    assert (batch.pop("labels") != expected.pop("labels")).float().mean() < 1e-3
+    assert (batch.pop("source_labels") != expected.pop("source_labels")).float().mean() < 1e-3
     torch.testing.assert_close(batch, expected, atol=4 / 255, rtol=0)
 
 
@@ -192,9 +201,9 @@ def test_rendering_never_makes_the_host_wait():
 
 def test_matched_tones_agree_with_scikit_images():
     image = torch.randint(256, (3, 64, 64), dtype=torch.uint8)
-    model = (torch.rand(3, 50, 80) ** 2 * torch.tensor([60, 120, 250])[:, None, None]).to(
+    reference = (torch.rand(3, 50, 80) ** 2 * torch.tensor([60, 120, 250])[:, None, None]).to(
         torch.uint8
     )
-    expected = match_histograms(image.numpy(), model.numpy(), channel_axis=0)
-    assert (match_tones(image, model).int() - torch.from_numpy(expected)).abs().max() <= 2
-    assert torch.equal(match_tones(model, model), model)
+    expected = match_histograms(image.numpy(), reference.numpy(), channel_axis=0)
+    assert (match_tones(image, reference).int() - torch.from_numpy(expected)).abs().max() <= 2
+    assert torch.equal(match_tones(reference, reference), reference)

@@ -4,7 +4,7 @@ from pathlib import Path
 import torch
 
 from amp_zoo.data.images import write_png
-from amp_zoo.tasks.rcnn import datasets
+from amp_zoo.tasks.rcnn.data import datasets, transfer
 
 TASKS = {"mask": "task=mask_rcnn", "keypoint": "task=keypoint_rcnn"}
 BRIEF = ["trainer.steps=2", "data.val_samples=2", "precision.initial_scale=16", "trainer.workers=0"]
@@ -28,14 +28,14 @@ def real_coco(real_data, head):
 def finished_target(scene, size, head, classes):
     """The target that the model gets for `scene`, resized to `size`."""
     sample = {
-        "loaded": datasets.load_scene(scene, size, head, is_flipped=False),
+        "scene_pixels": datasets.load_scene(scene, size, head, is_flipped=False),
         "target": datasets.make_target(scene, size, head, classes),
     }
-    return datasets.finish_batch(datasets.collate([sample]))["target"][0]
+    return transfer.finish_batch(datasets.collate([sample]))["target"][0]
 
 
 def small_coco():
-    """Three 40×60 pictures: one with two objects and a crowd, one with one object, one empty."""
+    """Three 40×60 images: one with two objects and a crowd, one with one object, one empty."""
     skeleton = {"keypoints": ["tip", "left_fin", "right_fin"], "skeleton": [[1, 2], [1, 3]]}
     square = {
         "bbox": [10, 5, 20, 10],
@@ -65,7 +65,7 @@ def small_coco():
 
 def write_coco(content, encoding="utf-8"):
     for number in (70, 0, 5):
-        write_png(Path(f"pictures/p{number}.png"), torch.rand(3, 40, 60))
+        write_png(Path(f"images/p{number}.png"), torch.rand(3, 40, 60))
     Path("labels.json").write_text(json.dumps(content), encoding=encoding)
     files = ["data.annotations=labels.json", "data.val_annotations=labels.json"]
-    return ["data=coco", "data.root=pictures", *files]
+    return ["data=coco", "data.root=images", *files]

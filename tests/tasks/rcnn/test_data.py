@@ -12,24 +12,24 @@ from torchvision.ops import masks_to_boxes
 from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.images import write_png
 from amp_zoo.errors import UserError
-from amp_zoo.tasks.rcnn import datasets
-from amp_zoo.tasks.rcnn.coco_file import read_coco
-from amp_zoo.tasks.rcnn.scenes import decode_mask, encode_mask
-from amp_zoo.tasks.rcnn.skeleton import mirror_order, oks_sigmas
+from amp_zoo.tasks.rcnn.data import datasets, transfer
+from amp_zoo.tasks.rcnn.data.coco_file import read_coco
+from amp_zoo.tasks.rcnn.data.scenes import decode_mask, encode_mask
+from amp_zoo.tasks.rcnn.data.skeleton import mirror_order, oks_sigmas
 from tests.helpers import assert_identical, job
 from tests.tasks.rcnn.samples import TASKS, finished_target, real_coco, small_coco, write_coco
 
 
 def split_of(head, *overrides):
     config = job(TASKS[head], *overrides).task_config.data
-    return datasets.DataSource(config, head, None).find_split(BrokenFiles())
+    return datasets.DataSource(config, head, None).load_data(BrokenFiles())
 
 
 def target_of(split, head, index=0, size=(40, 60)):
     return finished_target(split.train[index], size, head, split.classes)
 
 
-def test_polygons_run_lengths_crowds_sparse_ids_and_empty_pictures():
+def test_polygons_run_lengths_crowds_sparse_ids_and_empty_images():
     split = split_of("mask", *write_coco(small_coco()))
     assert (split.classes.ids, split.classes.names) == ([7, 90], ["carp", "pike"])
     target = target_of(split, "mask", size=(80, 120))
@@ -128,13 +128,13 @@ def test_a_bad_entry_is_named(head, section, change, message):
 
 
 @pytest.mark.parametrize("labelled_upright", [True, False])
-def test_an_exif_rotated_picture_is_read_the_way_it_was_labelled(labelled_upright):
+def test_an_exif_rotated_image_is_read_the_way_it_was_labelled(labelled_upright):
     overrides = write_coco(small_coco())
-    picture, exif = Image.open("pictures/p70.png"), Image.Exif()
-    expected = torch.tensor(np.array(picture)).permute(2, 0, 1)
+    image, exif = Image.open("images/p70.png"), Image.Exif()
+    expected = torch.tensor(np.array(image)).permute(2, 0, 1)
     exif[0x0112] = 6
-    stored = picture.transpose(Image.Transpose.ROTATE_90) if labelled_upright else picture
-    stored.save("pictures/p70.png", exif=exif)
+    stored = image.transpose(Image.Transpose.ROTATE_90) if labelled_upright else image
+    stored.save("images/p70.png", exif=exif)
     assert torch.equal(split_of("mask", *overrides).train[0].image, expected)
 
 
@@ -153,9 +153,7 @@ def test_without_val_annotations_the_split_is_disjoint_and_the_same_for_each_see
 
     def ids(*more):
         split = split_of("mask", *overrides, *more)
-        return [
-            {entry.id for _, entry in part.pictures} for part in (split.train, split.validation)
-        ]
+        return [{entry.id for _, entry in part.images} for part in (split.train, split.validation)]
 
     train, validation = ids()
     assert (len(train), len(validation), len(train | validation)) == (22, 6, 28)
@@ -176,11 +174,11 @@ def test_without_val_annotations_the_split_is_disjoint_and_the_same_for_each_see
 def test_real_exports_load_whole(head, folder, objects, real_data):
     root = real_data / "coco_exports" / folder
     (file,) = root.rglob("*.json")
-    pictures = root / "images" if (root / "images").is_dir() else file.parent
+    images = root / "images" if (root / "images").is_dir() else file.parent
     split = split_of(
         head,
         "data=coco",
-        f"data.root='{pictures}'",
+        f"data.root='{images}'",
         f"data.annotations='{file}'",
         "data.val_share=0",
     )
@@ -199,7 +197,7 @@ def test_penn_fudan_holds_out_the_last_30_by_name(real_data):
 
 
 @pytest.mark.parametrize("head", TASKS)
-def test_drawn_objects_are_labelled_where_they_are_visible(head):
+def test_synthetic_objects_are_labelled_where_they_are_visible(head):
     scenes, visibilities = split_of(head).validation, set()
     for index in range(20):
         instances = scenes[index].instances
@@ -214,17 +212,17 @@ def test_drawn_objects_are_labelled_where_they_are_visible(head):
 
 def train_samples(head, *overrides):
     config = job(TASKS[head], *overrides).task_config.data
-    split = datasets.DataSource(config, head, None).find_split(BrokenFiles())
+    split = datasets.DataSource(config, head, None).load_data(BrokenFiles())
     return datasets.TrainSamples(split, head, config)
 
 
-def test_picture_mask_and_box_flip_together():
+def test_image_mask_and_box_flip_together():
     overrides = write_coco(small_coco())
-    picture = torch.zeros(3, 40, 60)
-    picture[:, 5:15, 10:30] = 1
-    write_png(Path("pictures/p0.png"), picture)
+    image = torch.zeros(3, 40, 60)
+    image[:, 5:15, 10:30] = 1
+    write_png(Path("images/p0.png"), image)
     samples, lefts = train_samples("mask", *overrides, "data.short_sides=[40]"), set()
-    batch = datasets.finish_batch(datasets.collate([samples[1] for _ in range(12)]))
+    batch = transfer.finish_batch(datasets.collate([samples[1] for _ in range(12)]))
     for image, target in zip(batch["image"], batch["target"], strict=True):
         masks, boxes = target["masks"], target["boxes"]
         assert torch.equal(masks[0].float(), image[0])
@@ -236,31 +234,31 @@ def test_picture_mask_and_box_flip_together():
 @pytest.mark.parametrize(("side", "handed", "area"), [(80, (40, 60), 800), (16, (16, 24), 32)])
 def test_workers_hand_over_uint8_at_the_smaller_size(side, handed, area):
     sample = train_samples("mask", *write_coco(small_coco()), f"data.short_sides=[{side}]")[1]
-    pixels, columns, _, _ = sample["loaded"]
+    pixels, columns, _, _ = sample["scene_pixels"]
     assert (pixels.shape, columns.shape) == ((*handed, 3), (1, *handed[::-1]))
     assert pixels.dtype == columns.dtype == torch.uint8
-    batch = datasets.finish_batch(datasets.collate([sample]))
+    batch = transfer.finish_batch(datasets.collate([sample]))
     assert batch["image"][0].shape == (3, side, side * 3 // 2)
     assert batch["target"][0]["masks"].sum() == area
     assert "masks" not in sample["target"]  # a repeated step meets the same batch
-    assert_identical(datasets.finish_batch(batch), batch)  # floats pass through
+    assert_identical(transfer.finish_batch(batch), batch)  # floats pass through
 
 
-def test_pictures_are_filtered_and_grouped_as_configured():
+def test_images_are_filtered_and_grouped_as_configured():
     content = small_coco()
     content["images"][2] |= {"height": 90}
     overrides = write_coco(content)
-    Image.new("RGB", (60, 90)).save("pictures/p5.png")
+    Image.new("RGB", (60, 90)).save("images/p5.png")
     assert train_samples("mask", *overrides).groups == [5, 5, 2]
     assert train_samples("mask", *overrides, "data.group_by_aspect=false").groups is None
     assert len(train_samples("mask", *overrides, "data.skip_empty=true")) == 2
     assert len(train_samples("keypoint", *overrides, "data.min_keypoints=3")) == 1
 
 
-def test_validation_on_training_pictures_and_a_file_of_crowds_are_refused():
+def test_validation_on_training_images_and_a_file_of_crowds_are_refused():
     content = small_coco()
     Path("val.json").write_text(json.dumps(content))
-    with pytest.raises(UserError, match="leads to training pictures"):
+    with pytest.raises(UserError, match="leads to training images"):
         split_of("mask", *write_coco(content), "data.val_annotations=val.json")
     content["annotations"] = [x | {"iscrowd": 1} for x in content["annotations"]]
     with pytest.raises(UserError, match="no object but crowds"):

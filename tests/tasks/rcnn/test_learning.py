@@ -28,7 +28,7 @@ def test_penn_fudan(precision, real_data):
 
 
 @both_precisions
-def test_keypoint_rcnn_overfits_eight_real_pictures(precision, real_data):
+def test_keypoint_rcnn_overfits_eight_real_images(precision, real_data):
     content = json.loads(
         (real_data / "coco/annotations/person_keypoints_train2017.json").read_text()
     )

@@ -10,9 +10,9 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import amp_zoo
 from amp_zoo.errors import UserError
+from amp_zoo.tasks.rcnn.data.scenes import Classes
 from amp_zoo.tasks.rcnn.model import build_model
 from amp_zoo.tasks.rcnn.pretrained import load_pretrained
-from amp_zoo.tasks.rcnn.scenes import Classes
 from tests.helpers import assert_identical, build_task, job, read_checkpoint, run
 from tests.tasks.rcnn.samples import BRIEF, TASKS
 
@@ -39,11 +39,11 @@ def test_anchors_at_full_size_equal_fp32s_exactly(half):
 @pytest.mark.parametrize("head", TASKS)
 def test_geometry_and_outputs_are_fp32_while_the_trunks_are_half(head, half, monkeypatch):
     task = build_task(TASKS[head], "task.model.min_score=0")
-    model, seen = task.model, {}
+    model, dtypes = task.model, {}
 
     def record(name, *values):
         floats = [x for x in tree_leaves(values) if torch.is_tensor(x) and x.is_floating_point()]
-        seen.setdefault(name, set()).update(x.dtype for x in floats)
+        dtypes.setdefault(name, set()).update(x.dtype for x in floats)
 
     def watch(owner, name):
         def watched(*args, function=getattr(owner, name)):  # noqa: B008
@@ -74,7 +74,9 @@ def test_geometry_and_outputs_are_fp32_while_the_trunks_are_half(head, half, mon
             record("outputs", outputs := task.eval()(batch))
     assert len(outputs[0]["boxes"]) > 0
     geometry = ["encode", "decode", "batched_nms", "filter_proposals", "losses", "outputs"]
-    assert seen == {name: {half} for name in trunks} | {name: {torch.float32} for name in geometry}
+    assert dtypes == {name: {half} for name in trunks} | {
+        name: {torch.float32} for name in geometry
+    }
 
 
 def reference_model(head):
@@ -132,10 +134,10 @@ def test_with_cocos_weights_the_keypoint_model_is_torchvisions():
     ours = finetuned("keypoint", Classes([1], ["person"], PERSON_KEYPOINTS), *few)
     images = [torch.rand(3, 96, 128)]
     with torch.no_grad():
-        found, expected = ours(images)[0], stock(images)[0]
+        actual, expected = ours(images)[0], stock(images)[0]
     assert len(expected["boxes"]) == 3
     for name in ("boxes", "scores", "keypoints_scores"):
-        torch.testing.assert_close(found[name], expected[name], rtol=1e-3, atol=1e-2)
+        torch.testing.assert_close(actual[name], expected[name], rtol=1e-3, atol=1e-2)
 
     other = finetuned("keypoint", Classes([1], ["fish"], ["a", "b"]))
     assert other.roi_heads.keypoint_predictor.out_channels == 2
@@ -175,12 +177,12 @@ def test_a_pretrained_backbone_freezes_its_statistics_and_stem_also_after_a_resu
     assert moved == {k for k in tensors if re.match(r"layer[234].*(conv\d|downsample\.0)", k)}
 
 
-def test_a_banner_does_not_change_what_later_pictures_give():
-    task, picture = (
+def test_a_banner_does_not_change_what_later_images_give():
+    task, image = (
         build_task(TASKS["mask"], "task.model.min_score=0").eval(),
         torch.rand(3, 64, 64),
     )
     twin = copy.deepcopy(task)
     with torch.no_grad():
         twin({"image": [torch.rand(3, 44, 448)]})
-        assert_identical(twin({"image": [picture]}), task({"image": [picture]}))
+        assert_identical(twin({"image": [image]}), task({"image": [image]}))

@@ -71,14 +71,14 @@ def perfect_outputs(task, scene, size, error=0.0):
 def test_true_annotations_survive_loading_resizing_and_writing(head, real_data):
     task = build_task(*real_coco(real_data, head), "data.test_short_side=800", "data.max_side=1333")
     scenes, samples, config = task.data.validation, task.validation_data(), task.config.data
-    by_name = sorted(range(len(scenes)), key=lambda index: scenes.pictures[index][0].name)
+    by_name = sorted(range(len(scenes)), key=lambda index: scenes.images[index][0].name)
     primary, kinds = f"{head}_ap", {"mask": ["segm", "bbox"], "keypoint": ["keypoints"]}[head]
 
-    def official_and_own_scores(error):
+    def official_and_our_scores(error):
         order = iter(by_name)
 
         def infer(batch):
-            return perfect_outputs(task, scenes[next(order)], batch["image"][0].shape[1:], error)
+            return perfect_outputs(task, scenes[next(order)], batch["pixels"][0].shape[1:], error)
 
         task.predict(config.val_root, Path("out"), infer)
         official = []
@@ -91,21 +91,23 @@ def test_true_annotations_survive_loading_resizing_and_writing(head, real_data):
                 official.append(evaluator.stats[0])
         order = iter(range(len(scenes)))
         batches = [task.collate([samples[index]]) for index in range(len(scenes))]
-        return official, task.summarize([task.measure(x, infer(x)) for x in batches])
+        return official, task.summarize(
+            [task.measure(task.after_transfer(x), infer(x)) for x in batches]
+        )
 
-    official, own = official_and_own_scores(error=0)
+    official, actual = official_and_our_scores(error=0)
     print(f"round trip: {dict(zip(kinds, official, strict=True))}")
     assert min(official) > 0.95
-    assert own[primary] == pytest.approx(official[0])
-    official, own = official_and_own_scores(error=6)
-    assert own[primary] == pytest.approx(official[0], abs=0.005)
-    assert own[primary] < 0.9
+    assert actual[primary] == pytest.approx(official[0])
+    official, actual = official_and_our_scores(error=6)
+    assert actual[primary] == pytest.approx(official[0], abs=0.005)
+    assert actual[primary] < 0.9
 
 
 @pytest.mark.parametrize("head", TASKS)
 def test_no_detections_score_zero(head):
     task = build_task(TASKS[head])
-    metrics = task.summarize([(task.validation_data()[0]["truth"], [])])
+    metrics = task.summarize([(task.validation_data()[0]["target"], [])])
     assert set(metrics.values()) == {0}
 
 
@@ -121,7 +123,7 @@ def test_a_users_files_train_and_are_predicted_with_their_own_ids(head, capsys):
         "trainer.steps=3",
     )
     checkpoint = f"checkpoint={trained['folder']}"
-    assert trained["skipped_steps"] == 0  # one of the three steps had only the empty picture
+    assert trained["skipped_steps"] == 0  # one of the three steps had only the empty image
     evaluated = run("mode=evaluate", checkpoint)
     assert all(evaluated[key] == trained[key] for key in ("metrics", "weights_sha256"))
     drawn = "data=shapes" if head == "mask" else "data=figures"
@@ -132,7 +134,7 @@ def test_a_users_files_train_and_are_predicted_with_their_own_ids(head, capsys):
         assert read_image(folder / "p70.png").shape == (3, 40, 60)
         return json.loads((folder / "results.json").read_text())
 
-    results = predicted("pictures")
+    results = predicted("images")
     assert {x["image_id"] for x in results} == {70, 0, 5}
     assert {x["category_id"] for x in results} <= {7, 90}
     assert all(0 <= x["bbox"][0] <= x["bbox"][0] + x["bbox"][2] <= 60.01 for x in results)
@@ -142,8 +144,8 @@ def test_a_users_files_train_and_are_predicted_with_their_own_ids(head, capsys):
         else results[0]["keypoints"]
     )
 
-    shutil.move("pictures/p70.png", "p70.png")
-    shutil.rmtree("pictures")
+    shutil.move("images/p70.png", "p70.png")
+    shutil.rmtree("images")
     Path("labels.json").unlink()
     assert {x["image_id"] for x in predicted("p70.png")} == {"p70"}
 
@@ -161,16 +163,16 @@ def test_a_recipe_refuses_another_task(capsys):
     assert "recipe for task=mask_rcnn" in error
 
 
-def test_results_use_the_numbering_of_the_file_that_lists_the_picture(tmp_path):
+def test_results_use_the_numbering_of_the_file_that_lists_the_image(tmp_path):
     overrides, other = write_coco(small_coco()), small_coco()
-    shutil.copytree("pictures", "val")
+    shutil.copytree("images", "val")
     other["categories"][0]["name"], other["categories"][1]["name"] = "carp", "pike"
     Path("val.json").write_text(json.dumps(other))
     task = build_task(
         TASKS["mask"], *overrides, "data.val_annotations=val.json", "data.val_root=val"
     )
     carp = {"labels": torch.tensor([1]), "scores": torch.ones(1), "masks": torch.ones(1, 1, 2, 2)}
-    for folder, expected in (("pictures", 7), ("val", 90)):
+    for folder, expected in (("images", 7), ("val", 90)):
         task.predict(
             tmp_path / folder,
             Path("out"),

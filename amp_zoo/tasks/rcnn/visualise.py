@@ -1,4 +1,4 @@
-"""Draw COCO results over their picture."""
+"""Draw detections over their image, for TensorBoard and for predictions."""
 
 import colorsys
 from collections.abc import Sequence
@@ -9,23 +9,27 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from amp_zoo.tasks.rcnn.datasets import Truth
-from amp_zoo.tasks.rcnn.scenes import Classes, decode_mask
+from amp_zoo.tasks.rcnn.data.datasets import GroundTruth
+from amp_zoo.tasks.rcnn.data.scenes import Classes, decode_mask
 
 _GOLDEN_RATIO = 0.618  # steps of hue that keep neighbours in a list far apart
 
 
-def truth_as_results(truth: Truth) -> list[dict[str, Any]]:
+def ground_truth_as_results(target: GroundTruth) -> list[dict[str, Any]]:
+    """Convert all annotations except crowds to the form that `overlay` draws."""
     return [
         {"category_id": x.label, "bbox": x.box, "keypoints": x.keypoints}
-        | ({"segmentation": x.rle(truth.size)} if x.outline else {})
-        for x in truth.instances
+        | ({"segmentation": x.rle(target.size)} if x.outline else {})
+        for x in target.instances
         if not x.is_crowd
     ]
 
 
 def overlay(image: Tensor, results: Sequence[dict[str, Any]], classes: Classes) -> Tensor:
-    """`image` is uint8 (3, H, W) at the results' size, and each `category_id` is a label."""
+    """Draw the results' masks, keypoints, boxes and names over an image, uint8 (3, H, W).
+
+    The image has the results' size, and each `category_id` is a label.
+    """
     canvas = Image.fromarray(image.permute(1, 2, 0).numpy())
     pen, line = ImageDraw.Draw(canvas), max(1, round(max(canvas.size) / 400))
     font = ImageFont.load_default(max(8, 10 * line))
@@ -51,3 +55,8 @@ def overlay(image: Tensor, results: Sequence[dict[str, Any]], classes: Classes) 
         caption = classes.names[result["category_id"] - 1] + score
         pen.text((left + 2 * line, top), caption, colour, font, stroke_width=1, stroke_fill="black")
     return torch.from_numpy(np.array(canvas)).permute(2, 0, 1)
+
+
+def confident(results: Sequence[dict[str, Any]], min_score: float) -> list[dict[str, Any]]:
+    """Return the detections that score at least `min_score`."""
+    return [result for result in results if result["score"] >= min_score]

@@ -1,4 +1,4 @@
-"""Synthetic streets: the source on a clear day, the target in fog at dusk."""
+"""Generate synthetic streets: the source on a clear day, the target in fog at dusk."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from amp_zoo.data import rng
 from amp_zoo.data.images import to_uint8
-from amp_zoo.tasks.domain_adaptation.layouts import Domains
+from amp_zoo.tasks.domain_adaptation.data.layouts import Domains
 
 # For each class: its usual colour, and the height and width of its texture's grain in pixels.
 _LOOKS = {
@@ -26,7 +26,7 @@ _SKY, _ROAD, _BUILDING, _TREE, _CAR, _SIGN = range(len(_LOOKS))
 _EPOCH = 64  # nominal: a scene depends on its position in the run, so none repeats
 
 
-def drawn_domains(size: tuple[int, int], validation_scenes: int | None) -> Domains:
+def synthetic_domains(size: tuple[int, int], validation_scenes: int | None) -> Domains:
     dusk = Streets(size, True, _EPOCH)
     return Domains(
         Streets(size, False, _EPOCH),
@@ -37,6 +37,8 @@ def drawn_domains(size: tuple[int, int], validation_scenes: int | None) -> Domai
 
 @dataclasses.dataclass(frozen=True)
 class Streets:
+    """Generates a random street and its label map at each access."""
+
     size: tuple[int, int]
     at_dusk: bool
     count: int
@@ -47,8 +49,8 @@ class Streets:
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         labels = self.labels(index)
         surfaces = torch.stack([_surface(*look, self.size) for look in _LOOKS.values()])
-        picture = surfaces.gather(0, labels.long().expand(1, 3, -1, -1))[0]
-        return to_uint8(_dusk(picture) if self.at_dusk else picture), labels
+        image = surfaces.gather(0, labels.long().expand(1, 3, -1, -1))[0]
+        return to_uint8(_dusk(image) if self.at_dusk else image), labels
 
     def labels(self, index: int) -> Tensor:
         height, width = self.size
@@ -78,6 +80,8 @@ class Streets:
 
 @dataclasses.dataclass(frozen=True)
 class Unlabelled:
+    """Hides the labels of `scenes`, as a real target domain would."""
+
     scenes: Streets
 
     def __len__(self) -> int:
@@ -88,15 +92,16 @@ class Unlabelled:
 
 
 def _surface(colour: tuple[float, ...], grain: tuple[int, int], size: tuple[int, int]) -> Tensor:
+    """Return a random texture (3, H, W) around `colour`."""
     noise = torch.randn(1, 1, size[0] // grain[0] + 1, size[1] // grain[1] + 1)
     texture = F.interpolate(noise, size, mode="bilinear")[0]
     return (torch.tensor(colour) + 0.07 * torch.randn(3))[:, None, None] + 0.1 * texture
 
 
-def _dusk(picture: Tensor) -> Tensor:
-    """Paler, darker colours under an orange light, fog that thickens upward, and noise."""
-    pale = torch.lerp(picture, picture.mean(0), rng.uniform(0.4, 0.6))
+def _dusk(image: Tensor) -> Tensor:
+    """Apply the domain shift: paler colours, orange light, fog that thickens upward, and noise."""
+    pale = torch.lerp(image, image.mean(0), rng.uniform(0.4, 0.6))
     lit = pale * torch.tensor([0.75, 0.55, 0.45])[:, None, None] * rng.uniform(0.8, 1.1)
-    fog = torch.linspace(rng.uniform(0.45, 0.6), 0.2, picture.shape[1])[:, None]
+    fog = torch.linspace(rng.uniform(0.45, 0.6), 0.2, image.shape[1])[:, None]
     foggy = torch.lerp(lit, torch.tensor([0.45, 0.4, 0.5])[:, None, None], fog)
-    return foggy + 0.04 * torch.randn(picture.shape)
+    return foggy + 0.04 * torch.randn(image.shape)

@@ -1,4 +1,4 @@
-"""Show label maps in colour."""
+"""Show label maps in colour, for TensorBoard and for predictions."""
 
 import colorsys
 import io
@@ -22,12 +22,13 @@ def label_colours(labels: Tensor) -> Tensor:
     return _PALETTE[labels].permute(2, 0, 1)
 
 
-def overlay(picture: Tensor, labels: Tensor) -> Tensor:
-    return torch.lerp(picture, label_colours(labels), 0.5)
+def overlay(image: Tensor, labels: Tensor) -> Tensor:
+    """Blend an image (3, H, W) in [0, 1] with the colours of its labels (H, W)."""
+    return torch.lerp(image, label_colours(labels), 0.5)
 
 
 def write_labels(path: Path, labels: Tensor) -> None:
-    """A palette PNG: its pixel values are the classes, and a viewer shows them in colour."""
+    """Write a palette PNG: its pixel values are the classes, and a viewer shows them in colour."""
     image, content = Image.fromarray(labels.to(torch.uint8).numpy()), io.BytesIO()
     image.putpalette((255 * _PALETTE).round().to(torch.uint8).flatten().tolist())
     image.save(content, "PNG")

@@ -1,4 +1,4 @@
-"""Find a source, a target and validation pictures. The target's labels are never looked for."""
+"""Find the source, target and validation images. The target's labels are never looked for."""
 
 import dataclasses
 import os
@@ -16,7 +16,7 @@ from amp_zoo.data.images import find_images, read_image, read_label_array
 from amp_zoo.data.splits import evenly_spaced
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.tasks.domain_adaptation.config import DataConfig
-from amp_zoo.tasks.domain_adaptation.views import IGNORED
+from amp_zoo.tasks.domain_adaptation.data.views import IGNORED
 
 # The raw ids, which GTA5 shares, of the 19 classes that are scored.
 CITYSCAPES_CLASSES = {
@@ -43,31 +43,37 @@ CITYSCAPES_CLASSES = {
 _UNKNOWN = -1
 
 
-class Pictures(Protocol):
+class Images(Protocol):
+    """A sequence of unlabelled images."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Tensor:
-        """uint8 (3, H, W)."""
+        """Return an image, uint8 (3, H, W)."""
 
 
-class LabelledPictures(Protocol):
+class LabelledImages(Protocol):
+    """A sequence of images with their label maps."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> tuple[Tensor, Tensor]:
-        """uint8 (3, H, W), and its classes, uint8 (H, W), with `IGNORED` for the unlabelled."""
+        """Return uint8 (3, H, W) and its classes, uint8 (H, W), with `IGNORED` where unlabelled."""
 
     def labels(self, index: int, /) -> Tensor: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Domains:
-    source: LabelledPictures
-    target: Pictures
-    validation: LabelledPictures
+    """The labelled source, the unlabelled target, and labelled target images for scoring."""
+
+    source: LabelledImages
+    target: Images
+    validation: LabelledImages
 
 
 @dataclasses.dataclass(frozen=True)
-class PictureFiles:
+class ImageFiles:
     files: Sequence[Path]
 
     def __len__(self) -> int:
@@ -89,10 +95,11 @@ class LabelledFiles:
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image, labels = read_image(self.files[index][0]), self.labels(index)
         if image.shape[1:] != labels.shape and not self.sizes_may_differ:
-            raise UserError(f"{self.files[index][1]} differs in size from its picture.")
+            raise UserError(f"{self.files[index][1]} differs in size from its image.")
         return image, labels
 
     def labels(self, index: int) -> Tensor:
+        """Read a label map, and turn its stored ids into classes, uint8 (H, W)."""
         path = self.files[index][1]
         ids = read_label_array(path)
         labels = self.classes.take(ids, mode="clip")
@@ -106,6 +113,7 @@ class LabelledFiles:
 
 
 def find_domains(config: DataConfig, broken: BrokenFiles) -> Domains:
+    """List the files of `data=label_folders` or `data=gta5_cityscapes`."""
     root = require_path(config.root, "data.root")
     source, target, validation = (
         require_path(root / os.path.expanduser(getattr(config, key)), f"data.{key}")  # noqa: PTH111
@@ -122,12 +130,13 @@ def find_domains(config: DataConfig, broken: BrokenFiles) -> Domains:
         scored = _cityscapes_validation(validation, broken)
     return Domains(
         LabelledFiles(source_files, classes, sizes_may_differ=config.name == "gta5_cityscapes"),
-        PictureFiles(target_files),
+        ImageFiles(target_files),
         LabelledFiles(evenly_spaced(scored, config.val_samples), classes),
     )
 
 
 def _class_table(ids: Sequence[int], others: int, ignore_index: int | None) -> np.ndarray:
+    """Return a lookup table from stored id to class, in which ids not listed get `others`."""
     table = np.full(2**16 + 1, others, dtype=np.int16)
     table[list(ids)] = np.arange(len(ids))
     if ignore_index is not None and 0 <= ignore_index < 2**16:

@@ -1,10 +1,11 @@
-"""Weak and strong views, and the one transform that carries anything into them.
+"""Make the weak and strong augmented views, and warp any map into them.
 
-A view is an affine matrix (3, 3) from its own coordinates to its parent's, both running from −1
-to 1 across the picture. Pixels, labels, features and distances all go through `carry`.
+A view is an affine matrix (3, 3) from its coordinates to those of its parent, the image that it is
+cut from. Both run from −1 to 1 across the image. Pixels, labels, features and distances are all
+warped by the same matrix, so they stay aligned.
 
-The `draw_` functions choose a view's random parameters, in a worker. The `render_` functions make
-its pixels, on the device, and never make the host wait for it.
+The `random_` functions choose a view's parameters, in a worker. The `render_` functions compute its
+pixels, on the device, and never make the host wait for it.
 """
 
 import math
@@ -23,12 +24,14 @@ IGNORED = 255
 _GREY = 0.5
 
 
-class Carried(NamedTuple):
+class Warped(NamedTuple):
     values: Tensor  # (N, C, h, w)
     valid: Tensor  # bool (N, h, w): false where the view looks past its parent
 
 
 class StrongView(NamedTuple):
+    """The random parameters of a strong view."""
+
     view: Tensor  # (3, 3), of the weak view
     colour_changes: list[tuple[str, float]]  # names in `COLOUR_CHANGES`, with their strengths
     cutout: Tensor  # the top and left of the square that is cut out
@@ -49,45 +52,45 @@ def _sample(maps: Tensor, grid: Tensor, mode: str) -> Tensor:
     return F.grid_sample(maps, grid.to(maps.dtype), mode, "border", align_corners=False)
 
 
-def carry(maps: Tensor, views: Tensor, size: tuple[int, ...], mode: str = "bilinear") -> Carried:
+def warp(maps: Tensor, views: Tensor, size: tuple[int, ...], mode: str = "bilinear") -> Warped:
     """Resample a parent's maps (N, C, H, W), of any resolution, into views (N, 3, 3)."""
     grid, valid = _sampling_grid(views, size)
-    return Carried(_sample(maps, grid, mode), valid)
+    return Warped(_sample(maps, grid, mode), valid)
 
 
-def carry_labels(labels: Tensor, views: Tensor, size: tuple[int, ...]) -> Tensor:
-    """Carry (N, H, W) by nearest pixel. What a view does not see is `IGNORED`."""
-    values, valid = carry(labels[:, None].to(views.dtype), views, size, "nearest")
+def warp_labels(labels: Tensor, views: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Warp labels (N, H, W) by nearest neighbour. Past the parent's edge they are `IGNORED`."""
+    values, valid = warp(labels[:, None].to(views.dtype), views, size, "nearest")
     return values[:, 0].long().where(valid, IGNORED)
 
 
-class Carry(nn.Module):
-    """`carry` as a module, so that the fp32 set can name it. It takes labels too."""
+class Warp(nn.Module):
+    """Calls `warp` or `warp_labels`. It is a module so that `keep_fp32` can name it."""
 
-    def forward(self, maps: Tensor, views: Tensor, size: tuple[int, ...], mode: str) -> Carried:
+    def forward(self, maps: Tensor, views: Tensor, size: tuple[int, ...], mode: str) -> Warped:
         if maps.is_floating_point():
-            return carry(maps, views, size, mode)
-        labels = carry_labels(maps, views, size)
-        return Carried(labels, labels != IGNORED)
+            return warp(maps, views, size, mode)
+        labels = warp_labels(maps, views, size)
+        return Warped(labels, labels != IGNORED)
 
 
-def _carry_each(maps: Sequence[Tensor], views: Tensor, size: tuple[int, ...], mode: str) -> Carried:
-    """`carry` for maps (C, H, W) that differ in size."""
+def _warp_each(maps: Sequence[Tensor], views: Tensor, size: tuple[int, ...], mode: str) -> Warped:
+    """Warp maps (C, H, W) that differ in size, each into its view."""
     grids, valid = _sampling_grid(views, size)
     values = [_sample(x[None], grid[None], mode) for x, grid in zip(maps, grids, strict=True)]
-    return Carried(torch.cat(values), valid)
+    return Warped(torch.cat(values), valid)
 
 
 def render_images(images: Sequence[Tensor], views: Tensor, size: tuple[int, ...]) -> Tensor:
     """Render a view of each uint8 image (3, H, W), in [0, 1]. It is grey past the image's edge."""
     # Bilinear sampling would blur every view, and evaluation would meet sharper images.
-    values, valid = _carry_each([to_float(x) for x in images], views, size, "bicubic")
+    values, valid = _warp_each([to_float(x) for x in images], views, size, "bicubic")
     return values.clamp(0, 1).where(valid[:, None], _GREY)
 
 
 def render_labels(labels: Sequence[Tensor], views: Tensor, size: tuple[int, ...]) -> Tensor:
     """Render a view of each label map (H, W). It is `IGNORED` past the map's edge."""
-    values, valid = _carry_each([x[None].float() for x in labels], views, size, "nearest")
+    values, valid = _warp_each([x[None].float() for x in labels], views, size, "nearest")
     return values[:, 0].long().where(valid, IGNORED)
 
 
@@ -103,32 +106,35 @@ def render_strong(weak: Tensor, strong_views: Sequence[StrongView]) -> tuple[Ten
     corners, side = torch.stack([x.cutout for x in strong_views]), _cutout_side(size)
     rows = torch.arange(size[0], device=weak.device) - corners[:, :1]
     columns = torch.arange(size[1], device=weak.device) - corners[:, 1:]
-    uncut = ((rows < 0) | (rows >= side))[:, :, None] | ((columns < 0) | (columns >= side))[:, None]
+    uncut_rows = (rows < 0) | (rows >= side)
+    uncut_columns = (columns < 0) | (columns >= side)
+    uncut = uncut_rows[:, :, None] | uncut_columns[:, None]
     return images.where(uncut[:, None], _GREY), uncut
 
 
-def draw_weak_view(
+def random_weak_view(
     size: tuple[int, ...], crop: tuple[int, int], zooms: tuple[float, float]
 ) -> Tensor:
-    """Zoom a picture of `size`, crop it, and flip it half of the time."""
+    """Return the matrix of a random zoom, crop and horizontal flip of an image of `size`."""
     zoom = rng.uniform(*zooms)
-    high, wide = (cropped / (zoom * side) for cropped, side in zip(crop, size, strict=True))
-    x, y = (rng.uniform(-1, 1) * abs(1 - extent) for extent in (wide, high))
-    return _affine(rng.choice([wide, -wide]), 0, x, 0, high, y)
+    height, width = (cropped / (zoom * side) for cropped, side in zip(crop, size, strict=True))
+    x, y = (rng.uniform(-1, 1) * abs(1 - extent) for extent in (width, height))
+    return _affine(rng.choice([width, -width]), 0, x, 0, height, y)
 
 
-def draw_strong_view(size: tuple[int, ...]) -> StrongView:
-    """Choose a flip, up to two colour changes or moves, and a cutout, for a weak view of `size`."""
+def random_strong_view(size: tuple[int, ...]) -> StrongView:
+    """Choose a flip, up to two colour or geometric changes, and a cutout, for a view of `size`."""
     height, width = size
     view, colour_changes = _affine(rng.choice([1, -1]), 0, 0, 0, 1, 0), []
     for _ in range(2):
-        name, strength = rng.choice([*COLOUR_CHANGES, *MOVES]), rng.integer(1, 9) / 10
+        name = rng.choice([*COLOUR_CHANGES, *GEOMETRIC_CHANGES])
+        strength = rng.integer(1, 9) / 10
         if not rng.bernoulli(0.5):
             continue
         if name in COLOUR_CHANGES:
             colour_changes.append((name, strength))
         else:
-            view = view @ MOVES[name](rng.choice([1, -1]) * strength, width / height)
+            view = view @ GEOMETRIC_CHANGES[name](rng.choice([1, -1]) * strength, width / height)
     cutout = [rng.integer(0, side - _cutout_side(size)) for side in size]
     return StrongView(view, colour_changes, torch.tensor(cutout))
 
@@ -147,7 +153,7 @@ def _rotation(strength: float, aspect: float) -> Tensor:
 
 
 def _adjust_sharpness(pixels: Tensor, factor: float) -> Tensor:
-    """As torchvision's, which makes the host wait while it copies its kernel to the device."""
+    """Adjust sharpness as torchvision does, without its host wait for copying the kernel."""
     values = pixels.float()
     inner = values[:, 1:-1, 1:-1]
     # The kernel weighs the centre by 5, and each neighbour by 1.
@@ -157,6 +163,7 @@ def _adjust_sharpness(pixels: Tensor, factor: float) -> Tensor:
 
 
 def _fading(adjust: Callable[[Tensor, float], Tensor]) -> Callable[[Tensor, float], Tensor]:
+    """Wrap a torchvision adjustment, so that a strength gives it a factor below 1."""
     return lambda pixels, strength: adjust(pixels, 0.05 + 0.9 * strength)
 
 
@@ -172,8 +179,8 @@ COLOUR_CHANGES: dict[str, Callable[[Tensor, float], Tensor]] = {
     "posterise": lambda pixels, strength: transforms.posterize(pixels, 4 + int(4 * strength)),
     "solarise": lambda pixels, strength: transforms.solarize(pixels, 256 * (1 - strength)),
 }
-# Each takes a signed strength, and the picture's width over its height.
-MOVES: dict[str, Callable[[float, float], Tensor]] = {
+# Each takes a signed strength, and the image's width over its height.
+GEOMETRIC_CHANGES: dict[str, Callable[[float, float], Tensor]] = {
     "rotate": _rotation,
     "shear_x": lambda strength, aspect: _affine(1, 0.3 * strength / aspect, 0, 0, 1, 0),
     "shear_y": lambda strength, aspect: _affine(1, 0, 0, 0.3 * strength * aspect, 1, 0),

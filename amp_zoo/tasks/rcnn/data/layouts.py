@@ -1,4 +1,4 @@
-"""The layouts that come from files: COCO and Penn-Fudan."""
+"""Find the images and annotations of the COCO and Penn-Fudan layouts."""
 
 import dataclasses
 import logging
@@ -11,33 +11,34 @@ from amp_zoo.data.files import match_files
 from amp_zoo.data.images import find_images, read_image, read_label_map, stored_size
 from amp_zoo.data.splits import evenly_spaced, seeded_split
 from amp_zoo.errors import UserError, first_few, require_path
-from amp_zoo.tasks.rcnn.coco_file import CocoFile, ImageEntry, read_coco
 from amp_zoo.tasks.rcnn.config import DataConfig
-from amp_zoo.tasks.rcnn.scenes import Classes, Head, Instance, Scene, Split
+from amp_zoo.tasks.rcnn.data.coco_file import CocoFile, ImageEntry, read_coco
+from amp_zoo.tasks.rcnn.data.scenes import Classes, Head, Instance, Scene, Split
 
 log = logging.getLogger(__name__)
 
 PEDESTRIANS = Classes([1], ["person"])
 
-CocoPicture = tuple[Path, ImageEntry]
+CocoImage = tuple[Path, ImageEntry]
 
 
 @dataclasses.dataclass(frozen=True)
 class CocoScenes:
-    pictures: list[CocoPicture]
+    images: list[CocoImage]
 
     def __len__(self) -> int:
-        return len(self.pictures)
+        return len(self.images)
 
     def __getitem__(self, index: int) -> Scene:
-        path, entry = self.pictures[index]
+        path, entry = self.images[index]
         return Scene(read_as_labelled(path, entry), entry.instances)
 
     def aspect_ratios(self) -> list[float]:
-        return [entry.size[1] / entry.size[0] for _, entry in self.pictures]
+        return [entry.size[1] / entry.size[0] for _, entry in self.images]
 
 
 def find_coco(config: DataConfig, head: Head, annotations: CocoFile, broken: BrokenFiles) -> Split:
+    """Locate the annotated images, and split them into training and validation scenes."""
     root = require_path(config.root, "data.root")
     train = _locate(annotations.images, root, "data.root", broken)
     if config.val_annotations:
@@ -49,17 +50,17 @@ def find_coco(config: DataConfig, head: Head, annotations: CocoFile, broken: Bro
         shared = sorted({file for file, _ in train} & {file for file, _ in validation})
         if shared and path != config.annotations:
             raise UserError(
-                f"data.val_annotations leads to training pictures: {first_few(shared, 2)}. "
-                "Set data.val_root to the folder of its own."
+                f"data.val_annotations leads to training images: {first_few(shared, 2)}. "
+                "Set data.val_root to the folder of the validation images."
             )
     else:
         train, validation = seeded_split(train, config.val_share, config.split_seed)
     if all(instance.is_crowd for _, entry in train for instance in entry.instances):
         raise UserError(f"{config.annotations} has nothing to train on: no object but crowds.")
-    usable = [picture for picture in train if _is_worth_training_on(picture[1], config)]
+    usable = [(file, entry) for file, entry in train if _is_worth_training_on(entry, config)]
     if len(usable) < len(train):
         log.info(
-            "Left %d pictures out of training, by data.skip_empty and data.min_keypoints.",
+            "Left %d images out of training, by data.skip_empty and data.min_keypoints.",
             len(train) - len(usable),
         )
     if crowds := sum(x.is_crowd for _, entry in usable for x in entry.instances):
@@ -69,7 +70,10 @@ def find_coco(config: DataConfig, head: Head, annotations: CocoFile, broken: Bro
 
 
 def read_as_labelled(path: Path, entry: ImageEntry) -> Tensor:
-    """Some tools label the stored pixels and ignore EXIF. The stated size tells which."""
+    """Read an image in the orientation in which it was labelled.
+
+    Some tools label the stored pixels and ignore EXIF. The size in the annotations tells which.
+    """
     for upright in (True, False):
         if (image := read_image(path, upright)).shape[1:] == entry.size:
             return image
@@ -107,7 +111,10 @@ def _is_worth_training_on(entry: ImageEntry, config: DataConfig) -> bool:
 
 
 def _path_of(entry: ImageEntry, root: Path) -> Path | None:
-    """Exports keep folders of the labeller's machine. Drop leading ones until the file is found."""
+    """Return the entry's file below `root`, or None.
+
+    Exports keep folders of the labeller's machine, so leading ones are dropped until a file exists.
+    """
     parts = PurePosixPath(entry.file_name.lstrip("/")).parts
     candidates = (root.joinpath(*parts[start:]) for start in range(len(parts)))
     return next(filter(Path.is_file, candidates), None)
@@ -115,28 +122,28 @@ def _path_of(entry: ImageEntry, root: Path) -> Path | None:
 
 def _locate(
     entries: list[ImageEntry], root: Path, key: str, broken: BrokenFiles
-) -> list[CocoPicture]:
+) -> list[CocoImage]:
     located = [(_path_of(entry, root), entry) for entry in entries]
-    pictures = [(path, entry) for path, entry in located if path]
+    images = [(path, entry) for path, entry in located if path]
     broken.leave_out_missing(
         [x.file_name for path, x in located if not path], len(located), f"{key}: {root} lacks"
     )
     names: dict[Path, str] = {}
-    for path, entry in pictures:
+    for path, entry in images:
         if (name := names.setdefault(path, entry.file_name)) != entry.file_name:
             raise UserError(f"{key}: {name} and {entry.file_name} would both be read from {path}.")
-    broken.check_early(pictures, _check_stated_size)
-    return pictures
+    broken.check_early(images, _check_stated_size)
+    return images
 
 
-def _check_stated_size(picture: CocoPicture) -> None:
-    if stored_size(picture[0]) != picture[1].size:
-        read_as_labelled(*picture)  # it may fit once it is turned
+def _check_stated_size(image: CocoImage) -> None:
+    if stored_size(image[0]) != image[1].size:
+        read_as_labelled(*image)  # it may fit once it is turned
 
 
 @dataclasses.dataclass(frozen=True)
 class InstanceMapScenes:
-    """Pictures with a map in which 0 is the background, and each other value one object."""
+    """Reads images with instance maps, in which 0 is background and each other value one object."""
 
     files: list[tuple[Path, Path]]
     broken: BrokenFiles
@@ -161,7 +168,7 @@ class InstanceMapScenes:
 
 
 def find_penn_fudan(config: DataConfig, broken: BrokenFiles) -> Split:
-    """Without `val_root`, the last pictures by name are held out."""
+    """Pair images with their masks. Without `val_root`, the last by name are held out."""
     train = _pair_with_maps(require_path(config.root, "data.root"), "data.root", broken)
     if config.val_root:
         validation = _pair_with_maps(config.val_root, "data.val_root", broken)

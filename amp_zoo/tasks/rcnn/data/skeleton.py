@@ -1,4 +1,4 @@
-"""What keypoint names tell: which swap in a mirror, and how exactly each can be placed."""
+"""Derive from the keypoints' names their flip pairs, and their sigmas for scoring."""
 
 import logging
 import re
@@ -31,7 +31,7 @@ _SIDE = re.compile(r"(?i:left|right)|[LR]|(?<![a-zA-Z])[lr]|[lr](?![a-zA-Z])")
 
 
 def mirror_order(names: Sequence[str]) -> list[int] | None:
-    """For each keypoint, the one that it becomes in a mirror. None if a side has no partner."""
+    """Return the index that each keypoint takes in a flip, or None if a side has no partner."""
     lowered = [name.lower() for name in names]
     order = [
         next((lowered.index(twin) for twin in _twins(name) if twin in lowered), index)
@@ -43,7 +43,7 @@ def mirror_order(names: Sequence[str]) -> list[int] | None:
         if order[order[index]] != index or (order[index] == index and _SURE_SIDE.search(name))
     ]
     if unpaired:
-        log.warning("Pictures are not flipped: no mirror partner for %s.", first_few(unpaired))
+        log.warning("Images are not flipped: no mirror partner for %s.", first_few(unpaired))
         return None
     pairs = [f"{names[a]}/{names[b]}" for a, b in enumerate(order) if a < b]
     if pairs:
@@ -56,7 +56,7 @@ def mirror_order(names: Sequence[str]) -> list[int] | None:
 
 
 def _twins(name: str) -> Iterator[str]:
-    """The name with all its words for sides swapped, then with each possible side alone."""
+    """Yield possible partners' names: with all side words swapped, then with each side alone."""
     if _SURE_SIDE.search(name):
         yield _SURE_SIDE.sub(lambda side: _OTHER_SIDE[side[0].lower()], name).lower()
     for side in _SIDE.finditer(name):
@@ -64,6 +64,7 @@ def _twins(name: str) -> Iterator[str]:
 
 
 def oks_sigmas(names: Sequence[str], configured: Sequence[float] | None) -> list[float]:
+    """Return each keypoint's sigma for the object keypoint similarity (OKS), on which AP rests."""
     if configured is not None:
         if len(configured) != len(names):
             raise UserError(

@@ -1,4 +1,4 @@
-"""Labelled pictures, in the one form that every layout is read into."""
+"""The types that every layout is read into: a scene is an image with its annotated objects."""
 
 import dataclasses
 import warnings
@@ -16,7 +16,7 @@ Rle = dict[str, Any]  # COCO's compressed run lengths: `size` and `counts`
 
 @dataclasses.dataclass(frozen=True)
 class Classes:
-    """Label n, from 1 up, is the user's category `ids[n − 1]`. Label 0 is the background."""
+    """A data set's categories. Label n is the user's `ids[n − 1]`, and label 0 the background."""
 
     ids: list[int | str]
     names: list[str]
@@ -26,7 +26,7 @@ class Classes:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Instance:
-    """In the pixels of the picture's file, where pixel (0, 0) spans 0 to 1."""
+    """One annotated object, in the pixels of the image's file, where pixel (0, 0) spans 0 to 1."""
 
     label: int
     box: tuple[float, float, float, float]  # x, y, width, height
@@ -46,6 +46,7 @@ class Instance:
         return sum(visibility > 0 for visibility in self.keypoints[2::3])
 
     def rle(self, size: tuple[int, ...]) -> Rle:
+        """Return the object's mask as run lengths, for an image of `size`."""
         if isinstance(self.outline, dict):
             return self.outline
         return coco_mask.merge(coco_mask.frPyObjects(self.outline, *size))
@@ -62,7 +63,7 @@ class Scenes(Protocol):
     def __getitem__(self, index: int, /) -> Scene: ...
 
     def aspect_ratios(self) -> list[float]:
-        """Width over height of each picture, without decoding any."""
+        """Return each image's width over its height, without decoding any."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Split:
 
 
 def encode_mask(mask: np.ndarray) -> Rle:
+    """Encode a binary mask (H, W) as COCO's run lengths, ready for JSON."""
     rle = coco_mask.encode(np.asfortranarray(mask, dtype=np.uint8))
     return {"size": list(map(int, rle["size"])), "counts": rle["counts"].decode("ascii")}
 

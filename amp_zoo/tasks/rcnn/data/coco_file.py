@@ -14,7 +14,7 @@ from pycocotools import mask as coco_mask
 
 from amp_zoo.data.images import require_pixel_limit
 from amp_zoo.errors import UserError
-from amp_zoo.tasks.rcnn.scenes import Classes, Head, Instance, Rle
+from amp_zoo.tasks.rcnn.data.scenes import Classes, Head, Instance, Rle
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class ImageEntry:
 class CocoFile:
     classes: Classes
     images: list[ImageEntry]
-    category_ids: dict[int, int | str]  # this file's own id for each label
+    category_ids: dict[int, int | str]  # this file's id for each label
 
 
 class _Unusable(Exception):
@@ -42,15 +42,18 @@ class _Unusable(Exception):
 
 
 def read_coco(path: Path, head: Head, classes: Classes | None = None) -> CocoFile:
-    """With `classes`, the file's categories must be among them, and get their labels."""
+    """Read and check a COCO file, and log the annotations that are left out.
+
+    With `classes`, the file's categories must be among them, and get their labels.
+    """
     content = _read_json(path)
-    with _blaming(path, "its categories"):
-        own = _read_classes(content["categories"], head)
-    classes = classes or own
-    labels = _match_labels(own, classes, path)
+    with _naming_errors(path, "its categories"):
+        file_classes = _read_classes(content["categories"], head)
+    classes = classes or file_classes
+    labels = _match_labels(file_classes, classes, path)
     images: dict[str, ImageEntry] = {}
     for index, image in enumerate(content["images"]):
-        with _blaming(path, f"images[{index}]"):
+        with _naming_errors(path, f"images[{index}]"):
             size = int(image["height"]), int(image["width"])
             if min(size) < 1 or str(image["id"]) in images:
                 raise ValueError("its size is empty, or its id is used twice")
@@ -60,7 +63,7 @@ def read_coco(path: Path, head: Head, classes: Classes | None = None) -> CocoFil
 
     left_out: Counter[str] = Counter()
     for index, annotation in enumerate(content["annotations"]):
-        with _blaming(path, f"annotations[{index}]"):
+        with _naming_errors(path, f"annotations[{index}]"):
             try:
                 image = images.get(str(annotation["image_id"]))
                 label = labels.get(str(annotation["category_id"]))
@@ -76,7 +79,7 @@ def read_coco(path: Path, head: Head, classes: Classes | None = None) -> CocoFil
         log.warning("%s: left out %d %s.", path, count, reason_text)
     if not any(image.instances for image in images.values()):
         raise UserError(f"{path} has no usable {head} annotation.")
-    return CocoFile(classes, list(images.values()), {labels[str(x)]: x for x in own.ids})
+    return CocoFile(classes, list(images.values()), {labels[str(x)]: x for x in file_classes.ids})
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -100,13 +103,14 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _whole_if_possible(text: str) -> float:
-    """Data frames write the id 7 as 7.0, and not always on both sides of a reference."""
+    """Parse 7.0 as 7: data frames write ids so, and not always on both sides of a reference."""
     number = float(text)
     return int(number) if number.is_integer() else number
 
 
 @contextlib.contextmanager
-def _blaming(path: Path, place: str) -> Iterator[None]:
+def _naming_errors(path: Path, place: str) -> Iterator[None]:
+    """Turn an error in reading a malformed entry into a `UserError` that names file and place."""
     try:
         yield
     except KeyError as error:
@@ -122,30 +126,31 @@ def _read_classes(categories: list[Any], head: Head) -> Classes:
         raise ValueError("an id is used twice")
     if head == "mask":
         return Classes(ids, names)
-    jointed = [category for category in categories if category.get("keypoints")]
-    if not jointed:
+    with_keypoints = [category for category in categories if category.get("keypoints")]
+    if not with_keypoints:
         raise ValueError("none names its keypoints")
-    if any(category["keypoints"] != jointed[0]["keypoints"] for category in jointed):
+    if any(category["keypoints"] != with_keypoints[0]["keypoints"] for category in with_keypoints):
         raise ValueError("they have different keypoints, and the model predicts one set")
-    keypoints = list(map(str, jointed[0]["keypoints"]))
-    bones = [list(map(int, bone)) for bone in jointed[0].get("skeleton") or ()]
+    keypoints = list(map(str, with_keypoints[0]["keypoints"]))
+    bones = [list(map(int, bone)) for bone in with_keypoints[0].get("skeleton") or ()]
     first = 0 if any(0 in bone for bone in bones) else 1  # COCO counts from 1, some tools from 0
     bones = [[end - first for end in bone] for bone in bones]
     drawable = [x for x in bones if len(x) == 2 and all(0 <= end < len(keypoints) for end in x)]
     return Classes(ids, names, keypoints, drawable)
 
 
-def _match_labels(own: Classes, classes: Classes, path: Path) -> dict[str, int]:
+def _match_labels(file_classes: Classes, classes: Classes, path: Path) -> dict[str, int]:
+    """Return the label in `classes` for each of the file's category ids."""
     known = [(str(id_), name) for id_, name in zip(classes.ids, classes.names, strict=True)]
     labels = {}
-    for id_, name in zip(map(str, own.ids), own.names, strict=True):
+    for id_, name in zip(map(str, file_classes.ids), file_classes.names, strict=True):
         if (id_, name) in known:
             labels[id_] = 1 + known.index((id_, name))
-        elif classes.names.count(name) == 1:  # exports often number each split on its own
+        elif classes.names.count(name) == 1:  # exports often number each split separately
             labels[id_] = 1 + classes.names.index(name)
         else:
             raise UserError(f"{path}: the model has no category {id_} ({name}).")
-    if own.keypoints != classes.keypoints:
+    if file_classes.keypoints != classes.keypoints:
         raise UserError(
             f"{path}: its keypoints are not the model's ({', '.join(classes.keypoints)})."
         )
@@ -165,7 +170,7 @@ def _read_instance(
     else:
         x, y, box_width, box_height = coco_mask.toBbox(instance.rle(image.size)).tolist()
     if min(x + box_width, width) <= max(x, 0) or min(y + box_height, height) <= max(y, 0):
-        raise _Unusable("a box that is empty or outside the picture")
+        raise _Unusable("a box that is empty or outside the image")
     area = float(annotation.get("area") or 0) or (
         float(coco_mask.area(instance.rle(image.size))) if outline else box_width * box_height
     )
@@ -180,14 +185,14 @@ def _read_instance(
 
 
 def _read_outline(segmentation: Any, size: tuple[int, int]) -> list[list[float]] | Rle:
-    """Checked in full, because pycocotools trusts what it is given."""
+    """Return polygons or run lengths, checked in full, since pycocotools trusts its input."""
     if isinstance(segmentation, dict):
         if tuple(map(int, segmentation["size"])) != size:
-            raise ValueError(f"its mask is {segmentation['size']}, and its picture {list(size)}")
+            raise ValueError(f"its mask is {segmentation['size']}, and its image {list(size)}")
         counts = segmentation["counts"]
         runs = _run_lengths(counts) if isinstance(counts, str) else list(map(int, counts))
         if sum(runs) != size[0] * size[1] or min(runs) < 0:
-            raise ValueError("its mask's run lengths do not add up to the picture's size")
+            raise ValueError("its mask's run lengths do not add up to the image's size")
         return coco_mask.frPyObjects({"size": list(size), "counts": runs}, *size)
     if segmentation and not isinstance(segmentation[0], list):  # one polygon, without its list
         segmentation = [segmentation]
@@ -195,11 +200,9 @@ def _read_outline(segmentation: Any, size: tuple[int, int]) -> list[list[float]]
     if not polygons:
         raise _Unusable("no polygon of three points or more")
     if any(len(x) % 2 or max(map(abs, x)) > 100 * max(size) for x in polygons):
-        raise ValueError("a polygon has an odd number of values, or lies far outside the picture")
-    if (
-        sum(abs(a - b) for x in polygons for a, b in zip(x, x[-2:] + x, strict=False))
-        > _LONGEST_OUTLINE
-    ):
+        raise ValueError("a polygon has an odd number of values, or lies far outside the image")
+    length = sum(abs(a - b) for x in polygons for a, b in zip(x, x[-2:] + x, strict=False))
+    if length > _LONGEST_OUTLINE:
         raise ValueError(f"its outline is longer than {_LONGEST_OUTLINE:,} pixels")
     return polygons
 
@@ -212,7 +215,7 @@ def _run_lengths(text: str) -> list[int]:
         bits = ord(character) - 48
         value, shift = value | (bits & 31) << shift, shift + 5
         if shift > 64:
-            raise ValueError("its mask has a run that is longer than any picture")
+            raise ValueError("its mask has a run that is longer than any image")
         if not bits & 32:
             value -= (1 << shift) if bits & 16 else 0
             runs.append(value + (runs[-2] if len(runs) > 2 else 0))

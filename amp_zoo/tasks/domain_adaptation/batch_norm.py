@@ -1,4 +1,8 @@
-"""Which pictures BatchNorm's running statistics follow. Between domains, much depends on it."""
+"""Choose the images that update BatchNorm's running statistics.
+
+A network with the source's statistics normalises the target wrongly, so this choice can matter more
+than any loss.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,12 +17,15 @@ View = Literal["source", "target", "strong"]  # `target` is the target's weak vi
 
 @contextlib.contextmanager
 def normalising(network: nn.Module, following: Statistics, view: View) -> Iterator[None]:
-    """Each domain is normalised by its own batch, and only the one that is followed is remembered.
+    """Set BatchNorm's mode for a forward pass on `view`.
 
-    When the target is followed, its strong view gets the remembered statistics, as evaluation will.
+    Each view is normalised with its batch statistics, and only the view named by `following`
+    updates the running statistics (`all`: every view). The running statistics are used instead if
+    they are `frozen`, and for the strong view when they follow the target, as in evaluation.
     """
-    by_batch = following != "frozen" and (following, view) != ("target", "strong")
-    with _batch_norms(network, by_batch, None if following in (view, "all") else 0.0):
+    uses_batch_statistics = following != "frozen" and (following, view) != ("target", "strong")
+    momentum = None if following in (view, "all") else 0.0  # 0 leaves the running statistics alone
+    with _batch_norms(network, uses_batch_statistics, momentum):
         yield
 
 
@@ -29,10 +36,13 @@ def averaging(network: nn.Module, batches_before: int) -> contextlib.AbstractCon
 
 @contextlib.contextmanager
 def _batch_norms(network: nn.Module, training: bool, momentum: float | None) -> Iterator[None]:
+    """Set all BatchNorms' mode and momentum for a while. A momentum of None keeps theirs."""
     norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d)]
     before = [(norm.training, norm.momentum) for norm in norms]
     for norm in norms:
-        norm.training, norm.momentum = training, norm.momentum if momentum is None else momentum
+        norm.training = training
+        if momentum is not None:
+            norm.momentum = momentum
     try:
         yield
     finally:

@@ -1,8 +1,15 @@
-"""From scenes to what torchvision's models take.
+"""Load the data, and make the samples that workers hand to the device.
 
-A finished batch has an `image` (3, h, w) in [0, 1] for each sample, at the network's size. To train
-it has a `target` of that size; to be scored it has the `truth` in the file's own pixels.
-Workers hand over uint8 images and masks. `finish_batch` enlarges and flips them on the device.
+Images differ in size, so each key of a batch holds a list, with one entry for each sample. Workers
+hand over uint8 (`scene_pixels` in training, else `pixels`), which `transfer.finish_batch` turns
+into these keys:
+
+image: float (3, h, w) in [0, 1], at the network's size
+target, in training: torchvision's dict for n objects, in the image's pixels
+    boxes (n, 4), as left, top, right and bottom
+    labels (n,), counted from 1
+    masks, uint8 (n, h, w), or keypoints (n, K, 3), as x, y and visibility
+target, in validation: a `GroundTruth`, in the pixels of the image's file
 """
 
 import bisect
@@ -10,7 +17,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,13 +25,21 @@ from torch import Tensor
 
 from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data import rng
-from amp_zoo.data.images import resize, to_float
+from amp_zoo.data.images import resize
 from amp_zoo.errors import UserError, require_path
-from amp_zoo.tasks.rcnn import layouts, synthetic
-from amp_zoo.tasks.rcnn.coco_file import CocoFile, read_coco
 from amp_zoo.tasks.rcnn.config import DataConfig
-from amp_zoo.tasks.rcnn.scenes import Classes, Head, Instance, Scene, Scenes, Split, decode_mask
-from amp_zoo.tasks.rcnn.skeleton import mirror_order
+from amp_zoo.tasks.rcnn.data import layouts, synthetic
+from amp_zoo.tasks.rcnn.data.coco_file import CocoFile, read_coco
+from amp_zoo.tasks.rcnn.data.scenes import (
+    Classes,
+    Head,
+    Instance,
+    Scene,
+    Scenes,
+    Split,
+    decode_mask,
+)
+from amp_zoo.tasks.rcnn.data.skeleton import mirror_order
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +47,7 @@ _ASPECT_EDGES = [2 ** (step / 3) for step in range(-3, 4)]
 
 
 class DataSource:
-    """The data that a config names. Its classes can be known before any image is looked for.
+    """Loads the data that a config names. It can give the classes before it looks for any image.
 
     `trained_classes` are those of a trained model, which the data must then fit.
     """
@@ -47,12 +62,13 @@ class DataSource:
         return read_coco(path, self._head, self._trained_classes)
 
     def classes(self) -> Classes:
+        """Return the data's classes, which decide the sizes of the model's heads."""
         if self._config.name == "coco":
             return self._annotations.classes
         is_real = self._config.name == "penn_fudan"
         return layouts.PEDESTRIANS if is_real else synthetic.CLASSES[self._head]
 
-    def find_split(self, broken: BrokenFiles) -> Split:
+    def load_data(self, broken: BrokenFiles) -> Split:
         """Find the images to train on, and those to score."""
         config, head = self._config, self._head
         if self._trained_classes not in (None, self.classes()):
@@ -66,68 +82,50 @@ class DataSource:
             log.info(
                 "Data: synthetic %s on real photos. Validation uses other photos.", config.name
             )
-            return synthetic.drawn_split(head, config.val_samples)
+            return synthetic.synthetic_split(head, config.val_samples)
         log.info(
-            "Data: %d pictures to train on, %d to score, %d classes.",
+            "Data: %d images to train on, %d to score, %d classes.",
             *(len(split.train), len(split.validation), len(split.classes.ids)),
         )
         return split
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, list[Any]]:
-    """Pictures differ in size, so a batch holds lists. The model pads them."""
+    """Gather each key's values in a list, since images differ in size. The model pads them."""
     return {key: [sample[key] for sample in samples] for key in samples[0]}
 
 
-def finish_batch(batch: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
-    """Make images and masks ready for the model, on their device. Float images pass through."""
-    finished = {key: values for key, values in batch.items() if key != "loaded"}
-    if "loaded" in batch:
-        finished["image"] = [x.image() for x in batch["loaded"]]
-        finished["target"] = [
-            target if x.mask_columns is None else target | {"masks": x.masks()}
-            for target, x in zip(batch["target"], batch["loaded"], strict=True)
-        ]
-    finished["image"] = [x if x.is_floating_point() else to_float(x) for x in finished["image"]]
-    return finished
-
-
-class Loaded(NamedTuple):
-    """A training image and its masks, laid out as they were decoded, and what is left to do."""
+class ScenePixels(NamedTuple):
+    """A training image and its masks as they were decoded, with the resize and flip still to do."""
 
     pixels: Tensor  # uint8 (H, W, 3)
     mask_columns: Tensor | None  # uint8 (objects, W, H)
-    size: tuple[int, ...]  # the network's
+    size: tuple[int, ...]  # the height and width that the network gets
     is_flipped: bool
 
-    def image(self) -> Tensor:
-        image = resize(self.pixels.permute(2, 0, 1), self.size)
-        return image.flip(-1) if self.is_flipped else image
 
-    def masks(self) -> Tensor:
-        assert self.mask_columns is not None
-        masks = _resize_masks(self.mask_columns.mT, self.size)
-        return masks.flip(-1) if self.is_flipped else masks
+def load_scene(scene: Scene, size: tuple[int, ...], head: Head, is_flipped: bool) -> ScenePixels:
+    """Decode a scene's masks, and pack them with its image for the device.
 
-
-def load_scene(scene: Scene, size: tuple[int, ...], head: Head, is_flipped: bool) -> Loaded:
-    """Shrink a scene that is larger than `size` now: a large photo's masks fill the memory."""
+    A scene that is larger than `size` is shrunk here, since a large photo's masks would fill the
+    memory.
+    """
     stored = tuple(scene.image.shape[1:])
-    handed = min(stored, size, key=math.prod)
+    loaded_size = min(stored, size, key=math.prod)
     columns = None
     if head == "mask":
         objects = _objects(scene)
-        columns = torch.empty(len(objects), *handed[::-1], dtype=torch.uint8)
+        columns = torch.empty(len(objects), *loaded_size[::-1], dtype=torch.uint8)
         for index, instance in enumerate(objects):
-            columns[index] = _resize_masks(decode_mask(instance.rle(stored)), handed).T
-    return Loaded(resize(scene.image, handed).permute(1, 2, 0), columns, size, is_flipped)
+            columns[index] = resize_masks(decode_mask(instance.rle(stored)), loaded_size).T
+    return ScenePixels(resize(scene.image, loaded_size).permute(1, 2, 0), columns, size, is_flipped)
 
 
 def _objects(scene: Scene) -> list[Instance]:
     return [instance for instance in scene.instances if not instance.is_crowd]
 
 
-def _resize_masks(masks: Tensor, size: tuple[int, ...]) -> Tensor:
+def resize_masks(masks: Tensor, size: tuple[int, ...]) -> Tensor:
     """Resize uint8 (..., H, W) of zeros and ones."""
     if masks.shape[-2:] == tuple(size):
         return masks
@@ -149,7 +147,7 @@ def network_image(image: Tensor, short_side: int, max_side: int) -> Tensor:
 def make_target(
     scene: Scene, size: tuple[int, ...], head: Head, classes: Classes
 ) -> dict[str, Tensor]:
-    """The boxes, labels and keypoints of all but crowds, for the image resized to `size`."""
+    """Return the boxes, labels and keypoints of all but crowds, for the image resized to `size`."""
     objects = _objects(scene)
     (height, width), stored = size, tuple(scene.image.shape[1:])
     scale = torch.tensor([width / stored[1], height / stored[0]])
@@ -168,6 +166,7 @@ def make_target(
 
 
 def flip_target(target: dict[str, Tensor], width: int, order: Sequence[int]) -> dict[str, Tensor]:
+    """Flip boxes and keypoints horizontally. `order` swaps the left and right keypoints."""
     left, top, right, bottom = target["boxes"].unbind(1)
     flipped = target | {"boxes": torch.stack([width - right, top, width - left, bottom], dim=1)}
     if "keypoints" in target:
@@ -178,8 +177,11 @@ def flip_target(target: dict[str, Tensor], width: int, order: Sequence[int]) -> 
 
 
 class TrainSamples:
+    """Gives each training scene with a random size and flip. `groups` batches by aspect ratio."""
+
     def __init__(self, split: Split, head: Head, config: DataConfig) -> None:
-        self.scenes, self.classes, self.head, self.config = split.train, split.classes, head, config
+        self.scenes, self.classes = split.train, split.classes
+        self.head, self.config = head, config
         self.mirror: list[int] | None = None  # None: never flip
         if config.flip:
             self.mirror = mirror_order(self.classes.keypoints) if head == "keypoint" else []
@@ -192,20 +194,25 @@ class TrainSamples:
     def __getitem__(self, index: int) -> dict[str, Any]:
         scene, config = self.scenes[index], self.config
         size = _network_size(scene.image, rng.choice(config.short_sides), config.max_side)
-        target, is_flipped = make_target(scene, size, self.head, self.classes), False
+        target = make_target(scene, size, self.head, self.classes)
+        is_flipped = False
         if self.mirror is not None and rng.bernoulli(0.5):
             target, is_flipped = flip_target(target, size[1], self.mirror), True
-        return {"loaded": load_scene(scene, size, self.head, is_flipped), "target": target}
+        return {"scene_pixels": load_scene(scene, size, self.head, is_flipped), "target": target}
 
 
 @dataclasses.dataclass(frozen=True)
-class Truth:
+class GroundTruth:
+    """An image's annotations, crowds included, in the pixels of its file."""
+
     size: tuple[int, ...]
     instances: Sequence[Instance]
 
 
 @dataclasses.dataclass(frozen=True)
 class ValidationSamples:
+    """Gives an image's `pixels` at the network's size, and its `GroundTruth` as the `target`."""
+
     scenes: Scenes
     config: DataConfig
 
@@ -214,5 +221,6 @@ class ValidationSamples:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         scene = self.scenes[index]
-        image = network_image(scene.image, self.config.test_short_side, self.config.max_side)
-        return {"image": image, "truth": Truth(tuple(scene.image.shape[1:]), scene.instances)}
+        pixels = network_image(scene.image, self.config.test_short_side, self.config.max_side)
+        target = GroundTruth(tuple(scene.image.shape[1:]), scene.instances)
+        return {"pixels": pixels, "target": target}

@@ -1,4 +1,7 @@
-"""Synthetic scenes: overlapping shapes, or jointed figures, drawn on real photos."""
+"""Generate synthetic scenes: overlapping shapes, or jointed figures, drawn on real photos.
+
+Points are complex numbers x + iy, so that one multiplication scales and rotates them.
+"""
 
 import cmath
 import dataclasses
@@ -11,13 +14,13 @@ from PIL import Image, ImageDraw
 from amp_zoo.data import photos, rng
 from amp_zoo.data.augment import jitter_colours, random_crop
 from amp_zoo.data.images import to_uint8
-from amp_zoo.tasks.rcnn.scenes import Classes, Head, Instance, Scene, Split
+from amp_zoo.tasks.rcnn.data.scenes import Classes, Head, Instance, Scene, Split
 
 SIDE = 128
 _PHOTO_SIDE = 320
 _EPOCH = 1024  # nominal: a scene depends on its position in the run, so none repeats
 _VALIDATION_SCENES = 64
-_LEAST_VISIBLE = 0.6  # the share of an object that later ones must leave uncovered
+_LEAST_VISIBLE = 0.6  # the fraction of an object that later ones must leave uncovered
 
 _JOINTS = ["nose"] + [
     f"{side}_{joint}"
@@ -39,14 +42,16 @@ class _Drawing:
     joints: list[complex]  # x + iy
 
 
-def drawn_split(head: Head, validation_scenes: int | None) -> Split:
-    validation = DrawnScenes(head, "validation", validation_scenes or _VALIDATION_SCENES)
-    return Split(CLASSES[head], DrawnScenes(head, "train", _EPOCH), validation)
+def synthetic_split(head: Head, validation_scenes: int | None) -> Split:
+    validation = SyntheticScenes(head, "validation", validation_scenes or _VALIDATION_SCENES)
+    return Split(CLASSES[head], SyntheticScenes(head, "train", _EPOCH), validation)
 
 
-class DrawnScenes:
+class SyntheticScenes:
+    """Generates a random scene at each access."""
+
     def __init__(self, head: Head, split: photos.Split, count: int) -> None:
-        self.draw, self.most = (_draw_shape, 4) if head == "mask" else (_draw_figure, 2)
+        self.draw, self.max_objects = (_draw_shape, 4) if head == "mask" else (_draw_figure, 2)
         self.photos, self.count = photos.sample_photos(split, _PHOTO_SIDE), count
 
     def __len__(self) -> int:
@@ -60,7 +65,7 @@ class DrawnScenes:
         image = jitter_colours(image, 0.3)
         owners = np.zeros((SIDE, SIDE), np.uint8)  # the number of the topmost object, from 1
         drawings: list[_Drawing] = []
-        for _ in range(rng.integer(self.most // 2, self.most)):
+        for _ in range(rng.integer(self.max_objects // 2, self.max_objects)):
             drawing = self.draw()
             covered = np.where(drawing.shades > 0, len(drawings) + 1, owners)
             if all(
@@ -80,6 +85,7 @@ class DrawnScenes:
 
 
 def _keypoints(joints: list[complex], visible: np.ndarray) -> list[float]:
+    """Return COCO's x, y and visibility of each joint: 0 outside, 1 hidden, 2 visible."""
     values: list[float] = []
     for joint in joints:
         x, y = round(joint.real), round(joint.imag)
@@ -99,10 +105,8 @@ def _draw_shape() -> _Drawing:
     label = rng.integer(1, 4)
     radii = {1: [1.0] * 32, 2: [1.1] * 4, 3: [1.2] * 3, 4: [1.2, 0.6] * 5}[label]
     corners = [cmath.rect(r, math.tau * (i + 0.5) / len(radii)) for i, r in enumerate(radii)]
-    squash, pose = (
-        rng.uniform(0.65, 1),
-        cmath.rect(rng.uniform(14, 30), rng.uniform(0, math.tau)),
-    )
+    squash = rng.uniform(0.65, 1)
+    pose = cmath.rect(rng.uniform(14, 30), rng.uniform(0, math.tau))  # a scale and a rotation
     centre = SIDE * complex(rng.uniform(0.15, 0.85), rng.uniform(0.15, 0.85))
     outline = [centre + pose * complex(x.real, squash * x.imag) for x in corners]
     canvas = Image.new("L", (SIDE, SIDE))
@@ -111,7 +115,7 @@ def _draw_shape() -> _Drawing:
 
 
 def _draw_figure() -> _Drawing:
-    """It faces the viewer, so its left is on the right of the picture, also after a flip."""
+    """Draw a figure that faces the viewer, so its left is on the image's right, flipped or not."""
     height = rng.uniform(65, 105)
     sides = [_half_body(), [-joint.conjugate() for joint in _half_body()]]
     upright = [-0.4j, *(joint for pair in zip(*sides, strict=True) for joint in pair)]
@@ -136,7 +140,7 @@ def _draw_figure() -> _Drawing:
 
 
 def _half_body() -> list[complex]:
-    """The left shoulder, elbow, wrist, hip, knee and ankle of a figure of height 1."""
+    """Return the left shoulder, elbow, wrist, hip, knee and ankle of a figure of height 1."""
     joints = []
     for root, length, low, high in ((0.12 - 0.27j, 0.18, 0.3, 2.0), (0.08 + 0.05j, 0.22, 0.0, 0.7)):
         outward = rng.uniform(low, high)  # radians away from hanging down
