@@ -61,9 +61,10 @@ class BrokenFiles:
             self.record([str(error)])
 
     def leave_out_missing(self, missing: Sequence[object], total: int, problem: str) -> None:
-        """Count `missing` files out of `total`, or raise. `problem` is the text before their names.
+        """Raise for `missing` files, or with `may_skip`, count them as left out.
 
-        If all are missing, the folder is wrong, and that is always an error.
+        `problem` is the text before their names. If all `total` are missing, the folder is wrong,
+        and that is always an error.
         """
         message = f"{problem} {first_few(missing, 3)}."
         if missing and len(missing) == total:

@@ -15,15 +15,16 @@ from torch import nn
 MAX_GRADIENT_NORM = 1.0
 
 
-class Charbonnier(nn.Module):
-    """A smooth L1 loss, and an fp32 island: code that must not run in half precision."""
+class RmsNorm(nn.Module):
+    """Scales features to a mean square of 1. An fp32 island: it must not run in half precision."""
 
-    def forward(self, prediction, target):
-        # In fp16, 1e-12 is 0, and the square root's gradient at 0 is infinite. An island takes two
-        # things: autocast off, and half inputs cast back up, which autocast does not do for you.
-        with torch.autocast(prediction.device.type, enabled=False):
-            error = prediction.float() - target.float()
-            return (error * error + 1e-12).sqrt().mean()
+    def forward(self, x):
+        # fp16 ends at 65,504, so x * x is inf for any x above 256. An island takes two things:
+        # half inputs cast back up, which autocast does not do for you, and autocast off, so that
+        # no op inside casts them down again.
+        with torch.autocast(x.device.type, enabled=False):
+            x = x.float()
+            return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6)
 
 
 class Regressor(nn.Module):
@@ -31,11 +32,16 @@ class Regressor(nn.Module):
         super().__init__()
         # The weights stay fp32. Never call .half() on a model that you train: autocast makes half
         # copies for each matmul, and the small updates go into the fp32 originals.
-        self.net = nn.Sequential(nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 1))
-        self.loss = Charbonnier()
+        self.net = nn.Sequential(nn.Linear(2, 32), RmsNorm(), nn.Tanh(), nn.Linear(32, 1))
 
     def forward(self, inputs, targets):
-        return self.loss(self.net(inputs), targets)
+        return nn.functional.mse_loss(self.net(inputs), targets)
+
+
+def make_batch(size, device):
+    """Return synthetic points with coordinates around 10,000, and the cosine of their angle."""
+    points = 10_000 * torch.randn(size, 2, device=device)
+    return points, points[:, :1] / points.norm(dim=1, keepdim=True)
 
 
 def train_step(model, optimizer, scheduler, scaler, micro_batches):
@@ -75,7 +81,8 @@ def build(device, initial_scale=2.0**16):
         "model": model,
         "optimizer": optimizer,
         "scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.99),
-        # bf16 has fp32's range and needs no scaler: for it, pass enabled=False.
+        # This is for fp16. With torch.bfloat16 in the autocast block you need no scaler. But then
+        # nothing skips a NaN step: check that the norm which clip_grad_norm_ returns is finite.
         "scaler": torch.amp.GradScaler(device, init_scale=initial_scale),
     }
 
@@ -95,8 +102,8 @@ def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     parts = build(device, initial_scale=2.0**22)  # too high on purpose, to show skipped steps
     for step in range(300):
-        inputs = 6 * torch.rand(2, 32, 1, device=device) - 3  # two micro-batches of 32
-        if not train_step(**parts, micro_batches=[(x, x.sin()) for x in inputs]):
+        micro_batches = [make_batch(32, device), make_batch(32, device)]
+        if not train_step(**parts, micro_batches=micro_batches):
             print(f"step {step}: skipped, and the scale is now {parts['scaler'].get_scale():g}")
         if step == 150:  # stop, and go on from a checkpoint
             with tempfile.TemporaryDirectory() as folder:
@@ -104,9 +111,8 @@ def main():
                 parts = build(device)
                 load(parts, Path(folder, "checkpoint.pt"))
 
-    inputs = torch.linspace(-3, 3, 100, device=device)[:, None]
-    error = parts["model"](inputs, inputs.sin()).item()
-    print(f"mean error: {error:.3f}")
+    error = parts["model"](*make_batch(1000, device)).item()
+    print(f"mean squared error: {error:.4f}, where predicting 0 gives 0.5")
     return error
 
 

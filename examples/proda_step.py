@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 
 CLASSES, FEATURES = 3, 16
+TURN = 0.85  # the angle by which the target domain is rotated, in radians
 MOMENTUM = 0.99  # of the teacher and of the prototypes
 
 
@@ -52,10 +53,12 @@ class ProDA(nn.Module):
     def pseudo_label(self, points):
         """Label points by the teacher, each class weighted by how near its prototype is."""
         features, logits = self.teacher(points)
-        # An fp32 island: in half, rounding would change which prototype is the nearest.
+        # An fp32 island: |f|² − 2 f·η + |η|² is a small difference of large numbers. In half, its
+        # rounding would change which prototype is the nearest.
         with torch.autocast(points.device.type, enabled=False):
             features = features.float()
-            distances = torch.cdist(features, self.prototypes)
+            squares = (features * features).sum(1, keepdim=True) - 2 * features @ self.prototypes.T
+            distances = (squares + (self.prototypes * self.prototypes).sum(1)).clamp(min=0).sqrt()
             return features, (logits.float().log_softmax(1) - distances).argmax(1)
 
     @torch.no_grad()
@@ -127,24 +130,29 @@ def warm_up(model, optimizer, device):
     model.teacher.load_state_dict(model.student.state_dict())
 
 
+def target_accuracy(model, device):
+    points, labels = make_points(2000, TURN, device)
+    _, logits = model.teacher(points)
+    return (logits.argmax(1) == labels).float().mean().item()
+
+
 def main():
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = ProDA().to(device)
     optimizer = torch.optim.SGD(model.student.parameters(), lr=0.05, momentum=0.9)
     warm_up(model, optimizer, device)
+    before = target_accuracy(model, device)
     scaler = torch.amp.GradScaler(device, init_scale=2.0**22)  # too high, to show skipped steps
     for step in range(400):
         source, labels = make_points(64, 0.0, device)
-        target, _ = make_points(64, 0.5, device)  # the target domain is turned, and has no labels
+        target, _ = make_points(64, TURN, device)  # its labels are not used
         if not train_step(model, optimizer, scaler, source, labels, target):
             print(f"step {step}: skipped, and the scale is now {scaler.get_scale():g}")
 
-    target, labels = make_points(1000, 0.5, device)
-    _, logits = model.teacher(target)
-    accuracy = (logits.argmax(1) == labels).float().mean().item()
-    print(f"the teacher's accuracy on the target: {accuracy:.1%}")
-    return accuracy
+    after = target_accuracy(model, device)
+    print(f"accuracy on the target: {before:.1%} after the warm-up, and {after:.1%} at the end")
+    return before, after
 
 
 if __name__ == "__main__":

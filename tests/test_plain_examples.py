@@ -24,13 +24,15 @@ class Recorder(amp_zoo.Callback):
     """Keeps each step's micro-batches, and whether the engine applied it."""
 
     def __init__(self):
-        self.batches, self.applied = [], []
+        self.batches, self.applied, self.largest_norm = [], [], 0
 
     def before_step(self, run, batches, progress):
         self.batches.append(batches)
 
     def after_step(self, run, progress, result):
         self.applied.append(result.finite)
+        if result.finite:
+            self.largest_norm = max(self.largest_norm, *result.gradient_norms.values())
 
 
 def train_with_the_engine(task, device, **options):
@@ -53,11 +55,32 @@ def test_an_example_imports_torch_and_no_amp_zoo(name):
     assert {x.split(".")[0] for x in imported} <= {"torch", "copy", "pathlib", "tempfile"}
 
 
-def test_each_example_learns_and_shows_skipped_steps(capsys):
-    assert example("amp_step").main() < 0.05  # predicting 0 is off by 0.66
+def test_amp_step_learns_through_skipped_steps_and_not_without_its_island(capsys):
+    plain = example("amp_step")
+    assert plain.main() < 0.01
     assert "step 0: skipped" in capsys.readouterr().out
-    assert example("proda_step").main() > 0.9
+    plain.RmsNorm.forward = lambda self, x: x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6)
+    assert not plain.main() < 0.1
+
+
+def test_proda_step_gains_on_the_target_and_not_without_its_target_loss(capsys):
+    plain = example("proda_step")
+    before, after = plain.main()
+    assert after > before + 0.1
     assert "step 0: skipped" in capsys.readouterr().out
+    plain.ProDA.target_loss = lambda self, *batch: 0 * self.source_loss(*batch)
+    assert plain.main()[1] < after - 0.1
+
+
+def test_prodas_island_finds_the_nearest_prototype_where_half_would_not():
+    model, points = example("proda_step").ProDA(), 3 * torch.randn(64, 2)
+    model.teacher.body[1].bias.fill_(100)  # |f|² is then beyond fp16
+    torch.nn.init.zeros_(model.teacher.head.weight), torch.nn.init.zeros_(model.teacher.head.bias)
+    model.prototypes.copy_(model.teacher(points[:3])[0])
+    with torch.autocast("cpu", torch.float16):
+        features, labels = model.pseudo_label(points)
+    assert torch.equal(labels, torch.cdist(features.double(), model.prototypes.double()).argmin(1))
+    assert len(labels.unique()) == 3
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -71,15 +94,15 @@ def test_amp_step_equals_the_engine_also_across_its_checkpoint(device):
             self.model = copy.deepcopy(parts["model"])
 
         def train_data(self, stage):
-            return torch.linspace(-30, 30, 64)[:, None]  # steep enough to be clipped
+            return torch.utils.data.TensorDataset(*plain.make_batch(64, "cpu"))
 
         def optimizers(self, stage):
             optimizer = torch.optim.Adam(self.parameters(), lr=0.02)
             self.scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
             return optimizer
 
-        def losses(self, x, progress):
-            return self.model(x, x.sin())
+        def losses(self, batch, progress):
+            return self.model(*batch)
 
         def after_step(self, progress):
             self.scheduler.step()
@@ -87,12 +110,13 @@ def test_amp_step_equals_the_engine_also_across_its_checkpoint(device):
     task = Task()
     engine, applied = train_with_the_engine(task, device, accumulate=2, clip_norm=1.0), []
     for step, batches in enumerate(engine.batches):
-        pairs = [(x.to(device), x.to(device).sin()) for x in batches]
+        pairs = [(x.to(device), y.to(device)) for x, y in batches]
         applied.append(plain.train_step(**parts, micro_batches=pairs))
         if step == 17:
             plain.save(parts, "checkpoint.pt")
             plain.load(parts := plain.build(device), "checkpoint.pt")
     assert applied == engine.applied
+    assert engine.largest_norm > 1  # so it was clipped
     torch.testing.assert_close(parts["model"].state_dict(), task.model.state_dict())
     assert parts["scaler"].state_dict() == read_checkpoint("run")["scaler"]
     assert parts["scheduler"].last_epoch == task.scheduler.last_epoch == sum(applied)

@@ -84,7 +84,7 @@ def saved_bytes(loss: Tensor, model: nn.Module) -> SavedBytes:
 
 
 def _saved_tensors(loss: Tensor) -> Iterator[Tensor]:
-    """Yield the plain, dense tensors that are saved anywhere in the graph of `loss`.
+    """Yield the tensors that are saved anywhere in the graph of `loss`.
 
     Saved-tensor hooks would show them too, but `torch.func` refuses to run under those.
     """
@@ -95,8 +95,15 @@ def _saved_tensors(loss: Tensor) -> Iterator[Tensor]:
         seen.add(node)
         waiting += [parent for parent, _ in node.next_functions]
         for tensor in saved_for_backward(node):
-            if tensor.layout == torch.strided and type(tensor) in (Tensor, nn.Parameter):
+            if _has_memory(tensor):
                 yield tensor
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    try:
+        return bool(tensor.untyped_storage().data_ptr())
+    except RuntimeError:  # it is sparse, a wrapper, or one of forward-mode AD's symbolic zeros
+        return False
 
 
 def _is_weight_copy(tensor: Tensor, frozen_shapes: set[torch.Size]) -> bool:

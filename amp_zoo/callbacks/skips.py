@@ -28,7 +28,7 @@ class SkippedSteps(Callback):
         if result.finite:
             return
         terms = result.terms_not_finite
-        what = f"loss {', '.join(terms)}" if terms else "gradients"
+        what = f"the loss terms {terms}" if terms else "gradients"
         log.info("Skipped step %d: %s not finite at scale %g.", progress.step, what, result.scale)
         if run.steps >= self._next_warning:
             self._warn_of_a_high_rate(run)

@@ -50,7 +50,10 @@ class GradientAverager:
             self._ddp = DistributedDataParallel(_Touching(trained), find_unused_parameters=True)
 
     def attach(self, loss: Tensor) -> Tensor:
-        """Return the step's last loss, such that the all-reduce overlaps with its backward pass."""
+        """Add a zero to the step's last loss, which makes its backward pass all-reduce gradients.
+
+        Call `finish` after that pass.
+        """
         self._is_attached = True
         return loss if self._ddp is None else loss + self._ddp()
 

@@ -54,7 +54,7 @@ class Run:
         return ranks.is_main()
 
     def stop(self, reason: str = "a callback asked for it") -> None:
-        """End training before the next step, on all ranks.
+        """End training on all ranks. A step that has begun, as in `before_step`, is completed.
 
         The run is then scored and saved, and its status is `finished`. The summary's
         `stopped_early` holds `reason`.
@@ -87,9 +87,11 @@ class Callback:
         """Called before each backward pass of a step, with its loss, which is not yet scaled."""
 
     def on_stall(self, run: Run, batches: Sequence[Any], progress: Progress) -> bool:
-        """Called when too many skipped steps are about to fail the run.
+        """Called when a skipped step is about to fail the run.
 
-        Return True if you have removed the cause. The step is then taken again.
+        That is after too many in a row, at the loss scale's floor, or once weights are not finite.
+        Return True if you have removed the cause. The step is then taken again, a few times at
+        most, from the initial loss scale.
         """
         return False
 

@@ -80,6 +80,7 @@ class Compiled:
 
         A task may change its graph part-way through a stage, as when it freezes BatchNorm. So with
         `compiled_methods` the stage's last step is compiled now too, and not hours from now.
+        If compiling fails, this warns, and the run goes on uncompiled.
         """
         situation = progress.stage, tuple(self._policy.keep_fp32)
         if not self.names or situation == self._prepared_for:

@@ -1,6 +1,7 @@
 """Bring what a task's hooks return into one form, or say what they should return."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -48,6 +49,8 @@ def _as_part(given: Any, is_only_part: bool) -> LossPart:
             )
     if part.parameters is None:
         return LossPart(terms, None, is_only_part)
+    if inspect.isgenerator(part.parameters) and part.parameters.gi_frame is None:
+        raise UserError("A Part's parameters are a generator that is used up. Make them a list.")
     trained = [parameter for parameter in part.parameters if parameter.requires_grad]
     # The all-reduce needs a backward pass into all parameters, so it cannot overlap with this one.
     return LossPart(terms, trained, is_only_part=False)

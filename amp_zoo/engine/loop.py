@@ -37,6 +37,8 @@ from amp_zoo.runs.state import RunState
 
 log = logging.getLogger(__name__)
 
+_MOST_ATTEMPTS = 8  # at one step, if callbacks keep saying that they have repaired it
+
 
 class _StoppedEarly(Exception):
     """A callback has called `run.stop()`."""
@@ -144,7 +146,11 @@ class Loop:
         if len(self.plan) > 1:
             log.info("Stage %s: %d steps.", stage, len(self.plan[stage]))
         self._can_save = False
+        before = {name: x.requires_grad for name, x in self.task.named_parameters()}
         begin_stage(self.infer, self.config.seed, stage)
+        for name, parameter in self.task.named_parameters():  # a state_dict does not hold this
+            if parameter.requires_grad != before.get(name):
+                self.state.set_requires_grad[name] = parameter.requires_grad
         self.prepare_stage(stage)
         self.state.stage = stage
         if not self.plan[stage]:  # the weights have changed, though the step number has not
@@ -195,14 +201,14 @@ class Loop:
         with autotuned_convolutions(self.task.static_shapes and not self.options.deterministic):
             for callback in self.callbacks:
                 callback.before_step(run, batches, progress)
-            while True:
+            for attempt in itertools.count(1):
                 self._can_save = False
                 self.compiled.prepare(run.step, batches, progress)
                 started = time.perf_counter()
                 with self.compiled.stepping(progress):
                     result = run.step(batches, progress)
                 run.step_seconds = time.perf_counter() - started
-                if result.finite or not self._repair_or_fail(batches, progress, result):
+                if result.finite or not self._repair_or_fail(batches, progress, result, attempt):
                     break
 
         state.steps += 1
@@ -247,7 +253,9 @@ class Loop:
         for callback in self.callbacks:
             callback.before_backward(self.run, loss)
 
-    def _repair_or_fail(self, batches: list[Any], progress: Progress, result: StepResult) -> bool:
+    def _repair_or_fail(
+        self, batches: list[Any], progress: Progress, result: StepResult, attempt: int
+    ) -> bool:
         """Handle a skipped step. Return True to take it again, or False to go on to the next.
 
         If the run has stalled, and no callback repairs it, raise `Stalled`.
@@ -259,7 +267,8 @@ class Loop:
         self.loss_scale.hold(result.scale)  # so that the checkpoint is of before this step
         stall = failure.explain_stall(reason, self.run.step, batches, progress, result)
         self._can_save = True
-        if not any(callback.on_stall(self.run, batches, progress) for callback in self.callbacks):
+        repairs = (callback.on_stall(self.run, batches, progress) for callback in self.callbacks)
+        if attempt == _MOST_ATTEMPTS or not any(repairs):
             raise stall
         self.state.skips_in_a_row = 0
         self.loss_scale.restart()
@@ -300,9 +309,12 @@ class Loop:
             steps = self.plan.get(state.stage)
             if steps is None or not steps.start <= state.steps <= steps.stop:
                 raise UserError(
-                    f"The checkpoint is at step {state.steps}, in stage {state.stage}, which the "
-                    "changed trainer.steps or stage shares put elsewhere."
+                    f"The checkpoint is at step {state.steps}, in stage {state.stage}. With the "
+                    "new trainer.steps or stages, that step would lie in another stage. Keep the "
+                    "old values, or start a new run with checkpoint=."
                 )
+            for name, requires_grad in state.set_requires_grad.items():
+                self.task.get_parameter(name).requires_grad_(requires_grad)
             self.prepare_stage(state.stage)
             restore_optimizers(self.optimizers, self.config, checkpoint)
         if state.has_stalled:

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from amp_zoo.precision.tensors import stored_values
+from amp_zoo.precision.tensors import HALF_DTYPES, stored_values
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,9 @@ class Optimizers:
 
     def __init__(self, task: nn.Module, by_name: Mapping[str, Optimizer]) -> None:
         self._task, self._by_name = task, dict(by_name)
-        self._initial = {name: _hyperparameters(x) for name, x in by_name.items()}
+        self._initial = {name: self._schedule(x) for name, x in by_name.items()}
+        for optimizer in self.values():
+            _unfuse_half_sgd_on_a_cpu(optimizer)
 
     def values(self) -> Iterable[Optimizer]:
         return self._by_name.values()
@@ -80,13 +83,9 @@ class Optimizers:
         states = {}
         for name, optimizer in self._by_name.items():
             states[name] = _layout(optimizer) | {"state": optimizer.state_dict()["state"]}
-            schedulers, groups = _schedulers(self._task, optimizer), _hyperparameters(optimizer)
-            if schedulers or groups != self._initial[name]:
-                states[name]["groups"] = groups
-                states[name]["schedulers"] = {
-                    path: _storable(scheduler.state_dict())
-                    for path, scheduler in schedulers.items()
-                }
+            schedule = self._schedule(optimizer)
+            if schedule["schedulers"] or schedule["groups"] != self._initial[name]["groups"]:
+                states[name] |= {"schedule": schedule, "initial_schedule": self._initial[name]}
         return states
 
     def fits(self, states: Mapping[str, Mapping[str, Any]]) -> bool:
@@ -101,20 +100,46 @@ class Optimizers:
         for name, optimizer in self._by_name.items():
             stored = states[name]
             optimizer.load_state_dict(optimizer.state_dict() | {"state": stored["state"]})
-            if "groups" not in stored:
-                continue
-            for group, values in zip(optimizer.param_groups, stored["groups"], strict=True):
-                group.update(values)
-            schedulers = _schedulers(self._task, optimizer)
-            for path in schedulers.keys() & stored["schedulers"].keys():
-                schedulers[path].load_state_dict(stored["schedulers"][path])
-            if not schedulers or schedulers.keys() != stored["schedulers"].keys():
-                log.warning(
-                    "The task changes the learning rate of '%s', which goes on from its stored "
-                    "value. A scheduler is resumed only if optimizers() makes it an attribute of "
-                    "the task.",
-                    name,
-                )
+            if "schedule" in stored:
+                self._load_schedule(name, stored["schedule"], stored["initial_schedule"])
+
+    def _schedule(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Return an optimiser's schedulable hyperparameters, and the states of its schedulers."""
+        groups = [{key: x[key] for key in _SCHEDULED if key in x} for x in optimizer.param_groups]
+        schedulers = {
+            path: x.state_dict() for path, x in _schedulers(self._task, optimizer).items()
+        }
+        # A copy, because a scheduler changes a rate that is a tensor in place.
+        return copy.deepcopy(_storable({"groups": groups, "schedulers": schedulers}))
+
+    def _load_schedule(self, name: str, last: Mapping[str, Any], first: Mapping[str, Any]) -> None:
+        """Go on from the stored schedule `last`, which began as `first`."""
+        optimizer = self._by_name[name]
+        groups = zip(optimizer.param_groups, last["groups"], first["groups"], strict=False)
+        for group, values, initial in groups:
+            group.update({key: x for key, x in values.items() if x != initial.get(key)})
+        schedulers = _schedulers(self._task, optimizer)
+        for path in schedulers.keys() & last["schedulers"].keys():
+            schedulers[path].load_state_dict(last["schedulers"][path])
+        if not schedulers or schedulers.keys() != last["schedulers"].keys():
+            log.warning(
+                "The task changes the learning rate of '%s', which goes on from its stored value. "
+                "A scheduler is resumed only if optimizers() makes it an attribute of the task.",
+                name,
+            )
+        elif repr(self._initial[name]["schedulers"]) != repr(first["schedulers"]):
+            log.warning(
+                "The scheduler of '%s' is now built with other settings, but goes on with its "
+                "stored ones. For the new ones, start a new run from this one's weights.",
+                name,
+            )
+
+
+def _unfuse_half_sgd_on_a_cpu(optimizer: Optimizer) -> None:
+    """Avoid a kernel that in torch 2.11 leaves half weights as they are, without an error."""
+    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
+        if group["fused"] and any(x.is_cpu and x.dtype in HALF_DTYPES for x in group["params"]):
+            group["fused"] = False
 
 
 def _parameters(optimizer: Optimizer) -> list[nn.Parameter]:
@@ -131,20 +156,17 @@ def _layout(optimizer: Optimizer) -> dict[str, Any]:
     return {"kind": type(optimizer).__name__, "group_sizes": sizes}
 
 
-def _hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
-    groups = [{key: x[key] for key in _SCHEDULED if key in x} for x in optimizer.param_groups]
-    return copy.deepcopy(_storable(groups))  # a scheduler changes a tensor's rate in place
-
-
 def _schedulers(task: nn.Module, optimizer: Optimizer) -> dict[str, LRScheduler]:
-    """Find the optimiser's schedulers among the task's attributes, also in a list or a dict."""
+    """Find an optimiser's schedulers among all modules' attributes, also in a list or a dict."""
     found = {}
-    for attribute, value in vars(task).items():
-        if isinstance(value, list | tuple):
-            value = dict(enumerate(value))
-        for key, member in value.items() if isinstance(value, dict) else [("", value)]:
-            if hasattr(member, "state_dict") and getattr(member, "optimizer", None) is optimizer:
-                found[f"{attribute}.{key}".rstrip(".")] = member
+    for module_name, module in task.named_modules():
+        for attribute, value in vars(module).items():
+            if isinstance(value, list | tuple):
+                value = dict(enumerate(value))
+            for key, member in value.items() if isinstance(value, dict) else [("", value)]:
+                steps_it = getattr(member, "__dict__", {}).get("optimizer") is optimizer
+                if steps_it and hasattr(member, "state_dict") and not isinstance(member, nn.Module):
+                    found[f"{module_name}.{attribute}.{key}".strip(".")] = member
     return found
 
 

@@ -41,8 +41,8 @@ class Step:
                 losses.add(part.terms)
                 loss = part.total() / len(batches)
                 if part.is_only_part and index == len(batches) - 1:
-                    loss = self.averager.attach(loss)
-                if loss.requires_grad and part.parameters != []:
+                    loss = self.averager.attach(loss)  # the last backward: all-reduce during it
+                if loss.requires_grad and part.parameters != []:  # else all it reaches is frozen
                     self.before_backward(loss)
                     # Backward runs outside autocast. Scaling keeps small fp16 gradients above 0.
                     self.loss_scale.scale(loss).backward(inputs=part.parameters)
@@ -87,8 +87,8 @@ class Step:
         self._all_parameters = list(task.parameters())
 
     def clear_gradients(self) -> None:
-        """Do as `task.zero_grad()` does, without its walk through all modules at each step."""
-        for parameter in self._all_parameters:
+        """Clear all gradients, without `task.zero_grad()`'s walk through the modules each step."""
+        for parameter in self._all_parameters + self.optimizers.parameters():
             parameter.grad = None
 
     def micro_batch(self, batches: Sequence[Any], index: int, progress: Progress) -> Any:

@@ -163,7 +163,8 @@ class Task(nn.Module):
         """Prepare a stage: copy a teacher, say, or freeze layers.
 
         It is called once, before the stage's `train_data` and `optimizers`, and not again when a
-        run resumes.
+        run resumes. Resuming restores what it did to the `state_dict` and to `requires_grad`, and
+        nothing else. So build optimisers and schedulers in `optimizers`.
         """
 
     def train_data(self, stage: str) -> Samples:
@@ -192,7 +193,10 @@ class Task(nn.Module):
         raise NotImplementedError
 
     def learning_rate_factor(self, progress: Progress) -> float:
-        """Return the factor by which all learning rates are multiplied in this step."""
+        """Return the factor by which all learning rates are multiplied in this step.
+
+        `progress` counts skipped steps too, so every precision has the same rate at each step.
+        """
         return 1.0
 
     def losses(self, batch: Any, progress: Progress) -> Losses | Tensor | Parts:
@@ -227,7 +231,9 @@ class Task(nn.Module):
         """Reduce what `measure` returned to metrics. By default, the mean of each named number."""
         columns = defaultdict(list)
         for measurement in measurements:
-            for name, value in measurement.items():
+            is_named = hasattr(measurement, "items")
+            named = measurement if is_named else {self.primary_metric or "score": measurement}
+            for name, value in named.items():
                 columns[name].append(float(value))
         return {name: statistics.mean(values) for name, values in columns.items()}
 

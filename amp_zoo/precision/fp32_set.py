@@ -183,7 +183,10 @@ class Fp32Set:
                 _set_memberships(module, tuple(x for x in others if x is not membership))
 
     def end_forward(self) -> bool:
-        """From now on, act only when backward recomputes a module. Return whether it may."""
+        """Stop acting, except on modules that activation checkpointing recomputes in backward.
+
+        Return whether a kept module ran under checkpointing, so that the set is still needed.
+        """
         for membership in self._memberships:
             membership.in_forward = False
         return any(membership.may_be_recomputed for membership in self._memberships)

@@ -17,6 +17,7 @@ class RunState:
     skipped_steps: int = 0
     skips_in_a_row: int = 0
     stage: str | None = None  # the last one begun
+    set_requires_grad: dict[str, bool] = dataclasses.field(default_factory=dict)  # by begin_stage
     failure: dict[str, Any] | None = None
     stopped_early: str | None = None  # the reason that a callback gave
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -74,7 +75,8 @@ class Trainer:
             resume: Go on with the folder's run even if the options have changed, or if a callback
                 stopped it early. Otherwise a folder with other options is refused.
             raise_on_failure: Raise the error that failed the run, once the summary is written.
-                Otherwise the error is printed, and the summary's `status` is "failed".
+                Ctrl-C then raises KeyboardInterrupt, and SIGTERM SystemExit, once the run is saved.
+                Otherwise `fit` returns, with a `status` of "failed" or "interrupted" to check.
 
         Raises:
             UserError: If the run cannot start: a wrong device, folder or data set, say.
@@ -90,6 +92,9 @@ class Trainer:
             summary, error = run_mode(config, self._folder, self._build_task, self._callbacks)
         if error is not None and raise_on_failure:
             raise error
+        if summary["signal"] and raise_on_failure:
+            number = signal.Signals[summary["signal"]]
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
         return summary
 
     # The command line overrides these three.

@@ -85,6 +85,16 @@ def test_a_callback_can_cure_a_stall():
     assert summary["skipped_steps"] < 40
 
 
+def test_a_callback_that_only_claims_a_cure_does_not_loop_for_ever():
+    class Boast(amp_zoo.Callback):
+        def on_stall(self, run, batches, progress):
+            return True
+
+    task = Classifier()
+    task.head.bias.data[0] = math.nan
+    assert fit(task, callbacks=[Boast()])["status"] == "failed"
+
+
 def test_an_error_in_a_callback_fails_the_run_and_loses_no_step():
     class Faulty(Diary):
         def after_step(self, run, progress, result):

@@ -3,6 +3,7 @@
 import errno
 import logging
 import random
+import signal
 import warnings
 from pathlib import Path
 
@@ -104,12 +105,13 @@ def test_each_stage_is_begun_and_then_asked_once_for_its_data_and_optimisers():
     assert calls == [(stage, hook) for stage in ("first", "second") for hook in hooks]
 
 
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacfwd])
 @pytest.mark.parametrize("precision", ["fp32", GENTLE_AMP], ids=["fp32", "amp"])
-def test_a_loss_may_use_torch_func(precision):
+def test_a_loss_may_use_torch_func(precision, transform):
     task = Line()
 
     def losses(batch, progress):
-        slopes = torch.func.grad(lambda x: task.net(x).float().sum())(batch)
+        slopes = transform(lambda x: task.net(x).float().sum())(batch)
         return (slopes - 3).square().mean()
 
     task.losses = losses
@@ -215,3 +217,42 @@ def test_on_request_a_failure_is_raised_after_the_summary_is_written(task, error
     with pytest.raises(error, match=text):
         trainer.fit(raise_on_failure=True)
     assert read_summary("run")["status"] == "failed"
+
+
+def test_on_request_ctrl_c_is_raised_after_the_run_is_saved():
+    task = Line()
+    task.after_step = lambda progress: signal.raise_signal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        amp_zoo.Trainer(task, "run", precision="fp32", device="cpu").fit(raise_on_failure=True)
+    assert read_checkpoint("run")["state"]["steps"] == 1
+
+
+def test_a_layer_that_begin_stage_froze_is_still_frozen_after_resuming():
+    class Freezing(Classifier):
+        def begin_stage(self, stage, infer):
+            self.head.requires_grad_(False)
+
+    fit(Freezing(), steps=3)
+    fit(task := Freezing(), steps=9, resume=True)
+    assert torch.equal(task.head.weight, Classifier().head.weight)
+
+
+def test_the_gradient_of_a_tensor_that_is_no_parameter_is_cleared_too():
+    task, free = Line(), torch.zeros((), requires_grad=True)
+    task.optimizers = lambda stage: torch.optim.SGD([free], lr=0.1)
+    task.losses = lambda batch, progress: 1 * free
+    fit(task, precision="fp32", steps=6)
+    assert free.item() == pytest.approx(-0.6)
+
+
+def test_a_used_up_generator_of_parameters_is_named():
+    task = Line()
+    parameters = task.parameters()
+    task.losses = lambda batch, progress: iter([task.Part(task.net(batch).mean(), parameters)])
+    assert "used up" in fit(task)["failure"]["message"]
+
+
+def test_a_bare_measurement_is_the_primary_metric():
+    task = Classifier()
+    task.measure = lambda batch, outputs: 0.25
+    assert fit(task, steps=1)["metrics"] == {"error": 0.25}

@@ -100,3 +100,29 @@ def test_a_scheduler_that_cannot_be_found_is_a_warning_on_resume(capsys):
     fit(Hidden(SCHEDULERS["step"], 4), precision="fp32")
     fit(Hidden(SCHEDULERS["step"]), precision="fp32")
     assert "an attribute of the task" in capsys.readouterr().err
+
+
+def test_a_scheduler_in_a_submodule_is_resumed():
+    class Nested(Scheduled):
+        def optimizers(self, stage):
+            optimizer = super().optimizers(stage)
+            self.head.scheduler = vars(self).pop("scheduler")
+            return optimizer
+
+    def late(optimizer):
+        return lr_scheduler.StepLR(optimizer, 6)
+
+    fit(Nested(late, 4), precision="fp32")
+    resumed, unbroken = (fit(Nested(late), name, precision="fp32") for name in ("run", "unbroken"))
+    assert resumed["weights_sha256"] == unbroken["weights_sha256"]
+
+
+def test_on_resume_unscheduled_settings_follow_the_task_and_a_changed_scheduler_warns(capsys):
+    def changed(optimizer):
+        optimizer.param_groups[0]["weight_decay"] = 0.5
+        return lr_scheduler.StepLR(optimizer, 3, 0.5)
+
+    fit(Scheduled(SCHEDULERS["step"], 4), precision="fp32")
+    fit(task := Scheduled(changed), precision="fp32")
+    assert task.scheduler.optimizer.param_groups[0]["weight_decay"] == 0.5
+    assert "goes on with its stored ones" in capsys.readouterr().err

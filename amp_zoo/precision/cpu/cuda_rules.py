@@ -56,6 +56,16 @@ CUDA_RULES: dict[str, Rule] = {
     for name in names.split()
 }
 
+# The overloads for named tensors, which only older versions of torch have.
+NAMED_TENSOR_RULES: dict[str, Rule] = {
+    "aten::norm.names_ScalarOpt_dim": Rule.FP32,
+    "aten::cumprod.dimname": Rule.FP32_RESULT,
+    "aten::cumsum.dimname": Rule.FP32_RESULT,
+    "aten::log_softmax.Dimname": Rule.FP32_RESULT,
+    "aten::softmax.Dimname": Rule.FP32_RESULT,
+    "aten::sum.dim_DimnameList": Rule.FP32_RESULT,
+}
+
 # Ruled by both devices, but differently. Where they agree, torch's own CPU rule stays in place.
 RULED_OTHERWISE_ON_CPU = frozenset({"aten::grid_sampler", "aten::binary_cross_entropy"})
 

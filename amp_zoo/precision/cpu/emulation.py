@@ -16,7 +16,13 @@ import torch
 from torch import Tensor
 
 from amp_zoo.precision import torch_private
-from amp_zoo.precision.cpu.cuda_rules import CUDA_RULES, CUDNN_OPS, RULED_OTHERWISE_ON_CPU, Rule
+from amp_zoo.precision.cpu.cuda_rules import (
+    CUDA_RULES,
+    CUDNN_OPS,
+    NAMED_TENSOR_RULES,
+    RULED_OTHERWISE_ON_CPU,
+    Rule,
+)
 from amp_zoo.precision.tensors import HALF_DTYPES, map_tensors
 
 log = logging.getLogger(__name__)
@@ -184,8 +190,8 @@ def _replacements() -> Iterator[contextlib.AbstractContextManager[None]]:
     on_cpu = torch_private.ops_with_kernel("AutocastCPU")
     on_cuda = torch_private.ops_with_kernel("AutocastCUDA")
     for name in sorted(((on_cuda - on_cpu) | RULED_OTHERWISE_ON_CPU) - CUDNN_OPS):
-        if name in CUDA_RULES:
-            kernel = _ruled_kernel(name, CUDA_RULES[name])
+        if rule := CUDA_RULES.get(name) or NAMED_TENSOR_RULES.get(name):
+            kernel = _ruled_kernel(name, rule)
             yield torch_private.kernel_replaced(name, "AutocastCPU", kernel)
         else:
             log.warning("CUDA autocast has a rule for %s that is not emulated.", name)
