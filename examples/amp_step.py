@@ -39,8 +39,8 @@ class Regressor(nn.Module):
 
 
 def make_batch(size, device):
-    """Return synthetic points with coordinates around 10,000, and the cosine of their angle."""
-    points = 10_000 * torch.randn(size, 2, device=device)
+    """Return synthetic points with coordinates in the thousands, and the cosine of their angle."""
+    points = 1000 * torch.randn(size, 2, device=device)
     return points, points[:, :1] / points.norm(dim=1, keepdim=True)
 
 
@@ -111,7 +111,9 @@ def main():
                 parts = build(device)
                 load(parts, Path(folder, "checkpoint.pt"))
 
-    error = parts["model"](*make_batch(1000, device)).item()
+    # Evaluation can use autocast too. It has no backward pass, so it needs no scaler.
+    with torch.no_grad(), torch.autocast(device, torch.float16):
+        error = parts["model"](*make_batch(1000, device)).item()
     print(f"mean squared error: {error:.4f}, where predicting 0 gives 0.5")
     return error
 

@@ -47,6 +47,9 @@ def isolated(request, tmp_path, monkeypatch):
     torch.manual_seed(0)
     yield
     emulation.switch(False)
+    # Inside an autocast block that was never left, later tests would get stale half weights.
+    torch.autocast_increment_nesting()
+    assert torch.autocast_decrement_nesting() == 0
 
 
 @pytest.fixture(scope="session")

@@ -132,8 +132,7 @@ def _set_memberships(module: nn.Module, memberships: tuple[_Membership, ...]) ->
     else:
         object.__setattr__(module, "__class__", _class_for(type(module), bool(memberships)))
     if is_parametrized:  # torch.compile does not notice another base, but it does notice this
-        inner = module.parametrizations
-        object.__setattr__(inner, "__class__", _class_for(type(inner), bool(memberships)))
+        _set_memberships(module.get_submodule("parametrizations"), memberships)
 
 
 def _class_for(current: Any, is_kept: bool) -> Any:

@@ -53,7 +53,8 @@ def test_the_backward_pass_of_a_compiled_set_is_in_fp32_too(model, x):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_compiled_block_is_recomputed_with_the_same_set(model, x, reentrant):
-    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    # Not backend="eager": when recomputing stops early, its graph never leaves an autocast block.
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     recomputed = gradients(model, lambda x: checkpoint(compiled, x, use_reentrant=reentrant), x)
     with torch.autocast(x.device.type, torch.float16):
         assert compiled(x).dtype == torch.float16  # outside backward, the set is idle
