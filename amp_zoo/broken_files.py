@@ -19,7 +19,7 @@ _SHOWN = 10  # the log file has all
 class BrokenFiles:
     """One run's rule for unreadable files, and the list of those that it has left out.
 
-    The trainer hands it to the task as `task.broken_files`, and the task to its readers.
+    The trainer hands it to the task as `task.broken_file_log`, and the task to its readers.
     """
 
     def __init__(self, may_skip: bool = False) -> None:

@@ -60,7 +60,7 @@ class Inference:
         """Score each sample once. The run's seed is not used, so all runs see the same samples."""
         if len(samples) == 0:
             return Evaluation({}, {})
-        by_index, broken_files = {}, self.task.broken_files
+        by_index, broken_files = {}, self.task.broken_file_log
         for scored, left_out in ranks.gather(
             lambda: (self._score_on_this_rank(samples), broken_files.take_unshared())
         ):
@@ -103,7 +103,7 @@ class Inference:
             key,
             shuffle,
             one_epoch=True,
-            broken_files=task.broken_files,
+            broken_files=task.broken_file_log,
         )
 
     @property

@@ -229,7 +229,7 @@ class Loop:
         This is also where the ranks agree to stop, so that none waits for another in a step.
         """
         batches: list[Batch] = []
-        broken_files = self.task.broken_files
+        broken_files = self.task.broken_file_log
 
         def load() -> tuple[list[str], list[str], str | None]:
             self.infer.check_for_stop()
@@ -343,7 +343,7 @@ class Loop:
 
     def _save(self, path: Path, with_optimizers: bool = True) -> None:
         state = self.state
-        state.skipped_files, state.compiled = self.task.broken_files.reasons, self.compiled.names
+        state.skipped_files, state.compiled = self.task.broken_file_log.reasons, self.compiled.names
         if self._step_seconds:
             state.step_seconds = statistics.median(self._step_seconds)
         for callback in self.callbacks:

@@ -62,7 +62,7 @@ def resume(task: Task, config: RunConfig, checkpoint: Checkpoint) -> RunState:
             f"{task.primary_metric}. Use checkpoint= to start a new run from its weights."
         )
     _restore_weights(task, config, checkpoint)
-    task.broken_files.restore(state.skipped_files)
+    task.broken_file_log.restore(state.skipped_files)
     log.info("Resuming at step %d.", state.steps)
     if state.ranks != ranks.world_size():
         changes["ranks"], state.ranks = (state.ranks, ranks.world_size()), ranks.world_size()

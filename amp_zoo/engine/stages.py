@@ -43,7 +43,9 @@ def stage_batches(task: Task, config: RunConfig, stage: str) -> Batches:
     if len(samples) == 0:
         raise UserError("The training data holds no samples.")
     size, key = config.trainer.batch_size, (config.seed, stage)
-    return Batches(samples, task.collate, size, key, shuffle=True, broken_files=task.broken_files)
+    return Batches(
+        samples, task.collate, size, key, shuffle=True, broken_files=task.broken_file_log
+    )
 
 
 def batch_numbers(stage_steps: range, accumulate: int) -> Iterator[int]:

@@ -268,6 +268,6 @@ class Task(nn.Module):
         return cls(config)
 
     @functools.cached_property
-    def broken_files(self) -> BrokenFiles:
-        """The rule for unreadable files. The trainer sets it from `trainer.skip_broken_files`."""
+    def broken_file_log(self) -> BrokenFiles:
+        """The unreadable files left out so far. The trainer sets it, with the run's rule."""
         return BrokenFiles()

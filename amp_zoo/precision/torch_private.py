@@ -142,6 +142,31 @@ def compiler_set_for_fp32_sets() -> Iterator[None]:
         yield
 
 
+def compile_backward_without_autocast_from_now_on() -> None:
+    """Make the first of those settings last, for graphs that are compiled during `backward()`."""
+    config: Any = torch._functorch.config
+    config.backward_pass_autocast = "off"
+    # The default too: a value that is set holds in one thread, and CUDA's backward has its own.
+    config._config["backward_pass_autocast"].default = "off"
+
+
+def mark_dynamic(tensor: Tensor, *dimensions: int) -> Tensor:
+    """Tell `torch.compile` that these sizes of a tensor vary, and return the tensor."""
+    for dimension in dimensions:
+        torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+    return tensor
+
+
+def keeping_image_size_dynamic() -> contextlib.AbstractContextManager[Any]:
+    """Tell Inductor that all convolutions are channels-last. Their inputs must be so already.
+
+    Else torch 2.14 reads the layout from a gradient's strides, and so fixes its height and width.
+    """
+    from torch._inductor import config
+
+    return config.patch(force_layout_optimization=True)
+
+
 def skipped_cuda_graph_count() -> int:
     """Return for how many graphs Inductor has declined to use CUDA graphs in this process."""
     return torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]

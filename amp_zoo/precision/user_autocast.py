@@ -13,7 +13,11 @@ from amp_zoo.precision.cpu.emulation import emulation
 from amp_zoo.precision.fp32_set import Fp32Set, idle_warning
 from amp_zoo.precision.policy import require_dtype
 from amp_zoo.precision.tensors import model_device
-from amp_zoo.precision.torch_private import as_one_module, compiler_set_for_fp32_sets
+from amp_zoo.precision.torch_private import (
+    as_one_module,
+    compile_backward_without_autocast_from_now_on,
+    compiler_set_for_fp32_sets,
+)
 
 Modules = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
 
@@ -62,6 +66,7 @@ def autocast(
             yield
     finally:
         if fp32_set.end_forward():
+            compile_backward_without_autocast_from_now_on()
             _kept_for_backward[_owner(model)] = fp32_set
         else:
             fp32_set.remove()

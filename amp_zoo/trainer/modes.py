@@ -53,7 +53,7 @@ def run_mode(
     with contextlib.ExitStack() as stack:
         stack.enter_context(generators_restored(policy.device))
         task = build_task(checkpoint)
-        task.broken_files = BrokenFiles(config.trainer.skip_broken_files)
+        task.broken_file_log = BrokenFiles(config.trainer.skip_broken_files)
         state = resume(task, config, resumed) if resumed else start(task, config, checkpoint)
         cpu_kernels = stack.enter_context(precision_applied(task, policy, config, state))
         stack.enter_context(stop.listening())

@@ -38,7 +38,7 @@ def summarize(
         "stopped_early": state.stopped_early,
         "steps": state.steps,
         "skipped_steps": state.skipped_steps,
-        "skipped_files": task.broken_files.reasons,
+        "skipped_files": task.broken_file_log.reasons,
         # Its scores
         "primary_metric": state.primary_metric,
         "higher_is_better": task.higher_is_better,

@@ -47,7 +47,7 @@ class DomainAdaptation(TrainedStages):
 
     @functools.cached_property
     def data(self) -> Domains:
-        return datasets.load_data(self.config.data, self.broken_files)
+        return datasets.load_data(self.config.data, self.broken_file_log)
 
     # Training
 
@@ -86,7 +86,7 @@ class DomainAdaptation(TrainedStages):
                     self.student.uses_extra_norm = True
         if self.config.trained_stage(stage):
             balance, count = self.config.class_balance, len(self.class_names)
-            weights = datasets.class_weights(self.data.source, count, balance, self.broken_files)
+            weights = datasets.class_weights(self.data.source, count, balance, self.broken_file_log)
             self.class_weights.copy_(weights)
 
     def _estimate_statistics(self, infer: Infer) -> None:
@@ -220,7 +220,7 @@ class DomainAdaptation(TrainedStages):
         return images
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        return predict_files(source, folder, infer, self.config.data, self.broken_files)
+        return predict_files(source, folder, infer, self.config.data, self.broken_file_log)
 
     def exported(self) -> nn.Module:
         return self.student

@@ -41,7 +41,7 @@ class OpticFlow(Task):
 
     @functools.cached_property
     def data(self) -> FlowData:
-        return load_data(self.config.data, self.model.frame_count, self.broken_files)
+        return load_data(self.config.data, self.model.frame_count, self.broken_file_log)
 
     @property
     def primary_metric(self) -> str:  # type: ignore[override]
@@ -118,7 +118,7 @@ class OpticFlow(Task):
         return tensorboard_images(first, second, flow[0], target, visible[0])
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        return predict_files(source, folder, infer, self.model.frame_count, self.broken_files)
+        return predict_files(source, folder, infer, self.model.frame_count, self.broken_file_log)
 
     def exported(self) -> nn.Module:
         """Return the network. For RAFT that is torchvision's module, without our wrapper."""

@@ -40,7 +40,7 @@ class Perceptual(Task):
 
     @functools.cached_property
     def data(self) -> PerceptualData:
-        return load_data(self.config.data, self.broken_files)
+        return load_data(self.config.data, self.broken_file_log)
 
     # Training
 
@@ -89,7 +89,7 @@ class Perceptual(Task):
         return tensorboard_images(batch["image"][0], outputs[0], batch["target"][0])
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        return predict_files(source, folder, infer, self.broken_files)
+        return predict_files(source, folder, infer, self.broken_file_log)
 
     def exported(self) -> nn.Module:
         """Return the segmentation-models-pytorch network, which takes normalised images."""

@@ -5,17 +5,16 @@ compiles a size of 0 or 1 separately. So each `forward` here prepares its input,
 calls torchvision's own as `dynamic_forward`, which is what `trainer.compile` compiles.
 """
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._inductor import config as inductor_config
 from torchvision.models.detection import backbone_utils, faster_rcnn, keypoint_rcnn, mask_rcnn, rpn
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from amp_zoo.precision.tensors import map_tensors
+from amp_zoo.precision.torch_private import keeping_image_size_dynamic, mark_dynamic
 
 _FEWEST_ROIS = 16  # on a CPU, torch takes other kernels for fewer, and would compile again
 _COARSEST_STRIDE = 64  # of the feature pyramid
@@ -27,20 +26,6 @@ def _is_compiled(module: nn.Module) -> bool:
     return not torch.compiler.is_compiling() and "dynamic_forward" in vars(module)
 
 
-def _mark_dynamic(tensor: Tensor, *dimensions: int) -> Tensor:
-    for dimension in dimensions:
-        torch._dynamo.maybe_mark_dynamic(tensor, dimension)
-    return tensor
-
-
-def _keeping_image_size_dynamic() -> contextlib.AbstractContextManager[Any]:
-    """Tell Inductor that all convolutions are channels-last. Their inputs must be so already.
-
-    Else torch 2.14 reads the layout from a gradient's strides, and so fixes its height and width.
-    """
-    return inductor_config.patch(force_layout_optimization=True)
-
-
 class Backbone(backbone_utils.BackboneWithFPN):
     dynamic_forward = backbone_utils.BackboneWithFPN.forward
 
@@ -48,8 +33,8 @@ class Backbone(backbone_utils.BackboneWithFPN):
         # Thinner images would give a feature map with a side of 1.
         if _is_compiled(self) and min(images.shape[2:]) > _COARSEST_STRIDE:
             images = images.contiguous(memory_format=torch.channels_last)
-            with _keeping_image_size_dynamic():
-                return self.dynamic_forward(_mark_dynamic(images, 2, 3))
+            with keeping_image_size_dynamic():
+                return self.dynamic_forward(mark_dynamic(images, 2, 3))
         return super().forward(images)
 
 
@@ -68,8 +53,8 @@ class RpnHead(rpn.RPNHead):
 
     def forward(self, features: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         if _is_compiled(self) and min(features[-1].shape[2:]) > 1:
-            with _keeping_image_size_dynamic():
-                return self.dynamic_forward([_mark_dynamic(level, 2, 3) for level in features])
+            with keeping_image_size_dynamic():
+                return self.dynamic_forward([mark_dynamic(level, 2, 3) for level in features])
         return super().forward(features)
 
 
@@ -83,9 +68,9 @@ class _PerRoi(nn.Module):
             return super().forward(rois)
         count = len(rois)
         if count >= _FEWEST_ROIS:
-            return self.dynamic_forward(_mark_dynamic(rois, 0))
+            return self.dynamic_forward(mark_dynamic(rois, 0))
         padded = torch.cat([rois, rois.new_zeros(_FEWEST_ROIS - count, *rois.shape[1:])])
-        return map_tensors(lambda x: x[:count], self.dynamic_forward(_mark_dynamic(padded, 0)))
+        return map_tensors(lambda x: x[:count], self.dynamic_forward(mark_dynamic(padded, 0)))
 
 
 class BoxHead(_PerRoi, faster_rcnn.TwoMLPHead):

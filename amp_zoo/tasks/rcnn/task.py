@@ -64,7 +64,7 @@ class Rcnn(Task):
 
     @functools.cached_property
     def data(self) -> Split:
-        return self._source.load_data(self.broken_files)
+        return self._source.load_data(self.broken_file_log)
 
     # Training
 
@@ -127,7 +127,7 @@ class Rcnn(Task):
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         return predict_files(
-            source, folder, infer, self.config, self.head, self.classes, self.broken_files
+            source, folder, infer, self.config, self.head, self.classes, self.broken_file_log
         )
 
     def exported(self) -> nn.Module:
