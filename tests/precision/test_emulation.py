@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
 from amp_zoo.precision import torch_private
-from amp_zoo.precision.cpu.cuda_rules import CUDA_RULES, CUDNN_OPS, Rule
+from amp_zoo.precision.cpu.cuda_rules import CUDA_RULES, CUDNN_OPS, NAMED_TENSOR_RULES, Rule
 from amp_zoo.precision.cpu.emulation import emulation
 from tests.helpers import assert_identical
 from tests.precision.op_samples import CALLS, CUDA_ONLY, UNRULED_CALLS
@@ -21,9 +21,12 @@ from tests.precision.op_samples import CALLS, CUDA_ONLY, UNRULED_CALLS
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
 HALVES = [torch.float16, torch.bfloat16]
+ALL_RULES = CUDA_RULES | NAMED_TENSOR_RULES
 RULED_HERE = {name.split("::")[1] for name in torch_private.ops_with_kernel("AutocastCUDA")}
 ALL_CALLS = {name: call for name, call in CALLS.items() if name in RULED_HERE} | UNRULED_CALLS
 NEEDS_A_DRIVER = {"gru_cell"}  # fake tensors cannot run it; the header test covers its rule
+if torch.__version__ < "2.12":
+    NEEDS_A_DRIVER |= {"_convolution", "_convolution.deprecated"}
 
 
 @contextlib.contextmanager
@@ -58,7 +61,7 @@ def outcomes(call, half, device):
 
 
 def test_table_lists_each_op_that_the_installed_torch_rules():
-    assert torch_private.ops_with_kernel("AutocastCUDA") - CUDNN_OPS <= set(CUDA_RULES)
+    assert torch_private.ops_with_kernel("AutocastCUDA") - CUDNN_OPS <= set(ALL_RULES)
     assert {name.split("::")[1] for name in CUDA_RULES} == set(CALLS) | CUDA_ONLY
 
 
@@ -76,7 +79,7 @@ def test_table_agrees_with_the_installed_header(macro, rule):
     body = header.split(f"#define AT_FORALL_{macro}(_)")[1].split("\n\n")[0]
     names = [entry.replace(", ", ".") for entry in re.findall(r"_\((.+?)\)", body)]
     assert len(names) > 5
-    assert {name: CUDA_RULES.get(f"aten::{name}") for name in names} == dict.fromkeys(names, rule)
+    assert {name: ALL_RULES.get(f"aten::{name}") for name in names} == dict.fromkeys(names, rule)
 
 
 @pytest.mark.parametrize("half", HALVES)
