@@ -62,6 +62,7 @@ NAMED_TENSOR_RULES: dict[str, Rule] = {
     "aten::cumprod.dimname": Rule.FP32_RESULT,
     "aten::cumsum.dimname": Rule.FP32_RESULT,
     "aten::log_softmax.Dimname": Rule.FP32_RESULT,
+    "aten::prod.dim_Dimname": Rule.FP32_RESULT,
     "aten::softmax.Dimname": Rule.FP32_RESULT,
     "aten::sum.dim_DimnameList": Rule.FP32_RESULT,
 }

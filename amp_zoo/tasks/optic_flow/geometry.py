@@ -79,7 +79,8 @@ def forward_backward_visibility(flow: Tensor, reverse: Tensor) -> Tensor:
 def range_map_visibility(reverse: Tensor) -> Tensor:
     """Return how much of the other frame flows back onto each pixel, up to 1, as (N, 1, H, W).
 
-    A pixel that nothing flows back onto is occluded in the other frame.
+    `reverse` is the flow from the other frame to this one. A pixel that nothing flows back onto
+    is occluded in the other frame.
     """
     batch_size, _, height, width = reverse.shape
     x, y = (axis.flatten(1) for axis in destinations(reverse))
