@@ -21,7 +21,7 @@ The modules, in the order to read them:
     diagnose, report            the public function and its result
     investigation               the steps of a diagnosis
     subject                     runs one pass, with the help of:
-        loss_function, own_autocast, snapshot, budget
+        loss_function, variables, own_autocast, snapshot, budget
         trace, source           record its ops, and their lines
         outputs, ranges, survey record its values
     measure, noise, choices     the reference, and what counts as a symptom

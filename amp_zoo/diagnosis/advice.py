@@ -99,10 +99,24 @@ def on_the_reference(reference: Reference) -> Iterator[str]:
 def on_noise(reference: Reference) -> Iterator[str]:
     if reference.is_noisy:
         yield (
-            "A limit of this test, not a fault: the model amplifies any rounding, so an error in "
-            f"backward alone of under {reference.tolerance(WHOLE_GRADIENT):.0%} would pass unseen. "
-            "To see the forward pass all the same, each layer's input was compared too."
+            "A limit of this test: the model amplifies rounding, so a fault that moves the "
+            f"gradient by under {reference.tolerance(WHOLE_GRADIENT):.0%} can pass unseen, in "
+            "forward or in backward. Each layer's input was compared too, but only with its own "
+            "noise. A short training run beside one in fp32 tells more."
         )
+
+
+def on_the_loss_scale(scale: float) -> str:
+    if scale < 1:
+        return (
+            "The gradients are too large for fp16 even without loss scaling. Rescale the loss: "
+            f"divide it by {1 / scale:g} or more, as by a mean in place of a sum, or normalise "
+            "the targets."
+        )
+    return (
+        f"It needs another loss scale, about {scale:g}. The scaler gets there in time; "
+        "start it there with GradScaler's init_scale or precision.initial_scale."
+    )
 
 
 def _on_a_custom_function(trials: Trials, function: Any) -> str:

@@ -5,6 +5,7 @@ import sys
 import time
 
 USUAL_PASSES = 25  # refinements that would go past this number are left out
+_USUAL_IF_HEALTHY = 8
 _QUIET_SECONDS = 5
 
 
@@ -26,14 +27,15 @@ class Budget:
         self.time_limit = time_limit
         self._start = time.monotonic()
         self._quiet_for = {True: -1, None: _QUIET_SECONDS, False: math.inf}[progress]
-        self._last_usual_pass = USUAL_PASSES
+        self._passes_before_batch = 0
 
     def start_batch(self) -> None:
-        self._last_usual_pass = self.passes + USUAL_PASSES
+        self._passes_before_batch = self.passes
 
-    def affords(self, passes: int) -> bool:
+    def affords(self, passes: int, is_healthy: bool = False) -> bool:
         """Return whether that many more passes stay within the usual number for a batch."""
-        return self.passes + passes <= self._last_usual_pass
+        usual = _USUAL_IF_HEALTHY if is_healthy else USUAL_PASSES
+        return self.passes + passes <= self._passes_before_batch + usual
 
     def start_pass(self) -> None:
         self.check_time()

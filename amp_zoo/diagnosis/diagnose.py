@@ -12,9 +12,10 @@ from torch import nn
 
 from amp_zoo.diagnosis.budget import Budget
 from amp_zoo.diagnosis.investigation import Investigation, merged
-from amp_zoo.diagnosis.loss_function import as_objective, variables_of
+from amp_zoo.diagnosis.loss_function import as_objective
 from amp_zoo.diagnosis.report import Report
 from amp_zoo.diagnosis.subject import Objective, Subject
+from amp_zoo.diagnosis.variables import variables_of
 from amp_zoo.errors import UserError
 from amp_zoo.precision.cpu.emulation import emulation
 from amp_zoo.precision.fp32_set import match_modules
@@ -47,7 +48,7 @@ def diagnose(
             too. It may have its own autocast block, but must not step an optimiser. It is called
             about 6 times for a healthy model, and up to about 25 times for a faulty one.
         dtype: `torch.float16` or `torch.bfloat16`. The default is that of your own autocast
-            block, or else `torch.float16`.
+            block if the trained layers run in it, or else `torch.float16`.
         keep_fp32: The fp32 set that you already use: module names or globs.
         batches: Several batches, so that the cure holds on all of them. `loss_fn` is then called
             as `loss_fn(model, batch)`.
@@ -77,7 +78,7 @@ def diagnose(
             subject = Subject(
                 root, as_objective(root, compute), budget, kept, variables_of(loss_fn)
             )
-            latest = Investigation(subject, dtype, evaluates=report is None).report()
+            latest = Investigation(subject, dtype, evaluates=True).report()
             report = merged(report, latest, number) if report else latest
             if not latest.cured:
                 break

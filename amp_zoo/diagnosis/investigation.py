@@ -13,7 +13,7 @@ from amp_zoo.diagnosis.cure import Cure, find_cure
 from amp_zoo.diagnosis.half_weights import explain_half_weights, trained_half_weights
 from amp_zoo.diagnosis.locate import require_kernel
 from amp_zoo.diagnosis.measure import WHOLE_GRADIENT, Comparison, Reference
-from amp_zoo.diagnosis.report import Finding, Report
+from amp_zoo.diagnosis.report import LARGE_ERROR, Finding, Report
 from amp_zoo.diagnosis.search import Cause, Search
 from amp_zoo.diagnosis.subject import Subject, error_text
 from amp_zoo.diagnosis.survey import Survey
@@ -72,11 +72,13 @@ class Investigation:
         findings = self._half_weights + findings
         if outsiders := sorted(self._subject.outsiders):
             self._not_examined.append(f"the weights of {first_few(outsiders)} (not handed over)")
+        status = "faulty" if findings else self._status
         return Report(
-            "faulty" if findings else self._status,  # type: ignore[arg-type]
+            status,  # type: ignore[arg-type]
             dtype_name(self._dtype or torch.float16),
             emulated=self._subject.device.type == "cpu" and emulation.is_on,
             passes=self._budget.passes,
+            batches=int(status != "inconclusive"),
             findings=findings,
             notes=self._notes,
             examined=self._examined,
@@ -87,7 +89,8 @@ class Investigation:
     def _investigate(self) -> None:
         self._budget.activity = "running the fp32 reference"
         reference = Reference(self._subject)
-        self._dtype = self._dtype or self._subject.own_autocast.dtype or torch.float16
+        own = self._subject.own_autocast
+        self._dtype = self._dtype or (own.dtype if own.sets_the_region else None) or torch.float16
         require_dtype(self._subject.device, self._dtype)
         if reference.fault:
             self._status = "broken_in_fp32"
@@ -114,6 +117,16 @@ class Investigation:
             damages = [x for cause in self._searches[0].causes for x in cause.damages]
             self._notes += advice.on_bf16(self._searches[0].trials, damages)
         self._notes += advice.on_noise(reference)
+        self._measure_near_ties(reference)
+
+    def _measure_near_ties(self, reference: Reference) -> None:
+        """If near ties move the gradient far, see whether ordinary rounding flips as many."""
+        own, plain = (self._fields.get(x) or 0 for x in ("gradient_error", "plain_gradient_error"))
+        is_affordable = self._budget.affords(1, is_healthy=not self._searches)
+        if plain > max(own, LARGE_ERROR) and is_affordable:
+            free = reference.noisy_pass(follows=False)
+            if free.fatal is None:
+                self._fields["plain_noise_floor"] = free.errors[WHOLE_GRADIENT]
 
     def _first_trial(self, trials: Trials) -> Trial:
         """Run the model in half as it is, and record how far it is from fp32."""
@@ -130,7 +143,13 @@ class Investigation:
             half_flops_share=first.outcome.trace.half_flops_fraction(),
             modules=survey.rows(),
         )
-        outputs = len(trials.reference.outcome.outputs)
+        exact = trials.reference.outcome
+        zeros = [name for name in exact.outputs if trials.reference.is_mere_noise(name)]
+        if zeros:
+            self._not_examined.append(f"{first_few(zeros)} (0 or mere noise in fp32)")
+        if exact.uncompared:
+            self._not_examined.append(f"{first_few(exact.uncompared)} (no plain tensor)")
+        outputs = len(exact.outputs) - len(zeros)
         self._examined.append(
             f"the loss, each parameter's gradient and {outputs} output{'s' * (outputs != 1)}"
         )
@@ -144,12 +163,11 @@ class Investigation:
                     f"only its own pass raises {error_text(first.outcome.error)}"
                 )
         if symptom:
-            self._status = "faulty"
             self._fields["symptom"] = symptom.text
         return first
 
     def _ran_in_half(self, trial: Trial) -> bool:
-        """Return false if a block that torch has disabled for lack of a GPU kept all in fp32."""
+        """Return false if a disabled block in the user's code kept everything in fp32."""
         if any(call.makes_half for call in trial.outcome.trace.calls):
             return True
         if self._subject.own_autocast.has_doubtful_block:
@@ -157,6 +175,15 @@ class Investigation:
                 'Nothing ran in half. Your code enters a torch.autocast("cuda") that was built '
                 "earlier, and without a GPU torch built it disabled. Build it inside loss_fn, or "
                 "leave it out."
+            )
+            return False
+        users_set = self._subject.users_set  # None for a task, whose code has no blocks
+        is_users_doing = users_set is not None and "" not in users_set
+        if self._subject.own_autocast.has_disabled_block and is_users_doing:
+            self._notes.append(
+                "Nothing ran in half, as your code enters a disabled autocast block, such as one "
+                "with enabled=torch.cuda.is_available(). Enable it for the diagnosis, which needs "
+                "no GPU, or leave it out."
             )
             return False
         self._notes.append("No op ran in half, so autocast neither harms nor helps here.")
@@ -184,7 +211,7 @@ class Investigation:
             # Following fp32's choices can hide a NaN, so look again without that.
             search.trial = trials.examine(cure.trial.setup.with_(follows=False))
             if is_last_round or search.trial.symptom is None:
-                self._status, self._fields["symptom"] = "faulty", plain.fatal.text
+                self._status, self._fields["symptom"] = "inconclusive", plain.fatal.text
                 self._notes.append(
                     f"In a plain autocast pass{' with that set' * bool(cure.patterns)}, "
                     f"{plain.fatal.text}. The cause of that was not found."
@@ -221,18 +248,15 @@ class Investigation:
             scale = self._fields["loss_scale"] = 2.0**self._exponent
             if not 0 <= self._exponent <= USUAL_EXPONENT:
                 self._status = self._status if self._searches else "needs_loss_scale"
-                self._notes.append(
-                    f"It needs another loss scale, about {scale:g}. The scaler gets there in time; "
-                    "start it there with GradScaler's init_scale or precision.initial_scale."
-                )
+                self._notes.append(advice.on_the_loss_scale(scale))
 
     def _evaluate(self, training_trials: Trials, cure: Cure) -> None:
         """Compare the outputs in eval mode, where code such as NMS or decoding runs."""
-        if not any(module.training for module in self._subject.modules.values()):
+        training = training_trials.reference
+        if not any(training.outcome.modes or (x.training for x in self._subject.modules.values())):
             self._not_examined.append("training mode (the model is in eval mode)")
             return
         self._budget.activity = "running an evaluation pass"
-        training = training_trials.reference
         self._not_examined.append(_EVALUATION)
         reference = Reference(self._subject.for_evaluation()).for_dtype(training.dtype)
         if (error := reference.outcome.error) and not reference.outcome.outputs:
@@ -250,7 +274,7 @@ class Investigation:
         self._not_examined.pop()
         self._examined.append(f"the outputs of {_EVALUATION}")
         if trial and trial.symptom:
-            self._status = "faulty"
+            self._status = "inconclusive"  # until there is a finding
             self._fields.setdefault("symptom", trial.symptom.text)
             keep = self._cure(trials, trial, cure).trial.setup.keep
             if self._fields["cured"]:  # the larger set must work in training too
@@ -270,11 +294,12 @@ def _settled_exponent(trials: Trials, trial: Trial) -> int:
 def _finding(cause: Cause, is_in_evaluation: bool) -> Finding:
     first, *others = cause.damages
     detail = f"{'Only in eval mode: ' * is_in_evaluation}{first.cause} {first.effect}".strip()
+    elsewhere = [x.module for x in others if x.module not in (first.module, cause.module)]
     if cause.copies:
         names = first_few([x for x in cause.copies if x != first.module], 2)
         detail += f" This is not the only layer that it harms: the same line runs in {names}."
-    elif others:
-        names = first_few([x.module or "loss_fn" for x in others])
+    elif elsewhere:
+        names = first_few([x or "loss_fn" for x in dict.fromkeys(elsewhere)])
         detail += f" With that in fp32, the same happens in {names}."
     location, source = (str(first.line), first.line.source) if first.line else ("loss_fn", "")
     caller = str(first.caller) if first.caller else None
@@ -290,12 +315,14 @@ def merged(earlier: Report, later: Report, batch: int) -> Report:
     ]
     order = ["healthy", "needs_loss_scale", "inconclusive", "broken_in_fp32", "faulty"]
     new_notes = [x for x in later.notes if x not in earlier.notes] if not later.healthy else []
+    left_out = [x for x in later.not_examined if x not in earlier.not_examined]
     scales = [x.loss_scale for x in (earlier, later) if x.loss_scale]
     return dataclasses.replace(
         earlier,
         status=max(earlier.status, later.status, key=order.index),
         passes=later.passes,
-        batches=earlier.batches + 1,
+        batches=earlier.batches + later.batches,
+        not_examined=earlier.not_examined + [f"on batch {batch}, {x}" for x in left_out],
         findings=earlier.findings + findings,
         keep_fp32=earlier.keep_fp32 + later.keep_fp32,
         cured=earlier.cured and later.cured,

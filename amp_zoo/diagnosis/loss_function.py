@@ -1,7 +1,5 @@
 """Turn a user's `loss_fn` into an objective, whatever form its result has."""
 
-import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -47,23 +45,3 @@ def _split(result: Any) -> LossesWithExtras:
 
 def _is_scalar(value: Any) -> bool:
     return isinstance(value, Tensor) and value.numel() == 1
-
-
-def variables_of(function: Any) -> dict[str, Any]:
-    """Return the objects that a function refers to, by the names that it uses for them."""
-    if isinstance(function, functools.partial):
-        return variables_of(function.func) | function.keywords
-    variables = {}
-    if inspect.ismethod(function):
-        variables = {f"self.{k}": x for k, x in getattr(function.__self__, "__dict__", {}).items()}
-    function = inspect.unwrap(getattr(function, "__func__", function))
-    if not inspect.isfunction(function):
-        return variables
-    code, global_names = function.__code__, function.__globals__
-    variables |= {name: global_names[name] for name in code.co_names if name in global_names}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            variables[name] = cell.cell_contents
-        except ValueError:  # it has not been assigned yet
-            continue
-    return variables

@@ -8,6 +8,7 @@ inexact as in half. That much is the price of all AMP.
 import copy
 import dataclasses
 import math
+import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Literal
@@ -15,7 +16,7 @@ from typing import Any, Literal
 import torch
 
 from amp_zoo.diagnosis.choices import Choices
-from amp_zoo.diagnosis.noise import Noise
+from amp_zoo.diagnosis.noise import Noise, amplified_layers
 from amp_zoo.diagnosis.ranges import Ranges
 from amp_zoo.diagnosis.subject import Outcome, Subject, error_text
 from amp_zoo.diagnosis.trace import (
@@ -46,6 +47,9 @@ _MERE_NOISE = 0.25  # a gradient that the noise floor moves by this much has no 
 _NEGLIGIBLE = 1e-3  # of the whole gradient's typical element, or of all loss terms
 _BEYOND_DOUBT = 2.5  # times the tolerance; one more sample of the noise would not explain that
 _MOST_SAMPLES = 4
+_LARGE_FLOOR = 0.1  # above this, it is worth a pass to ask whether a few layers cause it all
+_WRONG_INTEGERS = 0.01  # the fraction that is tolerated in an output that the noise leaves alone
+_CANCELLED = 1e-5  # a sum that is this small beside its terms is only fp32's own rounding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,10 +90,12 @@ class Reference:
         self.subject = subject
         self.dtype = torch.float16  # the one whose noise is measured; see `for_dtype`
         self.overrides_casts = True  # whether the model's own casts to half give fp32
+        self.choices: Choices
         self.outcome = self._run_fp32()
         self._norms = {name: norm(x) for name, x in self.outcome.gradients.items()}
         self._noise: dict[Quantity, list[float]] = defaultdict(list)
         self._samples = 0
+        self._spared: list[str] = []  # layers that the noise leaves exact
         self.knows_free_noise = False  # that of a pass which makes its own choices
         self.fault = None if subject.is_evaluating else self._fatal(self.outcome, self._norms)
         if not (self.fault or subject.is_evaluating or any(self._norms.values())):
@@ -103,7 +109,7 @@ class Reference:
         """Return a reference that shares this fp32 pass, with no noise measured yet."""
         other = copy.copy(self)
         other.dtype, other._noise, other._samples = dtype, defaultdict(list), 0
-        other.knows_free_noise = False
+        other.knows_free_noise, other._spared = False, []
         other.choices = self.choices.without_noise()
         return other
 
@@ -162,15 +168,11 @@ class Reference:
 
     def measure_noise(self, in_gradients: bool = False, follows: bool = True) -> None:
         """Add one sample to the noise floor, from an fp32 pass with slightly changed weights."""
-        noise = Noise(self.dtype, seed=self._samples, in_gradients=in_gradients)
-        follower = self.choices.follower(always=True, random_only=not follows)
-        budget = self.subject.budget
-        activity, budget.activity = budget.activity, "measuring what ordinary rounding does"
-        outcome = self._run(follower, lambda trace: noise.apply(self.subject.model, trace))
-        budget.activity = activity
+        comparison = self.noisy_pass(in_gradients, follows)
+        if self._samples == 0:
+            comparison = self._spare_amplified_layers(comparison)
         self._samples += 1
         self.knows_free_noise |= not follows
-        comparison = self.compare(outcome)
         if comparison.fatal and comparison.fatal.kind == "exception":
             raise MeasurementError(f"a second fp32 pass stops with {comparison.fatal.text}")
         for quantity, error in comparison.errors.items():
@@ -178,6 +180,30 @@ class Reference:
                 self._noise[quantity].append(math.inf if math.isnan(error) else error)
         if self._samples == 1:
             self._require_repeatable()
+
+    def noisy_pass(self, in_gradients: bool = False, follows: bool = True) -> Comparison:
+        """Compare an fp32 pass whose weights are as inexact as half's."""
+        noise = Noise(self.dtype, seed=self._samples, in_gradients=in_gradients)
+        follower = self.choices.follower(always=True, random_only=not follows)
+        model, budget = self.subject.model, self.subject.budget
+        activity, budget.activity = budget.activity, "measuring what ordinary rounding does"
+        outcome = self._run(follower, lambda trace: noise.apply(model, trace, self._spared))
+        budget.activity = activity
+        return self.compare(outcome)
+
+    def _spare_amplified_layers(self, noisy: Comparison) -> Comparison:
+        """Measure again if a few cheap layers make the noise, so that it cannot excuse them."""
+        error = noisy.errors.get(WHOLE_GRADIENT, 0.0)
+        inputs = {name: x for (kind, name), x in noisy.errors.items() if kind == "input"}
+        layers = amplified_layers(self.outcome.trace, inputs) if error > _LARGE_FLOOR else []
+        if not layers:
+            return noisy
+        choices, self.choices, self._spared = self.choices, self.choices.without_noise(), layers
+        quiet = self.noisy_pass()
+        if quiet.errors[WHOLE_GRADIENT] < error / 4:
+            return quiet
+        self.choices, self._spared = choices, []
+        return noisy
 
     @property
     def is_noisy(self) -> bool:
@@ -199,6 +225,8 @@ class Reference:
         if kind == "parameter":
             count = self.outcome.gradients[name].numel()
         elif kind == "output":
+            if self.outcome.outputs[name].is_discrete and not floor:
+                return _WRONG_INTEGERS
             count = max(self.outcome.outputs[name].shape.numel(), 1)
         # The noise of a single number can be small by luck.
         return max(_LEAST_TOLERANCE[kind], (6 + 18 / count) * floor)
@@ -216,6 +244,7 @@ class Reference:
             return outcome
         if isinstance(outcome.error, UserError):
             raise outcome.error
+        _refuse_higher_order_op(outcome.error)
         if self.overridden_casts and self.overrides_casts:  # the code may read a half's bits
             self.overrides_casts = False
             return self._run_fp32()
@@ -295,6 +324,8 @@ class Reference:
         kind, name = quantity
         if kind == "input":  # noise builds up with depth, so these tell where gradients do not
             return bool(self._norms.get(f"{name}.weight")) and self.is_noisy
+        if kind == "output":
+            return not self.is_mere_noise(name)
         if kind != "parameter":
             return True
         # A gradient that is truly zero is noise in fp32, and larger noise in half.
@@ -304,6 +335,19 @@ class Reference:
         if size > _NEGLIGIBLE * self._typical_element * math.sqrt(count):
             return True
         return comparison.gradient_norms.get(name, 0.0) < 2 * size
+
+    def is_mere_noise(self, name: str) -> bool:
+        """Return whether an output is truly 0, like the mean of normalised values."""
+        output = self.outcome.outputs[name]
+        if output.is_discrete or not len(output.sample):
+            return False
+        size = float(output.sample.abs().max())
+        if not size or self.floor(("output", name)) > _MERE_NOISE:
+            return True
+        total = output.maker
+        if total is None or total.op not in ("mean", "sum"):
+            return False
+        return any(size < _CANCELLED * self.ranges.peaks.get(x.site, 0.0) for x in total.makers())
 
     def _require_repeatable(self) -> None:
         """If the noise is large, make sure that it does not come from a changing batch."""
@@ -318,3 +362,13 @@ class Reference:
                 "Two fp32 calls of loss_fn give different gradients. It must use the same batch "
                 "each time; random numbers from the global generators are fine."
             )
+
+
+def _refuse_higher_order_op(error: Exception) -> None:
+    """Raise a short error if this one comes from an op that takes functions, like `torch.cond`."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if any("_higher_order_ops" in frame.filename for frame in frames):
+        raise UserError(
+            "diagnose cannot follow torch.cond, torch.while_loop or a similar op that takes "
+            f"functions ({error_text(error)}). Use plain Python in its place while you diagnose."
+        ) from None

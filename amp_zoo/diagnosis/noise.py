@@ -1,17 +1,21 @@
 """Disturb an fp32 pass about as much as the rounding that all AMP has."""
 
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from amp_zoo.diagnosis.outputs import LAYERS
-from amp_zoo.diagnosis.trace import Trace, is_dense
+from amp_zoo.diagnosis.trace import Call, Trace, is_dense
 from amp_zoo.precision.tensors import tensors_in
 from amp_zoo.precision.torch_private import unobserved
 
 _ROUNDING = 0.25  # the RMS of a rounding error, in epsilons
 _PERIOD = 65537  # random numbers repeat after this many, as new ones for each weight would be slow
+_LARGE_INPUT_ERROR, _JUMP = 0.05, 10  # an input this far off, and this many times those before it
+_CHEAP = 0.1  # of the FLOPs
 
 
 class Noise:
@@ -24,10 +28,12 @@ class Noise:
         self._factors = 1 + _ROUNDING * torch.finfo(dtype).eps * normal
         self._used = 0
 
-    def apply(self, model: nn.Module, trace: Trace) -> None:
-        """Change the model for one pass. The subject's snapshot undoes that."""
+    def apply(self, model: nn.Module, trace: Trace, spared: Iterable[str] = ()) -> None:
+        """Change all but the `spared` layers for one pass. The subject's snapshot undoes that."""
+        exact = {x for name in spared for x in model.get_submodule(name).parameters(recurse=False)}
         for weight in _multiplied_weights(model):
-            weight.data = self._disturbed(weight.data)
+            if weight not in exact:
+                weight.data = self._disturbed(weight.data)
         if self._in_gradients:
             trace.after_module.append(self._disturb_gradients)
 
@@ -45,6 +51,36 @@ class Noise:
         for x in tensors_in(output):
             if x.grad_fn is not None and is_dense(x):
                 x.register_hook(lambda grad: None if grad is None else self._disturbed(grad))
+
+
+def amplified_layers(trace: Trace, input_errors: Mapping[str, float]) -> list[str]:
+    """Return a few cheap layers whose rounding is blown up at once, as by a sine encoding.
+
+    Their noise is not the price of AMP, since keeping them in fp32 costs next to nothing.
+    `input_errors` has the error of each layer's input, in the order in which the layers ran.
+    """
+    victim = next((name for name, x in input_errors.items() if x > _LARGE_INPUT_ERROR), None)
+    start = next((x for x in trace.calls if x.flops and x.module == victim), None)
+    if victim is None or start is None:
+        return []
+    feeders = {x.module for x in _ancestors(start) if x.flops}
+    layers = [name for name in input_errors if name in feeders]
+    flops: Counter[str | None] = Counter()
+    for call in trace.calls:
+        flops[call.module] += call.flops
+    is_cheap = sum(flops[name] for name in layers) <= _CHEAP * flops.total()
+    is_sudden = all(_JUMP * input_errors[name] < input_errors[victim] for name in layers)
+    return layers if is_cheap and is_sudden else []
+
+
+def _ancestors(start: Call) -> set[Call]:
+    found: set[Call] = set()
+    waiting = start.makers()
+    while waiting:
+        if (call := waiting.pop()) not in found:
+            found.add(call)
+            waiting += call.makers()
+    return found
 
 
 def _multiplied_weights(model: nn.Module) -> list[nn.Parameter]:

@@ -57,6 +57,8 @@ class OutputRecorder:
     def __init__(self, trace: Trace) -> None:
         self.outputs: dict[str, Output] = {}
         self.layer_inputs: dict[str, Tensor] = {}  # a sample of each layer's first input
+        self.uncompared: list[str] = []  # such as Python numbers
+        self.modes: set[bool] = set()  # `training` of the modules that ran
         self._trace = trace
         self._calls: Counter[str] = Counter()
         self._running: list[str] = []
@@ -64,7 +66,7 @@ class OutputRecorder:
         trace.after_module.append(self._see_output)
 
     def add(self, name: str, value: Any) -> None:
-        for path, tensor in _named_tensors(name, value):
+        for path, tensor in _named_leaves(name, value):
             if _is_plain(tensor) and not tensor.is_complex():
                 maker = self._trace.maker_of(tensor)
                 # The handler sees this cast, so that a widened op gives its fp32 result.
@@ -73,11 +75,14 @@ class OutputRecorder:
                     is_finite = not exact.is_floating_point() or bool((exact < math.inf).all())
                     sample = _sample(exact, _OUTPUT_SAMPLE)
                 self.outputs[path] = Output(tensor.shape, sample, is_finite, maker)
+            elif not isinstance(tensor, str | None):
+                self.uncompared.append(path)
 
     def _see_input(self, name: str | None, module: nn.Module, args: Any) -> None:
         if name is None:
             return
         self._running.append(name)
+        self.modes.add(module.training)
         is_new_layer = isinstance(module, LAYERS) and name not in self.layer_inputs
         if is_new_layer and args and _is_plain(args[0]):
             with torch_private.unobserved():
@@ -102,16 +107,18 @@ def _sample(tensor: Tensor, count: int) -> Tensor:
     return flat[:: len(flat) // count | 1].clone()  # an odd step, or it might see only one column
 
 
-def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors in lists, dicts and dataclasses, with names like "output[0].boxes"."""
-    if isinstance(value, Tensor):
+def _named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield what lists, dicts and dataclasses hold, with names like "output[0].boxes"."""
+    if isinstance(value, list) and value and all(isinstance(x, int | float) for x in value):
         yield name, value
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _named_tensors(f"{name}.{key}", item)
+            yield from _named_leaves(f"{name}.{key}", item)
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
-            yield from _named_tensors(f"{name}[{index}]", item)
+            yield from _named_leaves(f"{name}[{index}]", item)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value)}
-        yield from _named_tensors(name, fields)
+        yield from _named_leaves(name, fields)
+    else:
+        yield name, value

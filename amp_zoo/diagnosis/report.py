@@ -11,6 +11,8 @@ from amp_zoo.diagnosis.survey import ModuleRow
 _WIDTH = 100
 _TORCH_NAMES = {"fp16": "torch.float16", "bf16": "torch.bfloat16"}
 _NOTABLY_LARGER = 1.5
+_FAR_LARGER = 3
+LARGE_ERROR = 0.1  # a gradient that is farther off than this is never called plainly healthy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +44,8 @@ class Report:
     """The result of `amp_zoo.diagnose`. Print it for the verdict, the findings and the cure.
 
     Attributes:
-        status: "inconclusive" means that the time limit, or a limit of the diagnoser, stopped it.
+        status: "inconclusive" means that the time limit, or a limit of the diagnoser, stopped it
+            before a verdict, or before the cause of a `symptom`. "faulty" always has a finding.
         dtype: "fp16" or "bf16".
         emulated: Whether CUDA's autocast was emulated on a CPU.
         passes: How often `loss_fn` was called.
@@ -64,6 +67,8 @@ class Report:
         batches: How many batches were examined.
         examined: What was compared with fp32.
         not_examined: What was not, besides other data and later weights.
+        plain_noise_floor: `noise_floor` where near ties fall as they will. It is measured only if
+            `plain_gradient_error` is large, and a pass is left.
 
     Example:
         >>> report = amp_zoo.diagnose(model, loss_fn)
@@ -95,6 +100,7 @@ class Report:
     batches: int = 1
     examined: list[str] = dataclasses.field(default_factory=list)
     not_examined: list[str] = dataclasses.field(default_factory=list)
+    plain_noise_floor: float | None = None
 
     @property
     def healthy(self) -> bool:
@@ -127,30 +133,45 @@ class Report:
             return f"{len(self.findings)} fault{'s' * (len(self.findings) > 1)} in {where}."
         if self.status == "broken_in_fp32":
             return "Already broken in fp32, so half precision is not the cause."
-        if self.status == "faulty":
-            return f"Faulty in {where}: {self.symptom}. The cause has not been found."
+        if self.symptom:
+            return f"Not healthy in {where}: {self.symptom}. The cause has not been found."
         if self.status == "inconclusive":
             return f"No verdict in {where}."
         dtypes = " and ".join(sorted(set(self.loss_dtypes.values())))
         scale = f" A loss scale of {self.loss_scale:g} works." if self.loss_scale else ""
         plain = self.plain_gradient_error
         in_plain = "" if plain is None else f" ({plain:.2%} in a plain pass)"
+        verdict = f"Healthy in {where}."
+        if (self.gradient_error or 0) > LARGE_ERROR or self._has_unexplained_flips():
+            verdict = f"No fault found in {where}, but the error is large, and one may hide in it."
         return (
-            f"Healthy in {where}. The gradient is {self.gradient_error:.2%} off fp32's{in_plain}; "
+            f"{verdict} The gradient is {self.gradient_error:.2%} off fp32's{in_plain}; "
             f"rounding the weights alone gives {self.noise_floor:.2%}. {self.half_flops_share:.1%} "
             f"of the FLOPs run in {self.dtype}, and the loss is {dtypes}.{scale}"
         )
+
+    def _has_unexplained_flips(self) -> bool:
+        explained = _FAR_LARGER * (self.plain_noise_floor or 0)
+        return (self.plain_gradient_error or 0) > max(LARGE_ERROR, explained)
 
     def _two_errors(self) -> str:
         """Explain why the user's own measurement would give a larger gradient error."""
         own, plain = self.gradient_error, self.plain_gradient_error
         if own is None or plain is None or plain < max(_NOTABLY_LARGER * own, 0.005):
             return ""
+        measured = "Whether ordinary rounding would flip as many was not measured."
+        if self.plain_noise_floor is not None:
+            measured = f"With them, rounding the weights alone gives {self.plain_noise_floor:.1%}."
+            if self._has_unexplained_flips():
+                measured += (
+                    " So half flips more than that does. Look for a top-k, a maximum or a "
+                    "comparison of values that half cannot tell apart, and compute those in fp32."
+                )
         return (
             f"If you compare a plain autocast pass with fp32, you will measure {plain:.1%}, not "
             f"{own:.1%}. The rest comes from near ties that fall the other way (ReLUs near 0, "
-            "maxima, matchings) and from other random numbers. Any tiny change of the weights "
-            "causes those too, so the verdict leaves them out."
+            "maxima, matchings) or from other random numbers. The verdict leaves those out. "
+            f"{measured}"
         )
 
     def _scope(self) -> str:

@@ -18,6 +18,7 @@ from amp_zoo.diagnosis.outputs import Output, OutputRecorder
 from amp_zoo.diagnosis.own_autocast import OwnAutocast
 from amp_zoo.diagnosis.snapshot import Snapshot
 from amp_zoo.diagnosis.trace import Call, Handler, MeasurementError, Trace, as_handler
+from amp_zoo.diagnosis.variables import modules_within
 from amp_zoo.errors import UserError
 from amp_zoo.precision import torch_private, user_autocast
 from amp_zoo.precision.fp32_set import Fp32Set, match_modules
@@ -46,7 +47,9 @@ class Outcome:
     loss_dtypes: dict[str, torch.dtype] = dataclasses.field(default_factory=dict)
     gradients: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # times `scale`
     outputs: dict[str, Output] = dataclasses.field(default_factory=dict)
+    uncompared: list[str] = dataclasses.field(default_factory=list)  # outputs that are no tensors
     layer_inputs: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    modes: set[bool] = dataclasses.field(default_factory=set)  # `training` of the modules that ran
     makers: dict[str, Call | None] = dataclasses.field(default_factory=dict)  # of losses, gradients
     error: Exception | None = None
 
@@ -83,6 +86,8 @@ class Subject:
         self._snapshot.add(model)
         for value in self._variables.values():
             self._snapshot.add(value, depth=0)
+        for module in modules_within(self._variables.values()):
+            self._snapshot.add(module)
 
     def for_evaluation(self) -> "Subject":
         """Return a subject that runs the same objective in eval mode, without gradients."""
@@ -130,6 +135,7 @@ class Subject:
             prepare(trace)
             recorder = OutputRecorder(trace)
             outcome.outputs, outcome.layer_inputs = recorder.outputs, recorder.layer_inputs
+            outcome.uncompared, outcome.modes = recorder.uncompared, recorder.modes
             autocast = self._autocast(trace, dtype, keep, undo)
             undo.enter_context(trace.following_modules())
             try:
@@ -292,10 +298,16 @@ def _refuse_step(*_: Any) -> NoReturn:
 def _set_eval_mode(modules: Iterable[nn.Module]) -> None:
     """Set the flags directly, as a module's own `eval()` may do more, such as merge weights."""
     for module in modules:
+        # loss_fn may well begin with model.train(). The snapshot takes this attribute away again.
+        vars(module)["train"] = functools.partial(_keep_mode, module)
         mean = getattr(module, "running_mean", None)
         # Statistics that no batch has set yet do not normalise, which no real evaluation meets.
         if not (isinstance(mean, Tensor) and not mean.any()):
             module.training = False
+
+
+def _keep_mode(module: nn.Module, mode: bool = True) -> nn.Module:
+    return module
 
 
 def _other_leaves(loss: Tensor, known: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -163,13 +163,14 @@ def test_at_the_time_limit_it_returns_what_is_known(monkeypatch):
 
         report = amp_zoo.diagnose(model, loss_fn, time_limit=calls + 0.5, progress=False)
         assert all(x.grad is None for x in model.parameters())
+        assert (report.status == "faulty") == bool(report.findings)
         assert ("time limit" in text(report)) == (report.passes > calls)
-        return report.status, bool(report.findings), report.cured
+        return report.status, bool(report.symptom), report.cured
 
     stages = [stage for stage, _ in itertools.groupby(map(diagnose_for, range(16)))]
     assert stages == [
         ("inconclusive", False, False),
-        ("faulty", False, False),
+        ("inconclusive", True, False),
         ("faulty", True, False),
         ("faulty", True, True),
     ]

@@ -7,18 +7,6 @@ from tests.diagnosis.fresh_cases import CASES, plain_errors
 
 pytestmark = pytest.mark.learning
 
-MISSES = {
-    "learned_timestep_warp": "called healthy: the noise floor disturbs the faulty layer's weight "
-    "too, so it is as large as the fault",
-}
-
-
-def with_marks(name):
-    if name not in MISSES:
-        return name
-    miss = pytest.mark.xfail(reason=MISSES[name], raises=AssertionError, strict=True)
-    return pytest.param(name, marks=miss)
-
 
 def installed_case(name):
     for library in CASES[name].needs:
@@ -26,7 +14,7 @@ def installed_case(name):
     return CASES[name]
 
 
-@pytest.mark.parametrize("name", [with_marks(name) for name in CASES])
+@pytest.mark.parametrize("name", CASES)
 def test_the_verdict_the_module_and_the_cure_are_right(name):
     case = installed_case(name)
     report = amp_zoo.diagnose(*case.build(), dtype=case.dtype)
