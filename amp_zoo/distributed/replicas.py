@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from amp_zoo.distributed import ranks
+from amp_zoo.precision.torch_private import remove_ddp_hooks
 
 
 class _Touch(torch.autograd.Function):
@@ -62,6 +63,15 @@ class GradientAverager:
         if self._ddp is not None and not self._is_attached:
             self._ddp().backward()
         self._is_attached = False
+
+    def close(self) -> None:
+        """Take DDP's hooks off the parameters. Nothing is all-reduced after this.
+
+        Left to the garbage collector, DDP may be freed inside its own hook, and then deadlocks.
+        """
+        if self._ddp is not None:
+            remove_ddp_hooks(self._ddp)
+            self._ddp = None
 
 
 @torch.no_grad()

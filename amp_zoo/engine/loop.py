@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from amp_zoo.distributed import ranks
+from amp_zoo.distributed.replicas import GradientAverager
 from amp_zoo.distributed.signals import Interrupted
 from amp_zoo.engine import failure, hooks
 from amp_zoo.engine.batches import Batch
@@ -71,6 +72,7 @@ class Loop:
             config.precision.growth_interval,
         )
         self.compiled = Compiled(self.task, self.policy, self.options, state)
+        self._averager: GradientAverager | None = None  # that of the stage's `Step`
         self._can_save = True  # false while a step or a new stage has half changed the task
         self._saved_step = state.steps
         self._step_seconds: deque[float] = deque(maxlen=1000)
@@ -110,6 +112,7 @@ class Loop:
     def started(self) -> Iterator[None]:
         """Compile the task and start the callbacks, and end both with the block."""
         with contextlib.ExitStack() as undo:
+            undo.callback(self._close_averager)
             undo.callback(self.compiled.close)
             self.compiled.start()
             for callback in self.callbacks:
@@ -159,6 +162,7 @@ class Loop:
 
     def prepare_stage(self, stage: str) -> None:
         """Ask the task for the stage's data and optimisers, and build its `Step`."""
+        self._close_averager()
         if not self.plan[stage]:
             self.optimizers = Optimizers(self.task, {})
             return
@@ -169,6 +173,11 @@ class Loop:
             clip_norm=self.options.clip_norm,
             before_backward=self._before_backward,
         )
+        self._averager = self.run.step.averager
+
+    def _close_averager(self) -> None:
+        if self._averager is not None:
+            self._averager.close()
 
     def _end_stage(self, stage: str) -> None:
         self._evaluate()

@@ -167,6 +167,11 @@ def keeping_image_size_dynamic() -> contextlib.AbstractContextManager[Any]:
     return config.patch(force_layout_optimization=True)
 
 
+def remove_ddp_hooks(ddp: Any) -> None:
+    """Remove the autograd hooks that a DistributedDataParallel has put on its parameters."""
+    ddp._remove_autograd_hooks()
+
+
 def skipped_cuda_graph_count() -> int:
     """Return for how many graphs Inductor has declined to use CUDA graphs in this process."""
     return torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]

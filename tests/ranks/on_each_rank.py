@@ -75,8 +75,17 @@ class StopOnSecondRank(amp_zoo.Callback):
             run.stop("enough")
 
 
+def reaches_a_ddp_hook(task):
+    """DDP's hook marks its parameter as used, which is the only in-place fill of this backward."""
+    loss = sum(parameter.sum() for parameter in task.parameters() if parameter.requires_grad)
+    one = torch.ones(())
+    with torch.profiler.profile() as profile:
+        loss.backward(one)
+    return any(event.name == "aten::fill_" for event in profile.events())
+
+
 def toys(seen):
-    reductions, build = [], replicas.DistributedDataParallel
+    reductions, built, build = [], [], replicas.DistributedDataParallel
 
     def counted(state, bucket):
         reductions.append(bucket.index())
@@ -85,6 +94,7 @@ def toys(seen):
     def build_counted(*args, **kwargs):
         averager = build(*args, **kwargs)
         averager.register_comm_hook(None, counted)
+        built.append(averager)  # as if the garbage collector had not run yet
         return averager
 
     replicas.DistributedDataParallel = build_counted
@@ -96,6 +106,7 @@ def toys(seen):
             "gradients": task.gradients,
             "summary": summary,
             "reductions": len(reductions),
+            "hooks_left": reaches_a_ddp_hook(task),
         }
     replicas.DistributedDataParallel = build
 

@@ -47,6 +47,11 @@ def test_two_ranks_give_the_gradients_of_one_that_accumulates_in_one_all_reduce(
         assert own["summary"]["metrics"] == pytest.approx(wanted["metrics"])
 
 
+@pytest.mark.parametrize("kind", [Whole, InParts])
+def test_no_stage_leaves_its_ddp_hooks_on_the_parameters(seen, kind):
+    assert not any(rank[kind.__name__]["hooks_left"] for rank in seen)
+
+
 def test_what_one_rank_spoils_is_skipped_by_both(seen, folder):
     first, second = (rank["poisoned"] for rank in seen)
     assert first["summary"]["skipped_steps"] == second["summary"]["skipped_steps"] == 2
