@@ -65,7 +65,9 @@ class MotionNet(FlowModel):
         features, middle = self.up_to_quarter(eighth, quarter, coarse)
         _, fine = self.up_to_half(features, half, middle)
 
-        flows = [flow.unflatten(1, (-1, 2)) for flow in (fine, middle, coarse)]
+        # A copy, so that compiled code can reshape it whichever layout the convolution chose.
+        flows = [x.clone(memory_format=torch.contiguous_format) for x in (fine, middle, coarse)]
+        flows = [flow.unflatten(1, (-1, 2)) for flow in flows]
         if both_ways:  # a reversed stack lists its pairs last to first
             flows = [torch.cat([x[: len(frames)], x[len(frames) :].flip(1)]) for x in flows]
         return [flow.flatten(0, 1) for flow in flows]
