@@ -93,7 +93,7 @@ def save(parts, path):
 
 
 def load(parts, path):
-    for name, state in torch.load(path, weights_only=True).items():
+    for name, state in torch.load(path, map_location="cpu", weights_only=True).items():
         parts[name].load_state_dict(state)
 
 
