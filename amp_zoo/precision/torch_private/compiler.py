@@ -1,0 +1,86 @@
+"""Settings and counters of `torch.compile`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch import Tensor
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run all compiled code eagerly until the block ends.
+
+    With deterministic algorithms on a GPU, torchvision swaps its RoIAlign kernel for Python code
+    that only fits in memory once it is compiled. Here the kernel runs instead.
+    """
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        if module := sys.modules.get("torchvision.ops.roi_align"):
+            undo.callback(setattr, module, "_roi_align", module._roi_align)
+            vars(module)["_roi_align"] = torch.ops.torchvision.roi_align
+        yield
+
+
+@contextlib.contextmanager
+def compiler_set_for_fp32_sets() -> Iterator[None]:
+    """Change two settings of `torch.compile` that the fp32 set depends on, for a block."""
+    functorch: Any = torch._functorch.config
+    dynamo: Any = torch._dynamo.config
+    with (
+        # By default, backward is traced under the autocast that was on when forward began. That
+        # would run the set's backward matmuls in half. We call backward() outside autocast.
+        functorch.patch(backward_pass_autocast="off"),
+        # A kept module notes that it ran. Inside activation checkpointing that breaks the graph.
+        dynamo.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True),
+    ):
+        yield
+
+
+def compile_backward_without_autocast_from_now_on() -> None:
+    """Make the first of those settings last, for graphs that are compiled during `backward()`."""
+    config: Any = torch._functorch.config
+    config.backward_pass_autocast = "off"
+    # The default too: a value that is set holds in one thread, and CUDA's backward has its own.
+    config._config["backward_pass_autocast"].default = "off"
+
+
+def mark_dynamic(tensor: Tensor, *dimensions: int) -> Tensor:
+    """Tell `torch.compile` that these sizes of a tensor vary, and return the tensor."""
+    for dimension in dimensions:
+        torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+    return tensor
+
+
+def keeping_image_size_dynamic() -> contextlib.AbstractContextManager[Any]:
+    """Tell Inductor that all convolutions are channels-last. Their inputs must be so already.
+
+    Else torch 2.14 reads the layout from a gradient's strides, and so fixes its height and width.
+    """
+    from torch._inductor import config
+
+    return config.patch(force_layout_optimization=True)
+
+
+def skipped_cuda_graph_count() -> int:
+    """Return for how many graphs Inductor has declined to use CUDA graphs in this process."""
+    return torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def compilation_count() -> int:
+    """Return how often `torch.compile` has tried to compile a function in this process."""
+    return torch._dynamo.utils.counters["frames"]["total"]
+
+
+def eager_where_compiling_fails() -> contextlib.AbstractContextManager[Any]:
+    """Make `torch.compile` log a warning and run a function eagerly, where it would raise."""
+    config: Any = torch._dynamo.config
+    return config.patch(suppress_errors=True)
+
+
+def uncompile(module: torch.nn.Module) -> None:
+    """Undo `module.compile()`."""
+    module._compiled_call_impl = None
