@@ -1,11 +1,20 @@
 """Make the images for TensorBoard. Flow is shown as colour: hue is direction, white is at rest."""
 
+import math
+from collections.abc import Mapping
+
 import torch
+import torch.nn.functional as F
+from PIL import Image, ImageDraw
 from torch import Tensor
+from torchvision.transforms.functional import to_tensor
 from torchvision.utils import flow_to_image
 
 from amp_zoo.data.images import to_float
 from amp_zoo.tasks.optic_flow.geometry import warp
+
+_NARROWEST_PANEL = 128  # pixels, for a caption that can be read
+_OCCLUSION_SHRINK = 2  # the occlusion map is shown at half the size of a flow
 
 
 def tensorboard_images(
@@ -15,14 +24,19 @@ def tensorboard_images(
 
     The true flow `target`, if there is one, is shown beside the prediction, on one colour scale.
     """
-    flows = [flow] if target is None else [flow, target]
-    full_colour_at = max_length(flows[-1])
+    flows = {"prediction": flow} | ({} if target is None else {"truth": target})
+    full_colour_at = max_length(flow if target is None else target)
     warped = warp(second[None], flow[None])[0]
+    colours = _side_by_side({name: flow_colours(x, full_colour_at) for name, x in flows.items()})
+
+    # Viewers scale each image to the same width, so a margin is what makes this one smaller.
+    occlusion = _side_by_side({"occluded (white)": 1 - visible.expand(3, -1, -1)})
+    margin = (_OCCLUSION_SHRINK * len(flows) - 1) * occlusion.shape[2]
     return {
-        "frames": torch.cat([first, second], dim=2),
-        "flow": torch.cat([flow_colours(x, full_colour_at) for x in flows], dim=2),
-        "warped": torch.cat([first, warped], dim=2),
-        "occlusion": 1 - visible.expand(3, -1, -1),
+        "frames": _side_by_side({"first frame": first, "second frame": second}),
+        "flow": colours,
+        "warped": _side_by_side({"first frame": first, "second, warped": warped}),
+        "occlusion": F.pad(occlusion, (0, margin), value=1.0),
     }
 
 
@@ -43,3 +57,16 @@ def flow_colours(flow: Tensor, full_colour_at: float) -> Tensor:
     # torchvision scales by the longest vector that it is given: add a row of unit vectors.
     unit_row = torch.full_like(flow[:, :1], 0.5**0.5)
     return to_float(flow_to_image(torch.cat([flow, unit_row], dim=1))[:, :-1]) * known
+
+
+def _side_by_side(panels: Mapping[str, Tensor]) -> Tensor:
+    """Join images (3, H, W) in [0, 1], each under its caption. Small ones are enlarged."""
+    row = torch.cat(list(panels.values()), dim=2)
+    zoom = math.ceil(_NARROWEST_PANEL * len(panels) / row.shape[2])
+    row = row.repeat_interleave(zoom, dim=1).repeat_interleave(zoom, dim=2)
+    width = row.shape[2] // len(panels)
+    size = width // 12
+    bar = Image.new("RGB", (row.shape[2], 3 * size // 2), "white")
+    for number, caption in enumerate(panels):
+        ImageDraw.Draw(bar).text((number * width + 2, size // 8), caption, "black", font_size=size)
+    return torch.cat([to_tensor(bar), row], dim=1)

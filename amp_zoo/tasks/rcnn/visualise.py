@@ -1,6 +1,8 @@
 """Draw detections over their image, for TensorBoard and for predictions."""
 
 import colorsys
+import dataclasses
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,25 +17,45 @@ from amp_zoo.tasks.rcnn.data.scenes import Classes, decode_mask
 _GOLDEN_RATIO = 0.618  # steps of hue that keep neighbours in a list far apart
 
 
-def ground_truth_as_results(target: GroundTruth) -> list[dict[str, Any]]:
+@dataclasses.dataclass(frozen=True)
+class Objects:
+    """What an overlay shows: results in COCO's form, and a caption that says whose they are."""
+
+    results: list[dict[str, Any]]
+    caption: str
+
+
+def ground_truth_as_results(target: GroundTruth) -> Objects:
     """Convert all annotations except crowds to the form that `overlay` draws."""
-    return [
+    results = [
         {"category_id": x.label, "bbox": x.box, "keypoints": x.keypoints}
         | ({"segmentation": x.rle(target.size)} if x.outline else {})
         for x in target.instances
         if not x.is_crowd
     ]
+    return Objects(results, "truth")
 
 
-def overlay(image: Tensor, results: Sequence[dict[str, Any]], classes: Classes) -> Tensor:
-    """Draw the results' masks, keypoints, boxes and names over an image, uint8 (3, H, W).
+def confident(results: Sequence[dict[str, Any]], min_score: float) -> Objects:
+    """Return the detections that score at least `min_score`. If none does, the caption says why."""
+    if shown := [result for result in results if result["score"] >= min_score]:
+        return Objects(shown, "prediction")
+    if not results:
+        return Objects([], "prediction: nothing detected")
+    best = max(result["score"] for result in results)
+    return Objects([], f"prediction: all scores are below {min_score:g}; the best is {best:.3g}")
+
+
+def overlay(image: Tensor, objects: Objects, classes: Classes) -> Tensor:
+    """Draw masks, keypoints, boxes, names and the caption over an image, uint8 (3, H, W).
 
     The image has the results' size, and each `category_id` is a label.
     """
     canvas = Image.fromarray(image.permute(1, 2, 0).numpy())
     pen, line = ImageDraw.Draw(canvas), max(1, round(max(canvas.size) / 400))
     font = ImageFont.load_default(max(8, 10 * line))
-    for number, result in enumerate(results):
+    _write_caption(canvas, objects.caption)
+    for number, result in enumerate(objects.results):
         colour = tuple(
             round(255 * x) for x in colorsys.hsv_to_rgb(number * _GOLDEN_RATIO % 1, 0.8, 1)
         )
@@ -57,6 +79,12 @@ def overlay(image: Tensor, results: Sequence[dict[str, Any]], classes: Classes) 
     return torch.from_numpy(np.array(canvas)).permute(2, 0, 1)
 
 
-def confident(results: Sequence[dict[str, Any]], min_score: float) -> list[dict[str, Any]]:
-    """Return the detections that score at least `min_score`."""
-    return [result for result in results if result["score"] >= min_score]
+def _write_caption(canvas: Image.Image, caption: str) -> None:
+    """Write white on black in the lower left corner, in as many lines as the width needs."""
+    size = max(9, canvas.width // 32)
+    text = textwrap.fill(caption, max(10, int(1.8 * canvas.width / size)))
+    pen = ImageDraw.Draw(canvas)
+    _, _, width, height = pen.multiline_textbbox((0, 0), text, spacing=1, font_size=size)
+    top = canvas.height - height - 2
+    pen.rectangle([0, top, width + 3, canvas.height], "black")
+    pen.multiline_text((2, top), text, "white", spacing=1, font_size=size)
