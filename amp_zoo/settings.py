@@ -19,6 +19,14 @@ class Settings(BaseModel):
     )
 
 
+class BadKey(UserError):
+    """A key or value that its schema refuses. `key` is dotted, as it would be typed."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 def absolute(path: str | os.PathLike[str]) -> Path:
     """Return the absolute path, with `~` expanded. An unknown `~name` is left as it is."""
     return Path(os.path.expanduser(path)).resolve()  # noqa: PTH111
@@ -34,6 +42,7 @@ def as_list(value: object) -> object:
 
 
 WEIGHTS_WORDS = ("auto", "pretrained", "random")
+KEY_LISTS = ("added_keys", "removed_keys")  # in a run's config: what `+` and `~` did
 
 # Stored absolute, so that a run resumes from any working directory.
 AbsolutePath = Annotated[Path, AfterValidator(absolute)]
@@ -49,14 +58,29 @@ def parse(schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        raise UserError(_describe(error.errors()[0], prefix)) from None
+        problem = error.errors()[0]
+        key = _key_of(problem, prefix)
+        raise BadKey(_describe(problem, key), key) from None
 
 
-def _describe(problem: Mapping[str, Any], prefix: str) -> str:
-    """Reword one of pydantic's errors, with the key as it is typed on the command line."""
+def unknown_keys(schema: type[Settings], values: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """Return the dotted keys and sections of `values` that `schema` does not have."""
+    try:
+        schema.model_validate(values)
+    except ValidationError as error:
+        return [_key_of(x, prefix) for x in error.errors() if x["type"] == "extra_forbidden"]
+    return []
+
+
+def _key_of(problem: Mapping[str, Any], prefix: str) -> str:
+    """Return the key of one of pydantic's errors, as it is typed on the command line."""
     path = [str(part) for part in problem["loc"]]
     # A task's schema holds the data section, which is a top-level key on the command line.
-    key = ".".join([prefix, *path] if prefix and path[:1] != ["data"] else path)
+    return ".".join([prefix, *path] if prefix and path[:1] != ["data"] else path)
+
+
+def _describe(problem: Mapping[str, Any], key: str) -> str:
+    """Reword one of pydantic's errors."""
     match problem["type"]:
         case "literal_error":
             choices = re.findall(r"\w+", problem["ctx"]["expected"].replace(" or ", " "))
@@ -67,6 +91,8 @@ def _describe(problem: Mapping[str, Any], prefix: str) -> str:
             return f"{key} is not a key."
         case "missing":
             return f"{key} needs a value."
+        case "model_type":
+            return f"{key} is a section of keys, and cannot be {problem['input']!r}."
         case "value_error":
             return str(problem["ctx"]["error"])
     return f"{key}={problem['input']}: {problem['msg'].replace('Input should', 'it should')}."
@@ -83,7 +109,43 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def is_within(key: str, section: str) -> bool:
+    """Return whether a dotted key is `section`, or lies inside it."""
+    return f"{key}.".startswith(f"{section}.")
+
+
+def assign(tree: dict[str, Any], dotted_key: str, value: Any) -> None:
+    """Set a key in nested sections, and make those that are missing."""
+    *sections, name = dotted_key.split(".")
+    for section in sections:
+        if not isinstance(tree.get(section), dict):
+            tree[section] = {}
+        tree = tree[section]
+    tree[name] = value
+
+
+def remove(tree: dict[str, Any], dotted_key: str) -> dict[str, Any]:
+    """Take a key or section out of nested sections. Return {key: value}, or {} if it is absent."""
+    *sections, name = dotted_key.split(".")
+    for section in sections:
+        if not isinstance(tree.get(section), dict):
+            return {}
+        tree = tree[section]
+    return {dotted_key: tree.pop(name)} if name in tree else {}
+
+
 def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Map each dotted key that differs to (old, new). A key that `old` predates is no change."""
+    """Map each dotted key that differs between two runs' configs to (old, new).
+
+    A key that `old` merely predates is no change. One that the user added is: with `+`, or in a
+    section that has a `_target_` or was null.
+    """
     before, after = flatten(old), flatten(new)
-    return {key: (was, after.get(key)) for key, was in before.items() if was != after.get(key)}
+    users = [*after.get("added_keys", ()), *before]
+    users += [key.removesuffix("._target_") for key in after if key.endswith("._target_")]
+    added = [key for key in after if key not in before and any(is_within(key, x) for x in users)]
+    return {
+        key: (before.get(key), after.get(key))
+        for key in [*before, *added]
+        if before.get(key) != after.get(key) and key not in KEY_LISTS
+    }

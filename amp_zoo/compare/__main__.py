@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> int:
     """Compare runs. Return 0, or 1 if `--check` finds one not proven safe, or 2 for bad input."""
     parser = argparse.ArgumentParser(
         prog="python -m amp_zoo.compare",
-        description="Pair runs by seed, and judge each precision against fp32.",
+        description="Pair runs by seed, and judge each precision against fp32. Or rank them.",
     )
     parser.add_argument(
         "folders", nargs="+", type=absolute, metavar="FOLDER", help="a run, or a folder of runs"

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from amp_zoo.compare.comparison import Comparison
+from amp_zoo.compare.pairing import BASELINE
 
 Curve = Mapping[int, float]
 
@@ -21,9 +22,10 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  #
 
 
 def colours(labels: Sequence[str]) -> dict[str, str]:
-    """Choose a colour for each label. The first, fp32's, is grey."""
-    others = {label: _COLOURS[i % len(_COLOURS)] for i, label in enumerate(labels[1:])}
-    return {labels[0]: _GREY, **others}
+    """Choose a colour for each label. fp32's is grey."""
+    others = [label for label in labels if label != BASELINE]
+    chosen = {label: _COLOURS[i % len(_COLOURS)] for i, label in enumerate(others)}
+    return {label: chosen.get(label, _GREY) for label in labels}
 
 
 def curve_chart(

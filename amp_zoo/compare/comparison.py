@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from amp_zoo.compare.pairing import Arm, Group, explain_missing_baseline, pair_by_seed
 from amp_zoo.compare.runs import Run
-from amp_zoo.compare.verdict import MOST_SEEDS, Judgement, Margin, judge
+from amp_zoo.compare.verdict import SEEDS_FOR_A_SPREAD, Judgement, Margin, judge
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Comparison:
     margin: float | None
     verdict: str
     seeds_needed: int | None
+    too_few_seeds: bool  # to estimate the spread, and so to say what more would show
     speed_up: float | None
     candidate: Side
     fp32: Side
@@ -78,6 +79,7 @@ def compare(
     if pairs and margin is not None:
         judgement = judge(differences, margin, scored.higher_is_better)
         notes += _cautions(judgement, theirs, margin)
+    too_few_seeds = judgement.verdict == "inconclusive" and 0 < len(pairs) < SEEDS_FOR_A_SPREAD
     if failed := [run for run in (*arm.runs, *group.baseline) if run.failure]:
         judgement = dataclasses.replace(judgement, verdict="failed", seeds_needed=None)
         notes = [f"{run.name} failed. {run.failure}" for run in failed]
@@ -96,6 +98,7 @@ def compare(
         seeds=[run.summary.seed for run, _ in pairs],
         differences=differences,
         margin=margin,
+        too_few_seeds=too_few_seeds and not failed,
         speed_up=_speed_up(pairs, candidate, fp32),
         candidate=candidate,
         fp32=fp32,
@@ -110,10 +113,11 @@ def _was_cut_off(run: Run) -> bool:
 
 def _cautions(judgement: Judgement, baseline: Sequence[Run], margin: float) -> list[str]:
     """Return notes on a verdict that says less than it seems to."""
-    if judgement.verdict == "inconclusive" and judgement.seeds_needed is None:
-        return [
-            f"The difference is so near the margin that {MOST_SEEDS} seeds would not settle it."
-        ]
+    if judgement.verdict == "inconclusive" and judgement.interval:
+        if len(baseline) < SEEDS_FOR_A_SPREAD:
+            return [f"Two are too few seeds to tell. Run at least {SEEDS_FOR_A_SPREAD}."]
+        if judgement.seeds_needed is None:
+            return ["The mean difference is so near the margin that more seeds may not settle it."]
     summary = baseline[0].summary
     before = mean(x.summary.initial_metrics.get(summary.primary_metric or "") for x in baseline)
     after = mean(run.score for run in baseline)

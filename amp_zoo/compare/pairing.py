@@ -8,12 +8,14 @@ from typing import Any
 
 from amp_zoo.compare.runs import Run
 from amp_zoo.errors import first_few
+from amp_zoo.settings import KEY_LISTS
 
 BASELINE = "fp32"
 _WITHOUT_EFFECT = {
     "device",  # the summary says which one was really used
     *(f"trainer.{key}" for key in ("workers", "checkpoint_every", "eval_every", "log_every")),
     "trainer.shadow_every",
+    *KEY_LISTS,  # the keys that they name differ too
 }
 
 
@@ -52,12 +54,12 @@ class Group:
         return f"{self.task} {spell(self.settings)}".rstrip()
 
 
-def spell(settings: Mapping[str, Any]) -> str:
+def spell(settings: Mapping[str, Any], count: int = 3) -> str:
     """Write the first few settings as `key=value`, for a label."""
     # A recipe or layout stands for all the keys that it sets.
     names = {key: settings[key] for key in ("experiment", "data.name") if key in settings}
     words = [f"{key}={value}" for key, value in (names | dict(settings)).items()]
-    return first_few(words, 3)
+    return first_few(words, count)
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
@@ -73,6 +75,11 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
                     arms += [Arm(precision, keys, x) for x, keys in _split_by(same, _options)]
             groups.append(Group(members[0].summary.task, settings, baseline, arms))
     return groups
+
+
+def split_by_config(runs: Sequence[Run]) -> list[tuple[list[Run], dict[str, Any]]]:
+    """Gather the runs that differ in seed alone, and give each set the keys that set it apart."""
+    return _split_by(runs, lambda run: _options(run) | _settings(run))
 
 
 def pair_by_seed(arm: Arm, baseline: Sequence[Run]) -> tuple[list[tuple[Run, Run]], list[str]]:
@@ -131,7 +138,8 @@ def _obstacle(run: Run, twin: Run) -> str | None:
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    return {key: value for key, value in run.config.items() if _is_setting(key)}
+    # A key that is null is as good as absent, as it is in the runs from before it existed.
+    return {key: x for key, x in run.config.items() if _is_setting(key) and x is not None}
 
 
 def _is_setting(key: str) -> bool:
@@ -159,8 +167,8 @@ def _split_by(
     descriptions = [describe(part[0]) for part in parts]
     keys = _varying(descriptions)
     return [
-        (part, {key: own[key] for key in keys if key in own})
-        for part, own in zip(parts, descriptions, strict=True)
+        (part, {key: part[0].config[key] for key in keys if key in part[0].config})
+        for part in parts
     ]
 
 

@@ -4,6 +4,7 @@ import base64
 import dataclasses
 from collections.abc import Mapping, Sequence
 from importlib import resources
+from typing import Any
 
 import jinja2
 
@@ -11,15 +12,33 @@ from amp_zoo.compare import charts, table
 from amp_zoo.compare.comparison import Comparison, mean
 from amp_zoo.compare.events import Events, read_events
 from amp_zoo.compare.pairing import BASELINE, Group
+from amp_zoo.compare.ranking import Ranking
 from amp_zoo.compare.runs import Run
 
 _SAMPLES_SHOWN = 2
+_RANKS_WITH_CURVES = 6  # there are as many colours
+_RANKS_WITH_IMAGES = 3
+# What the built-in tasks' images show, by the first part of their tags.
+_IMAGE_TITLES = {
+    "flow": "Flow: the prediction, and to its right the truth where there is one",
+    "frames": "The first frame and the second",
+    "warped": "The first frame, and the second warped onto it by the predicted flow",
+    "occlusion": "Pixels taken to be occluded, in white",
+    "input_output_target": "Input, prediction and truth, from left to right",
+    "error_times_4": "The prediction's error, times 4",
+    "found_and_true": "The prediction, and to its right the truth",
+    "picture_found_true": "Image, prediction and truth, from left to right",
+    "raw_and_rectified": "Pseudo-labels: raw, and to their right rectified",
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Section:
-    group: Group
-    comparisons: Sequence[Comparison]
+    """The curves, images and tables of some runs that are shown together."""
+
+    title: str
+    runs: list[Run]
+    config: dict[str, Any]  # what they have in common
     colours: dict[str, str]  # by label
     intervals: bytes | None
     charts: dict[str, dict[str, bytes]]  # by heading and tag
@@ -28,43 +47,73 @@ class Section:
     metrics: dict[str, dict[str, float | None]]  # by name and label
 
 
-def render(results: Sequence[tuple[Group, Sequence[Comparison]]], notes: Sequence[str]) -> str:
-    """Return the report's HTML, with a section for each group of runs."""
+def render(
+    results: Sequence[tuple[Group, Sequence[Comparison]]],
+    rankings: Sequence[Ranking],
+    notes: Sequence[str],
+) -> str:
+    """Return the report's HTML, with a section for each ranking, or else each group of runs."""
+    if rankings:
+        sections = [_ranking_section(ranking) for ranking in rankings]
+    else:
+        sections = [_group_section(group, comparisons) for group, comparisons in results]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    environment.filters["image_title"] = _image_title
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     return environment.from_string(template).render(
-        sections=[_section(group, comparisons) for group, comparisons in results],
+        sections=sections,
         comparisons=[comparison for _, comparisons in results for comparison in comparisons],
+        section_numbers=[n for n, (_, some) in enumerate(results, 1) for _ in some],
+        rankings=rankings,
         notes=notes,
         table=table,
     )
 
 
-def _section(group: Group, comparisons: Sequence[Comparison]) -> Section:
+def _image_title(tag: str) -> str:
+    kind, _, sample = tag.rpartition("/")
+    return f"{_IMAGE_TITLES[kind]} ({sample.replace('_', ' ')})" if kind in _IMAGE_TITLES else tag
+
+
+def _group_section(group: Group, comparisons: Sequence[Comparison]) -> Section:
     runs = {BASELINE: group.baseline} | {arm.label: arm.runs for arm in group.arms}
-    colours = charts.colours(list(runs))
-    runs = {label: members for label, members in runs.items() if members}
-    events = {label: [read_events(run.path) for run in members] for label, members in runs.items()}
+    section = _section(group.label, runs, list(runs), group.runs)
     paired = {a.label: x for a, x in zip(group.arms, comparisons, strict=True) if x.seeds}
-    seed, images = _images(runs, events)
-    return Section(
-        group,
-        comparisons,
-        {label: colours[label] for label in runs},
-        charts.interval_chart(paired, colours) if paired else None,
-        _charts(group, events, colours),
-        seed,
-        images,
-        _mean_metrics(runs),
-    )
+    intervals = charts.interval_chart(paired, section.colours) if paired else None
+    return dataclasses.replace(section, intervals=intervals)
+
+
+def _ranking_section(ranking: Ranking) -> Section:
+    shown = ranking.entries[:_RANKS_WITH_CURVES]
+    runs = {f"{number}. {entry.label}": entry.runs for number, entry in enumerate(shown, 1)}
+    title = ranking.task if shown == ranking.entries else f"{ranking.task}: the best {len(shown)}"
+    every_run = [run for entry in ranking.entries for run in entry.runs]
+    return _section(title, runs, list(runs)[:_RANKS_WITH_IMAGES], every_run)
+
+
+def _section(
+    title: str, runs: Mapping[str, Sequence[Run]], with_images: Sequence[str], listed: list[Run]
+) -> Section:
+    """Build the section for `runs`, which are by label. Its table of runs has those `listed`."""
+    runs = {label: members for label, members in runs.items() if members}
+    colours = charts.colours(list(runs))
+    events = {label: [read_events(run.path) for run in members] for label, members in runs.items()}
+    seed, images = _images({label: runs[label] for label in with_images if label in runs}, events)
+    common = {
+        key: value
+        for key, value in listed[0].config.items()
+        if all(run.config.get(key) == value for run in listed)
+    }
+    curves = _charts(listed, events, colours)
+    return Section(title, listed, common, colours, None, curves, seed, images, _mean_metrics(runs))
 
 
 def _charts(
-    group: Group, events: Mapping[str, Sequence[Events]], colours: Mapping[str, str]
+    runs: Sequence[Run], events: Mapping[str, Sequence[Events]], colours: Mapping[str, str]
 ) -> dict[str, dict[str, bytes]]:
     tags = dict.fromkeys(tag for seeds in events.values() for x in seeds for tag in x.curves)
-    scores = {f"metrics/{run.summary.primary_metric}" for run in group.runs}
+    scores = {f"metrics/{run.summary.primary_metric}" for run in runs}
     headings = {
         "Learning": [tag for tag in tags if tag in scores]
         + ["loss/total"] * ("loss/total" in tags),

@@ -1,5 +1,6 @@
-"""The verdict table's cells, for the terminal and the report alike."""
+"""The cells of each table, for the terminal and the report alike."""
 
+import itertools
 from collections.abc import Sequence
 
 from rich import box
@@ -8,6 +9,7 @@ from rich.table import Table
 
 from amp_zoo.compare.comparison import Comparison
 from amp_zoo.compare.pairing import spell
+from amp_zoo.compare.ranking import Ranking
 
 EMULATED = "Emulated runs show range, rounding and memory. Their time says nothing of a GPU."
 _STYLES = {"equivalent": "green", "better": "green", "worse": "red", "failed": "red"}
@@ -21,59 +23,99 @@ def title(comparison: Comparison) -> str:
     return f"{comparison.task} {comparison.precision} {spell(comparison.settings)}".rstrip()
 
 
-def cells(comparison: Comparison) -> dict[str, str]:
-    """Return one row of the table, by column heading."""
-    x, ours, fp32 = comparison, comparison.candidate, comparison.fp32
-    interval = " to ".join(f"{end:+.3g}" for end in x.interval) if x.interval else "n/a"
+def verdict_row(x: Comparison) -> dict[str, str]:
+    """Return one row of the table of verdicts, by column heading."""
+    verdict = x.verdict
+    if x.too_few_seeds:
+        verdict += " (too few seeds)"
+    elif x.seeds_needed:
+        verdict += f" (needs about {x.seeds_needed} seeds)"
     return {
-        "verdict": x.verdict + (f" (about {x.seeds_needed} seeds)" if x.seeds_needed else ""),
+        "task and precision": title(x),
+        "verdict": verdict,
         "seeds": str(len(x.seeds)),
-        "score (fp32)": f"{x.metric or ''} {number(ours.score)} ({number(fp32.score)})".lstrip(),
+        "metric": x.metric or "n/a",
+        "score": number(x.candidate.score),
+        "fp32 score": number(x.fp32.score),
         "difference": "n/a" if x.difference is None else f"{x.difference:+.3g}",
-        "90% interval": interval,
+        "90% interval": " to ".join(f"{end:+.3g}" for end in x.interval) if x.interval else "n/a",
         "margin": "n/a" if x.margin is None else f"±{x.margin:.3g}",
-        "skipped": f"{ours.skipped_steps} of {ours.steps}",
-        "step (fp32)": _step_time(x),
-        "memory (fp32)": _memory(x),
     }
 
 
-def _step_time(comparison: Comparison) -> str:
-    ours, fp32 = comparison.candidate.step_seconds, comparison.fp32.step_seconds
-    if not ours:
-        return "n/a"
-    if comparison.candidate.emulated:
-        return f"{ours * 1000:.0f} ms emulated"
-    beside = f" ({fp32 * 1000:.0f})" if fp32 else ""
-    ratio = f", {comparison.speed_up:.2f}× the speed" if comparison.speed_up else ""
-    return f"{ours * 1000:.0f} ms{beside}{ratio}"
+def cost_rows(comparisons: Sequence[Comparison]) -> list[dict[str, str]]:
+    """Return the table of costs."""
+    return _without_empty_columns([_cost_row(x) for x in comparisons])
 
 
-def _memory(comparison: Comparison) -> str:
-    on_gpu = comparison.candidate.peak_memory_bytes is not None
-    ours, fp32 = (
-        side.peak_memory_bytes if on_gpu else side.activation_bytes
-        for side in (comparison.candidate, comparison.fp32)
-    )
-    if not ours:
-        return "n/a"
-    beside = f" ({fp32 / 2**20:.1f})" if fp32 else ""
-    return f"{ours / 2**20:.1f} MiB{beside} {'peak' if on_gpu else 'activations'}"
+def _cost_row(x: Comparison) -> dict[str, str]:
+    ours, fp32 = x.candidate, x.fp32
+    on_gpu = ours.peak_memory_bytes is not None
+    # Beside fp32's time, an emulated one would be read as a slow-down.
+    return {
+        "task and precision": title(x),
+        "skipped steps": f"{ours.skipped_steps} of {ours.steps}",
+        "emulated step time": _milliseconds(ours.step_seconds if ours.emulated else None),
+        "step time": _milliseconds(None if ours.emulated else ours.step_seconds),
+        "fp32 step time": _milliseconds(None if ours.emulated else fp32.step_seconds),
+        "speed-up": f"{x.speed_up:.2f}×" if x.speed_up else "n/a",
+        "peak memory": _mebibytes(ours.peak_memory_bytes),
+        "fp32 peak memory": _mebibytes(fp32.peak_memory_bytes),
+        "activations": _mebibytes(None if on_gpu else ours.activation_bytes),
+        "fp32 activations": _mebibytes(None if on_gpu else fp32.activation_bytes),
+    }
 
 
-def terminal_table(comparisons: Sequence[Comparison]) -> str:
-    """Format the costs and the verdicts as two tables, so that each fits a terminal."""
+def _milliseconds(seconds: float | None) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds else "n/a"
+
+
+def _mebibytes(size: float | None) -> str:
+    return f"{size / 2**20:.1f} MiB" if size else "n/a"
+
+
+def ranking_rows(ranking: Ranking) -> list[dict[str, str]]:
+    """Return the table of a ranking, best first."""
+    better = "higher" if ranking.higher_is_better else "lower"
+    is_mean = any(len(entry.runs) > 1 for entry in ranking.entries)
+    metric = f"{'mean ' * is_mean}{ranking.metric or 'score'} ({better} is better)"
+    rows = [
+        {
+            "rank": str(entry.rank or "none"),
+            f"{ranking.task} with": entry.label,
+            metric: number(entry.score),
+            "range over seeds": " to ".join(map(number, entry.range)) if entry.range else "n/a",
+            "runs with a score": f"{len(entry.scores)} of {len(entry.runs)}",
+        }
+        for entry in ranking.entries
+    ]
+    return _without_empty_columns(rows)
+
+
+def _without_empty_columns(rows: Sequence[dict[str, str]]) -> list[dict[str, str]]:
+    headings = [name for name in rows[0] if any(row[name] != "n/a" for row in rows)]
+    return [{name: row[name] for name in headings} for row in rows]
+
+
+def terminal_tables(comparisons: Sequence[Comparison], rankings: Sequence[Ranking]) -> str:
+    """Format the costs, the verdicts and the rankings for a terminal."""
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200
-    rows = [cells(comparison) for comparison in comparisons]
     with console.capture() as text:
-        for columns in (list(rows[0])[-3:], list(rows[0])[:-3]):
-            table = Table("", *columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-            for column in table.columns:
-                column.overflow = "fold"
-            for comparison, row in zip(comparisons, rows, strict=True):
-                style = _STYLES.get(comparison.verdict) if "verdict" in columns else None
-                table.add_row(title(comparison), *(row[name] for name in columns), style=style)
-            console.print("", table)
+        if comparisons:
+            console.print("", _table(cost_rows(comparisons)))
+            styles = [_STYLES.get(x.verdict) for x in comparisons]
+            console.print("", _table([verdict_row(x) for x in comparisons], styles))
+        for ranking in rankings:
+            console.print("", _table(ranking_rows(ranking), ["bold" if ranking.best else None]))
     return text.get()
+
+
+def _table(rows: Sequence[dict[str, str]], styles: Sequence[str | None] = ()) -> Table:
+    table = Table(*rows[0], box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row, style in itertools.zip_longest(rows, styles):
+        table.add_row(*row.values(), style=style)
+    return table

@@ -11,8 +11,8 @@ from scipy.special import stdtrit
 from amp_zoo.errors import UserError
 
 _ONE_SIDED_LEVEL = 0.95
-_SEEDS_FOR_A_SPREAD = 3
-MOST_SEEDS = 1000
+SEEDS_FOR_A_SPREAD = 3
+_MOST_SEEDS = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,14 +49,14 @@ class Judgement:
     verdict: str
     difference: float | None = None
     interval: tuple[float, float] | None = None
-    seeds_needed: int | None = None  # in all; None if decided, or if `MOST_SEEDS` would not do
+    seeds_needed: int | None = None  # in all; None if decided, or if `_MOST_SEEDS` would not do
 
 
 def judge(differences: Sequence[float], margin: float, higher_is_better: bool) -> Judgement:
     """Give the verdict from `differences`: for each seed, a precision's score minus fp32's."""
     count, mean = len(differences), statistics.fmean(differences)
     if count < 2:
-        return Judgement("inconclusive", mean, seeds_needed=_SEEDS_FOR_A_SPREAD)
+        return Judgement("inconclusive", mean, seeds_needed=SEEDS_FOR_A_SPREAD)
     spread = statistics.stdev(differences)
     low, high = mean - _half_width(spread, count), mean + _half_width(spread, count)
     if -margin < low and high < margin:
@@ -64,7 +64,7 @@ def judge(differences: Sequence[float], margin: float, higher_is_better: bool) -
     if low > margin or high < -margin:
         return Judgement("better" if (mean > 0) == higher_is_better else "worse", mean, (low, high))
     room = abs(margin - abs(mean))
-    enough = (n for n in range(count + 1, MOST_SEEDS + 1) if _half_width(spread, n) < room)
+    enough = (n for n in range(count + 1, _MOST_SEEDS + 1) if _half_width(spread, n) < room)
     return Judgement("inconclusive", mean, (low, high), next(enough, None))
 
 

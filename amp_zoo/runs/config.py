@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from amp_zoo.settings import AbsolutePath, ModulePatterns, Settings
+from amp_zoo.settings import KEY_LISTS, AbsolutePath, ModulePatterns, Settings, assign
 
 
 class PrecisionConfig(Settings):
@@ -47,6 +47,15 @@ class RunConfig(Settings):
     # The task checks these two against a schema of its own.
     task: dict[str, Any]
     data: dict[str, Any] = Field(default_factory=dict)
+    # The keys that `+` added and `~` removed, so that a resumed run has the same ones.
+    added_keys: tuple[str, ...] = ()
+    removed_keys: tuple[str, ...] = ()
+    # By dotted key, the added values that no schema has. `to_dict` puts each in its place.
+    outside_schema: dict[str, Any] = Field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+        """Return the config as it is stored: nested sections of JSON values."""
+        values = self.model_dump(mode="json")
+        for key, value in values.pop("outside_schema").items():
+            assign(values, key, value)
+        return {key: value for key, value in values.items() if value or key not in KEY_LISTS}

@@ -246,3 +246,56 @@ def test_a_killed_run_does_not_pass_the_check():
     killed = write_run("amp", 3, 1.0)
     killed.summary_file.rename(killed.log_file)
     assert [x["verdict"] for x in compare("--check", code=1)] == ["inconclusive"]
+
+
+def test_two_seeds_are_too_few_to_say_how_many_would_settle_it(capsys):
+    write_pairs((0.6, 1.5))
+    assert compare()[0]["too_few_seeds"]
+    for text in (capsys.readouterr().out, Path("out/report.html").read_text()):
+        assert "inconclusive (too few seeds)" in text and "settle" not in text
+
+
+def test_each_column_holds_what_its_heading_says():
+    write_pairs((1.2, 1.21, 1.19), step_seconds=0.1, activation_bytes=2**20)
+    compare()
+    page, cells = Path("out/report.html").read_text(), {}
+    assert "<th></th>" not in page
+    for table in re.findall(r"<table.*?</table>", page, re.DOTALL)[:2]:
+        headings = re.findall(r"<th>(.*?)</th>", table)
+        cells |= dict(zip(headings, re.findall(r"<td.*?>(.*?)</td>", table), strict=True))
+    expected = {"metric": "epe", "score": "1.2", "fp32 score": "1", "activations": "1.0 MiB"}
+    expected |= {"step time": "100 ms", "fp32 step time": "200 ms", "speed-up": "2.00×"}
+    assert {name: cells[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(("higher_is_better", "order"), [(False, [2, 1]), (True, [1, 2])])
+def test_one_precision_is_ranked_by_the_mean_over_seeds(higher_is_better, order, capsys):
+    nan = float("nan")
+    for size, scores in {1: (1.0, 4.0), 2: (2.0, 2.2), 3: (2.3, nan), 4: (nan, nan)}.items():
+        for seed, score in enumerate(scores):
+            config = {"trainer": {"batch_size": size}}
+            write_run(
+                "amp", seed, score, f"{size}-{seed}", config, higher_is_better=higher_is_better
+            )
+    assert compare("--check", code=1) == []
+    (ranking,) = json.loads(Path("out/comparison.json").read_text())["rankings"]
+    entries = ranking["entries"]
+    assert [x["settings"]["trainer.batch_size"] for x in entries] == [*order, 3, 4]
+    assert [x["rank"] for x in entries] == [1, 2, 3, None]
+    assert ranking["best_run"] == ("1-1" if higher_is_better else "2-0")
+    output = capsys.readouterr().out
+    assert f"Best: trainer.batch_size={order[0]}" in output
+    assert "3-1 has no score" in output and "may be chance" in output
+
+
+def test_a_key_that_is_null_pairs_with_runs_that_predate_it():
+    write_pairs(config={"data": {"new_key": None}})
+    assert [x["verdict"] for x in compare()] == ["equivalent"]
+
+
+def test_a_report_replaces_its_own_files_and_no_others(capsys):
+    write_pairs()
+    assert compare() == compare()
+    Path("out/report.html").write_text("<h1>Mine</h1>")
+    assert main(["runs", "--out", "out"]) == 2
+    assert Path("out/report.html").read_text() == "<h1>Mine</h1>"
