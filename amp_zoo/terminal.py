@@ -36,6 +36,12 @@ def short_path(path: Path) -> str:
     return shlex.quote(str(path.relative_to(Path.cwd()) if is_below else path))
 
 
+def python_command() -> str:
+    """Return this interpreter as a shell finds it, whether or not its environment is activated."""
+    path = short_path(Path(sys.executable))
+    return path if "/" in path else f"./{path}"
+
+
 class PrintHandler(logging.Handler):
     """Prints log records with `say`, and labels warnings and errors."""
 

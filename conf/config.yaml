@@ -14,6 +14,7 @@ output_dir: null  # the run folder, or a sweep's root; by default a new one unde
 resume: null      # a run folder to go on with, in place
 checkpoint: null  # a run folder or file to evaluate, predict with, diagnose, export or start a new run from
 input: null       # a file or folder to predict on
+trust_code: false # let the config stored in a run or checkpoint name code to import
 
 precision:
   backend: auto           # auto (emulated on a CPU, else native), native or emulated
@@ -38,10 +39,10 @@ trainer:
   cuda_graphs: false     # compile, and replay the kernels as CUDA graphs; for tasks of static shapes
   skip_broken_files: false  # leave out and count the files that cannot be read, and go on
 
-hydra:  # amp_zoo makes the run folder and the log itself
+hydra:  # amp_zoo writes the config and the log itself
   output_subdir: null
   run:
-    dir: .
+    dir: ""     # the run folder, like output_dir
   sweep:
-    dir: ${output_dir}
-    subdir: .
+    dir: ""     # a sweep's root, like output_dir
+    subdir: ""  # each job's folder in it; by default named after its task, precision and swept keys

@@ -1,5 +1,6 @@
 import re
 import shlex
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,8 @@ USERS_FILES = re.compile(r"Error: (data\.\w+|checkpoint|resume|input): \S+ does 
 def test_the_keys_and_choices_of_each_command_exist(page, capsys):
     Path("examples").symlink_to(ROOT / "examples")
     for command, _ in commands_in(page.read_text()):
+        if "sweeper=optuna" in command and not find_spec("optuna"):
+            continue  # an extra
         code = main(["--cfg", "job", *shlex.split(command)])
         assert code == (2 if USERS_FILES.match(capsys.readouterr().err) else 0), command
 

@@ -1,4 +1,4 @@
-"""Split the command line into Hydra's flags and the overrides of each job."""
+"""Split the command line into Hydra's flags and its overrides."""
 
 import argparse
 import dataclasses
@@ -7,15 +7,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn, Self
 
+from hydra._internal.utils import get_args_parser
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from amp_zoo.cli.configs import CONFIG_NAME
 from amp_zoo.errors import UserError
 from amp_zoo.settings import absolute
 
+_FOLDER_KEY = re.compile(r"output_dir|hydra\.(run\.dir|sweep\.(sub)?dir)")  # never swept
 _PATH_KEY = re.compile(
-    r"output_dir|resume|checkpoint|input|data\.((val_)?(root|annotations)|source|target|validation)"
+    r"resume|checkpoint|input|data\.((val_)?(root|annotations)|source|target|validation)"
 )
 # These are paths in our tasks. In a user's they may be anything, as in tie_weights=false.
 _LIKELY_PATH_KEY = re.compile(r".*[._](root|annotations|weights)")
@@ -28,54 +32,51 @@ class _Parser(argparse.ArgumentParser):
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """A parsed command line."""
+    """A parsed command line. The flags are Hydra's, which `--hydra-help` lists."""
 
-    overrides: list[Override]
+    overrides: list[str]  # with paths quoted for Hydra
     help: bool
+    hydra_help: bool
+    version: bool
     multirun: bool
-    show_config: bool
+    cfg: str | None
+    resolve: bool
+    package: str | None
+    info: str | None
+    shell_completion: bool
+    config_name: str
+    config_dir: Path | None
+    config_path: Path | None
 
     @classmethod
     def parse(cls, argv: Sequence[str]) -> Self:
-        parser = _Parser(add_help=False, allow_abbrev=False)
-        parser.add_argument("overrides", nargs="*")
-        parser.add_argument("--help", "-h", action="store_true")
-        parser.add_argument("--multirun", "-m", action="store_true")
-        parser.add_argument("--cfg", "-c", choices=["job"])
-        parser.add_argument("--config-dir", "-cd", type=Path)
-        flags = parser.parse_intermixed_args(argv)
-        texts = [_quote_paths(text, flags.multirun) for text in flags.overrides]
-        if flags.config_dir:
-            folder = _quote(f"file://{absolute(flags.config_dir)}")
-            texts.append(f"hydra.searchpath=[{folder}]")
-        overrides = parse_overrides(texts)
-        for override in overrides:
-            if override.is_sweep_override() and not flags.multirun:
-                raise UserError(f"{override.input_line} lists several values. Add -m to sweep.")
-            key = override.key_or_group
-            if key.startswith("hydra") and key != "hydra.searchpath" and not flags.multirun:
-                raise UserError(f"{key} has no effect without -m. The run folder is output_dir=.")
-        return cls(overrides, flags.help, flags.multirun, flags.cfg is not None)
-
-    @property
-    def swept_keys(self) -> list[str]:
-        return [x.key_or_group for x in self.overrides if x.is_sweep_override()]
-
-    def choices(self) -> list[list[str]]:
-        """Return, for each override, its `key=value` in each job of a sweep."""
-        return [
-            [f"{x.get_key_element()}={value}" for value in x.sweep_string_iterator()]
-            if x.is_sweep_override()
-            else [str(x.input_line)]
-            for x in self.overrides
-        ]
+        parser = _Parser(
+            parents=[get_args_parser()],
+            add_help=False,
+            allow_abbrev=False,
+            conflict_handler="resolve",
+        )
+        parser.add_argument("--version", action="store_true")  # Hydra's would end the process
+        parser.set_defaults(config_name=CONFIG_NAME)
+        flags = vars(parser.parse_intermixed_args(argv))
+        if flags.pop("experimental_rerun"):
+            raise UserError("--experimental-rerun unpickles a file. Use resume=RUN instead.")
+        if flags.pop("run") and flags["multirun"]:
+            raise UserError("Give --run or --multirun, not both.")
+        if (flags["resolve"] or flags["package"]) and not (flags["cfg"] or flags["help"]):
+            raise UserError("--resolve and --package go with --cfg job, --cfg hydra or --cfg all.")
+        for name in ("config_dir", "config_path"):
+            flags[name] = absolute(flags[name]) if flags[name] else None
+        flags["multirun"] |= "hydra.mode=MULTIRUN" in flags["overrides"]
+        flags["overrides"] = [_quote_paths(x, flags["multirun"]) for x in flags["overrides"]]
+        return cls(**flags)
 
 
 def parse_overrides(texts: Sequence[str]) -> list[Override]:
-    """Parse `key=value` texts by Hydra's grammar, or say which cannot be read."""
-    parser, overrides = OverridesParser.create(), []
+    """Parse overrides by Hydra's grammar, or say which cannot be read."""
+    parser, overrides = OverridesParser.create(GlobalHydra.instance().config_loader()), []
     for text in texts:
-        if text.startswith("~") or "=" not in text:
+        if "=" not in text and not text.startswith("~"):
             raise UserError(f"Cannot read '{text}': settings are written key=value.")
         try:
             overrides += parser.parse_overrides([text])
@@ -86,7 +87,22 @@ def parse_overrides(texts: Sequence[str]) -> list[Override]:
     return overrides
 
 
-def _quote(text: str) -> str:
+def respell(override: Override, prefix: str) -> str:
+    """Return an override as it was typed, but with `prefix` in place of its `+` or `++`."""
+    return prefix + str(override.input_line).lstrip("+")
+
+
+def literal(text: str) -> str:
+    """Escape each `${`, so that OmegaConf takes the text as it is and resolves nothing."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def path_override(key: str, path: Path) -> str:
+    """Return `key=path`, quoted for Hydra."""
+    return f"{key}={quote(literal(str(path)))}"
+
+
+def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
@@ -97,11 +113,13 @@ def _quote_paths(text: str, multirun: bool) -> str:
     is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if value in ("", "null") or is_quoted:
         return text
+    if _FOLDER_KEY.fullmatch(name):
+        return f"{key}={quote(value)}"
     may_be_path = _LIKELY_PATH_KEY.fullmatch(name) and not _is_typed_value(text)
     if not (_PATH_KEY.fullmatch(name) or may_be_path):
         return text
-    sweeps = multirun and key != "output_dir" and not absolute(value).exists()
-    return f"{key}={','.join(map(_quote, value.split(',') if sweeps else [value]))}"
+    sweeps = multirun and not absolute(value).exists()
+    return f"{key}={','.join(map(quote, value.split(',') if sweeps else [value]))}"
 
 
 def _is_typed_value(text: str) -> bool:
@@ -112,8 +130,3 @@ def _is_typed_value(text: str) -> bool:
         return False
     values = override.sweep_iterator() if override.is_discrete_sweep() else [override.value()]
     return not any(isinstance(value, str | QuotedString) for value in values)
-
-
-def path_override(key: str, path: Path) -> str:
-    """Return `key=path`, quoted for Hydra."""
-    return f"{key}={_quote(str(path))}"

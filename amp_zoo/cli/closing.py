@@ -1,7 +1,8 @@
 """The table that ends a run: its results, where they are, and what to run next."""
 
-import sys
-from collections.abc import Mapping
+import os
+import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from amp_zoo.cli.compose import Job, import_name
+from amp_zoo.distributed import ranks
 from amp_zoo.runs.folder import RunFolder
-from amp_zoo.terminal import say, short_path
+from amp_zoo.terminal import python_command, say, short_path
 
 _SAFER = {"half": "amp", "amp_naive": "amp", "amp": "amp_bf16", "amp_bf16": "fp32"}
 
 
-def print_closing(summary: Mapping[str, Any], folder: RunFolder, suggest_next: bool) -> None:
-    """Print a run's status and metrics, and with `suggest_next`, commands to run next."""
+def print_closing(summary: Mapping[str, Any], folder: RunFolder, steps: Sequence[str] = ()) -> None:
+    """Print a run's status and metrics, and the lines of `next_steps`."""
     console = Console(markup=False, highlight=False, emoji=False)
     emulated = " (emulated)" if summary["backend"] == "emulated" else ""
     results = {"predict": folder.predictions, "export": folder.weights_file}.get(
@@ -40,9 +43,7 @@ def print_closing(summary: Mapping[str, Any], folder: RunFolder, suggest_next: b
         lines.append(f"Each module's dtypes and range: {short_path(folder.modules_file)}")
         results = folder.diagnosis_file
     lines.append(f"Results: {short_path(results)}")
-    if suggest_next and (commands := _next_commands(summary, folder)):
-        lines.append("\n  ".join(["Next:", *commands]))
-    say("\n".join(lines))
+    say("\n".join([*lines, *steps]))
 
 
 def _table(summary: Mapping[str, Any]) -> Table:
@@ -66,28 +67,47 @@ def _number(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.4g}"
 
 
-def _next_commands(summary: Mapping[str, Any], folder: RunFolder) -> list[str]:
+def next_steps(summary: Mapping[str, Any], folder: RunFolder, job: Job) -> list[str]:
+    """Return the lines that say what to do after training. Each command works as it is printed."""
     if summary["mode"] != "train":
         return []
-    python, path = short_path(Path(sys.executable)), short_path(folder.path)
-    run = f"{python} -m amp_zoo"
-    commands = [f"{python} -m tensorboard.main --logdir {path}"]
+    path = short_path(folder.path)
+    commands = [f"{python_command()} -m tensorboard.main --logdir {path}"]
+    arguments = [
+        short_path(Path(x)) if Path(x).is_absolute() else shlex.quote(x)
+        for x in job.arguments_to_reopen()
+    ]
+    run = " ".join([python_command(), "-m amp_zoo", *arguments])
+    train = run
+    if ranks.world_size() > 1 and os.environ.get("LOCAL_WORLD_SIZE") == str(ranks.world_size()):
+        launcher = f"-m torch.distributed.run --standalone --nproc_per_node {ranks.world_size()}"
+        train = " ".join([python_command(), launcher, "-m amp_zoo", *arguments])
+
+    hints = []
     if summary["status"] == "finished":
-        commands.append(f"{run} mode=evaluate checkpoint={path} precision=fp32")
-        commands.append(f"{run} mode=predict checkpoint={path} input=YOUR_FILES")
+        if summary["metrics"]:
+            commands.append(f"{run} mode=evaluate checkpoint={path} precision=fp32")
+        commands.append(f"{run} mode=export checkpoint={path}")
+        if _can_predict(job):
+            hints.append("To run it on your files, use mode=predict, and add input=FILE_OR_FOLDER.")
     elif not _is_about_precision(summary):
-        commands.append(f"{run} resume={path}")
+        commands.append(f"{train} resume={path}")
     elif safer := _SAFER.get(summary["precision"]):
         if summary["precision"] != "half":
             commands.append(f"{run} mode=diagnose checkpoint={path}")
-            commands.append(f"{run} resume={path} precision.repair=true")
+            commands.append(f"{train} resume={path} precision.repair=true")
         if summary["steps"] == summary["skipped_steps"]:
-            commands.append(f"{run} resume={path} precision={safer}")
+            commands.append(f"{train} resume={path} precision={safer}")
         elif summary["best"]:  # the last weights may be past saving
-            commands.append(
-                f"{run} checkpoint={short_path(folder.best_checkpoint)} precision={safer}"
-            )
-    return commands
+            best = short_path(folder.best_checkpoint)
+            commands.append(f"{train} checkpoint={best} precision={safer}")
+    return ["Next:", *(f"  {command}" for command in commands), *hints]
+
+
+def _can_predict(job: Job) -> bool:
+    from amp_zoo.engine.task import Task
+
+    return getattr(import_name(job.task_class), "predict", Task.predict) is not Task.predict
 
 
 def _is_about_precision(summary: Mapping[str, Any]) -> bool:

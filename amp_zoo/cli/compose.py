@@ -1,30 +1,35 @@
-"""Compose and check a job's config from its overrides. Hydra must be initialised."""
+"""Turn one job's overrides into a checked config. Hydra must be initialised."""
 
 import dataclasses
 import importlib
+import logging
+import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import hydra
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from amp_zoo.cli.arguments import parse_overrides
-from amp_zoo.errors import UserError, nearest, not_a_choice, require_path
+from amp_zoo.cli.arguments import quote
+from amp_zoo.cli.composition import Composition
+from amp_zoo.cli.configs import CONFIG_NAME
+from amp_zoo.cli.keys import TASK_WIRING, exists, misplaced, misspelt, suggest
+from amp_zoo.errors import UserError, require_path
 from amp_zoo.runs.config import RunConfig
-from amp_zoo.runs.folder import RunFolder
-from amp_zoo.settings import Settings, absolute, flatten, parse
+from amp_zoo.runs.trust import code_in, require_trust
+from amp_zoo.settings import (
+    BadKey,
+    Settings,
+    absolute,
+    flatten,
+    is_within,
+    parse,
+    remove,
+    unknown_keys,
+)
 
-GROUPS = ("task", "precision", "data", "experiment")
-_OTHER_NAMES = {"fp16": "amp", "float16": "amp", "16": "amp", "bfloat16": "amp_bf16", "32": "fp32"}
-_TASK_WIRING = ("name", "_target_", "_schema_")
-# They describe one use of a checkpoint, and not the weights in it.
-_NOT_INHERITED = ("mode", "checkpoint", "input", "device", "precision.backend")
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,18 +37,51 @@ class Job:
     """One run that the command line asks for, with its config checked."""
 
     config: RunConfig
-    task_class: str  # always from the task's YAML: a stored config never names code to run
+    task_class: str  # always from the task's YAML, and never from a stored config
     task_config: Settings | dict[str, Any]  # without a schema, the keywords of the class
     output_dir: Path | None
-    is_resume: bool
-    steps_back: bool  # from the previous checkpoint
-    implied_groups: list[str]  # the choices that a stored config made
+    composition: Composition
 
+    @property
+    def is_resume(self) -> bool:
+        return self.composition.is_resume
 
-def group_options(group: str, search_path: Sequence[str] = ()) -> list[str]:
-    """Return the choices of a config group, such as the names of all tasks."""
-    loader = GlobalHydra.instance().config_loader()
-    return loader.get_group_options(group, config_name="config", overrides=list(search_path))
+    @property
+    def steps_back(self) -> bool:
+        """Whether it resumes from the previous checkpoint."""
+        return self.composition.stored is not None and self.composition.stored.steps_back
+
+    def folder(self, hydra_key: str) -> Path | None:
+        """Return the folder that `output_dir` names, or else `hydra.run.dir` or `hydra.sweep.dir`.
+
+        A typed key wins over one from a file.
+        """
+        composition = self.composition
+        value = composition.resolve(composition.config, hydra_key)
+        is_typed = any(x.key_or_group == hydra_key for x in composition.hydra_overrides)
+        if not value or (self.output_dir and not is_typed):
+            return self.output_dir
+        if self.output_dir in (None, absolute(value)):
+            return absolute(value)
+        if self.is_resume or composition.is_typed("output_dir"):
+            log.warning("%s is not used, as the folder is %s.", hydra_key, self.output_dir)
+            return self.output_dir
+        return absolute(value)
+
+    def arguments_to_reopen(self) -> list[str]:
+        """Return what a later command needs, beside `checkpoint=` or `resume=`, to open the run."""
+        files, arguments = self.composition.files, []
+        folders = [str(folder) for folder in dict.fromkeys(files.users_folders)]
+        if not files.has_option("task", self.config.task["name"]):  # the primary config has it
+            primary = files.find(files.name)[0]
+            arguments += ["--config-path", str(primary.parent), "--config-name", primary.stem]
+            folders = [folder for folder in folders if Path(folder) != primary.parent]
+        if folders:
+            arguments += ["--config-dir", folders.pop(0)]
+        if folders:
+            entries = ",".join(quote(f"file://{folder}") for folder in folders)
+            arguments.append(f"hydra.searchpath=[{entries}]")
+        return arguments + ["trust_code=true"] * bool(code_in(self.config.to_dict()))
 
 
 def import_name(dotted: str) -> Any:
@@ -51,80 +89,145 @@ def import_name(dotted: str) -> Any:
     module, _, name = dotted.rpartition(".")
     try:
         return getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"Cannot import {dotted}: {error}.") from error
 
 
-def load_job(texts: Sequence[str]) -> Job:
-    """Compose one job. Typed keys win over a stored run's config, which wins over the YAML."""
-    typed = {x.key_or_group: x for x in parse_overrides(texts)}
-    search_path = [str(x.input_line) for key, x in typed.items() if key == "hydra.searchpath"]
-    typed = {key: x for key, x in typed.items() if not key.startswith(("hydra.", "hydra/"))}
-    groups = {key: str(typed.pop(key).value()) for key in GROUPS if key in typed}
-    resume, checkpoint = (_typed_path(typed, key) for key in ("resume", "checkpoint"))
-    steps_back = False
-    if resume and resume.is_file():
-        folder = RunFolder(resume.parent.parent)
-        if resume not in (folder.last_checkpoint, folder.previous_checkpoint):
-            raise UserError("resume= takes a run folder. To start from a file, use checkpoint=.")
-        resume, steps_back = folder.path, resume == folder.previous_checkpoint
-    _allow_imports_from(search_path)
-
-    inherited: dict[str, Any] = {}
-    implied: dict[str, str] = {}
-    if resume or checkpoint:
-        inherited, implied = _inherit(resume, checkpoint, groups)
-    for group, option in (implied | groups).items():
-        if option not in (options := group_options(group, search_path)):
-            if group in implied:
-                raise UserError(f"The run has {group}={option}. Give the --config-dir that has it.")
-            raise UserError(not_a_choice(group, option, options, _OTHER_NAMES.get(option)))
-    if "experiment" in groups and "task" in implied | groups:
-        _require_same_task(groups["experiment"], (implied | groups)["task"], search_path)
-
-    choices = [*search_path, *(f"{group}={option}" for group, option in (implied | groups).items())]
-    _require_known_keys(typed, flatten(_compose(choices)))
-    # `++` sets a key whether or not it exists, and ours all do.
-    tree = _compose([*choices, *(f"++{str(x.input_line).lstrip('+')}" for x in typed.values())])
-    typed_keys = flatten({key: x.value() for key, x in typed.items()})
-    if (chosen := groups.get("task")) and tree["task"].get("name") != chosen:
-        raise UserError(
-            f"task/{chosen}.yaml must begin with `# @package _global_`, and have "
-            f"`name: {chosen}` under `task`."
-        )
-    tree["experiment"] = groups.get("experiment")
-    for key, value in inherited.items():
-        if key not in typed_keys:
-            _assign(tree, key, value)
-    return _check(tree, resume, steps_back, [f"{group}={x}" for group, x in implied.items()])
+def load_job(texts: Sequence[str], config_name: str = CONFIG_NAME, number: int = 0) -> Job:
+    """Compose and check one job. Typed keys win over a stored run's, which win over the YAML."""
+    return check_job(Composition(texts, config_name), number)
 
 
-def _allow_imports_from(search_path: Sequence[str]) -> None:
-    """Put each `--config-dir` on `sys.path`, as a user's task may lie beside its YAML file."""
-    for override in parse_overrides(search_path):
-        for entry in map(str, cast(list[Any], override.value())):
-            if entry.startswith("file://") and entry.removeprefix("file://") not in sys.path:
-                sys.path.append(entry.removeprefix("file://"))
+def check_job(composition: Composition, number: int = 0) -> Job:
+    """Check a composed config against its schemas. `number` counts the jobs of a sweep."""
+    hydra_job = composition.config.hydra.job
+    hydra_job.num, hydra_job.id = number, str(number)
+    tree = composition.resolve(composition.config)
+    tree["experiment"] = _experiment(composition, tree)
+    output_dir = _output_dir(composition, tree.pop("output_dir", None), tree.pop("resume", None))
+    trust_code = tree.pop("trust_code", False)
+    if not isinstance(trust_code, bool):
+        raise composition.located(f"trust_code={trust_code}: it is true or false.", "trust_code")
+    _name_task(composition, tree)
+    if stored := composition.stored:
+        own = composition.users_own_config()
+        require_trust(tree, stored.source, trust_code, own)
+        tree["task"] |= {key: own["task"].get(key) for key in ("_target_", "_schema_")}
+
+    # A user's task or network may lie beside its YAML file.
+    sys.path += [str(x) for x in composition.files.users_folders if str(x) not in sys.path]
+    try:
+        config, task_class, task_config = _parse(composition, tree)
+    except BadKey as error:
+        others = [key for key in composition.known if not is_within(key, error.key)]
+        hint = suggest(error.key, others) if str(error).endswith("is not a key.") else ""
+        raise composition.located(f"{error}{hint}", error.key) from None
+    _check_mode(config, composition.is_resume)
+    return Job(config, task_class, task_config, output_dir, composition)
 
 
-def _check(
-    tree: dict[str, Any], resume: Path | None, steps_back: bool, implied_groups: list[str]
-) -> Job:
-    """Check a composed config against the task's schema and the run's, and return its job."""
-    output_dir, _ = tree.pop("output_dir"), tree.pop("resume")
-    output_dir = absolute(output_dir) if output_dir else None
-    if resume and output_dir not in (None, resume):
+def _experiment(composition: Composition, tree: dict[str, Any]) -> Any:
+    if composition.stored and "experiment" in composition.stored.values:
+        return composition.stored.values["experiment"]
+    choice = composition.config.hydra.runtime.choices.get("experiment")
+    if isinstance(tree.get("experiment"), dict):
+        message = "nothing reads keys under `experiment`. Begin with `# @package _global_`."
+        raise composition.located(message, "experiment")
+    return choice or tree.get("experiment")
+
+
+def _output_dir(composition: Composition, output_dir: Any, resume: Any) -> Path | None:
+    """Return the folder that `resume` or `output_dir` names."""
+    if resume and not composition.is_resume:
+        raise composition.located("resume= belongs on the command line.", "resume")
+    folder = absolute(str(output_dir)) if output_dir else None
+    if not (composition.is_resume and composition.stored):
+        return folder
+    if folder not in (None, composition.stored.source):
         raise UserError("resume= goes on in place. For a new folder use checkpoint= instead.")
-    task, data = tree["task"], tree.get("data", {})
-    name, task_class, schema = (task.pop(key, None) for key in _TASK_WIRING)
-    if not (name and task_class):
-        raise UserError("A task's YAML needs the keys name and _target_ under `task`.")
-    values = task | ({"data": data} if data else {})
-    task_config = parse(import_name(schema), values, "task") if schema else values
-    checked = dict(values) if isinstance(task_config, dict) else task_config.model_dump(mode="json")
+    return composition.stored.source
+
+
+def _name_task(composition: Composition, tree: dict[str, Any]) -> None:
+    """Make sure that the task's name leads back to its YAML file, as resuming needs."""
+    task, choice = tree.get("task"), composition.config.hydra.runtime.choices.get("task")
+    if not (isinstance(task, dict) and task.get("_target_") and task.get("name", choice)):
+        files = composition.files
+        config_path = f"task/{choice}" if choice else files.name
+        path = next(iter(files.find(config_path)), config_path)
+        cure = "" if choice else " To build on amp_zoo's, begin with `defaults: [config, _self_]`."
+        raise UserError(f"{path}:1: a task needs a `name` and a `_target_`.{cure}")
+    name = task.setdefault("name", choice)
+    if "task" in composition.chosen and name != choice:
+        extended = [path for path, _, _ in composition.files.merged(composition.overrides)]
+        if f"task/{name}" not in extended:
+            message = f"task.name must be the file's name, {choice}."
+            raise composition.located(message, "task.name")
+    if composition.stored and name != composition.stored.task:
+        raise UserError(f"{composition.stored.source} is a run of {composition.stored.task}.")
+
+
+def _parse(
+    composition: Composition, tree: dict[str, Any]
+) -> tuple[RunConfig, str, Settings | dict[str, Any]]:
+    """Check the task's section and then the run's. Return the config, the class and its config."""
+    added = [*map(str, tree.pop("added_keys", None) or ()), *composition.added_keys()]
+    removed = [str(x) for x in tree.pop("removed_keys", None) or () if not composition.is_typed(x)]
+    for key in removed:
+        remove(tree, key)
+    removed += [x.key_or_group for x in composition.typed if x.is_delete()]
+    name, task_class, schema_name = (tree["task"].pop(key, None) for key in TASK_WIRING)
+
+    outside: dict[str, Any] = {}
+    task_config: Settings | dict[str, Any]
+    if schema_name:
+        schema = import_name(schema_name)
+        for key in unknown_keys(schema, _task_values(tree), "task"):
+            outside |= _set_aside(composition, tree, key, added)
+        task_config = parse(schema, _task_values(tree), "task")
+        checked = task_config.model_dump(mode="json")
+    else:
+        task_config, checked = _task_values(tree), _task_values(tree)
     tree |= {"data": checked.pop("data", {}), "task": {"name": name, **checked}}
-    config = parse(RunConfig, tree)
-    if config.mode != "train" and resume:
+    for key in unknown_keys(RunConfig, tree):
+        outside |= _set_aside(composition, tree, key, added)
+
+    config = parse(RunConfig, tree | {"outside_schema": outside})
+    values = flatten(config.to_dict())
+    key_lists = {
+        "added_keys": tuple(sorted({key for key in added if exists(key, values)})),
+        "removed_keys": tuple(sorted({key for key in removed if not exists(key, values)})),
+    }
+    return config.model_copy(update=key_lists), task_class, task_config
+
+
+def _task_values(tree: dict[str, Any]) -> dict[str, Any]:
+    return tree["task"] | ({"data": tree["data"]} if tree.get("data") else {})
+
+
+def _set_aside(
+    composition: Composition, tree: dict[str, Any], key: str, added: list[str]
+) -> dict[str, Any]:
+    """Take a key that no schema has out of `tree`, if the user meant it. Return {key: value}."""
+    unresolved = OmegaConf.to_yaml(composition.unresolved(), sort_keys=False)
+    if any(is_within(x, key) for x in re.findall(r"\$\{\s*([\w.]+)", unresolved)):
+        added.append(key)  # a variable, which other keys read
+        return remove(tree, key)
+    if not any(is_within(name, key) for name in added):
+        return {}  # it stays, for the schema to refuse
+    if typed := [name for name in composition.added_keys() if is_within(name, key)]:
+        others = [name for name in composition.known if not is_within(name, key)]
+        meant = misspelt(typed[0], others)
+        if not meant and key != "name":  # many sections have one, and +name= may just tag a run
+            meant = misplaced(typed[0], others, by_last_name=key == typed[0])
+        if meant:
+            raise BadKey(f"{key} is not a key. Did you mean '{meant}'?", key)
+        composition.warnings.append(f"{key} is stored with the run, but amp_zoo does not read it.")
+    return remove(tree, key)
+
+
+def _check_mode(config: RunConfig, is_resume: bool) -> None:
+    if config.mode != "train" and is_resume:
         raise UserError(f"resume= goes on training. With mode={config.mode} use checkpoint=.")
     if config.mode in ("evaluate", "predict", "export"):
         require_path(config.checkpoint, "checkpoint")
@@ -132,87 +235,5 @@ def _check(
         require_path(config.input, "input")
     elif config.input:
         raise UserError("input= is for mode=predict. To train on your files, set data.root=.")
-    if config.mode not in ("predict", "export") and config.data.get("root"):
+    if config.mode in ("train", "diagnose") and config.data.get("root"):
         require_path(Path(config.data["root"]), "data.root")
-    folder = resume or output_dir
-    return Job(config, task_class, task_config, folder, bool(resume), steps_back, implied_groups)
-
-
-def _inherit(
-    resume: Path | None, checkpoint: Path | None, groups: Mapping[str, str]
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return the stored keys that still apply under the typed groups, and the groups they imply."""
-    if resume and checkpoint:
-        raise UserError("Give resume= or checkpoint=, not both.")
-    if resume:
-        stored, dropped = RunFolder(resume).read_config(), []
-        if stored.get("mode") != "train":
-            raise UserError(f"resume: {resume} holds no training run.")
-    else:
-        from amp_zoo.runs.checkpoint import Checkpoint  # imports torch
-
-        assert checkpoint is not None
-        stored, dropped = Checkpoint.load(checkpoint).config, list(_NOT_INHERITED)
-    values = flatten(stored)
-    task, data = values.get("task.name"), values.get("data.name")
-    if groups.get("task", task) != task:
-        raise UserError(f"task={groups['task']}: {resume or checkpoint} is a run of {task}.")
-    implied = {"task": str(task)} | ({"data": str(data)} if data else {})
-    dropped += [f"task.{key}" for key in _TASK_WIRING] + ["precision.name"] * (
-        "precision" in groups
-    )
-    if groups.get("experiment", values.get("experiment")) != values.get("experiment"):
-        # Another recipe replaces all but the network that the weights belong to.
-        values = {key: value for key, value in values.items() if key.startswith("task.model.")}
-        implied.pop("data", None)
-    elif groups.get("data", data) != data:
-        values = {key: value for key, value in values.items() if not key.startswith("data.")}
-    inherited = {key: value for key, value in values.items() if key not in dropped}
-    return inherited, {group: option for group, option in implied.items() if group not in groups}
-
-
-def _typed_path(typed: Mapping[str, Override], key: str) -> Path | None:
-    if key not in typed or not typed[key].value():
-        return None
-    value = _compose([str(typed[key].input_line).lstrip("+")])[key]  # resolves ${oc.env:...}
-    return require_path(absolute(value), key)
-
-
-def _require_same_task(experiment: str, task: str, search_path: Sequence[str]) -> None:
-    recipe_task = _compose([*search_path, f"experiment={experiment}"])["task"]["name"]
-    if recipe_task != task:
-        raise UserError(f"experiment={experiment} is a recipe for task={recipe_task}, not {task}.")
-
-
-def _require_known_keys(typed: Mapping[str, Override], known: Mapping[str, Any]) -> None:
-    """Refuse a key that the config does not have, and suggest the nearest one that it has."""
-    for key in flatten({key: override.value() for key, override in typed.items()}):
-        if key in (f"task.{name}" for name in _TASK_WIRING) or key == "data.name":
-            group = key.split(".")[0]
-            raise UserError(f"{key} cannot be set. Choose with {group}=NAME.")
-        if key in known:
-            continue
-        if inside := [name for name in known if name.startswith(f"{key}.")]:
-            raise UserError(f"{key} is a section. Set a key in it, such as {inside[0]}.")
-        same_ending = [name for name in known if f".{key}." in f".{name}."]
-        hint = (
-            f" Did you mean '{same_ending[0]}'?" if same_ending else nearest(key, [*known, *GROUPS])
-        )
-        raise UserError(f"{key} is not a key.{hint}")
-
-
-def _compose(overrides: Sequence[str]) -> dict[str, Any]:
-    try:
-        tree = OmegaConf.to_container(hydra.compose("config", list(overrides)), resolve=True)
-    except (HydraException, OmegaConfBaseException) as error:
-        cause = f": {error.__cause__}".splitlines()[0] if error.__cause__ else ""
-        raise UserError(str(error).strip().splitlines()[0] + cause) from error
-    assert isinstance(tree, dict)
-    return {str(key): value for key, value in tree.items()}
-
-
-def _assign(tree: dict[str, Any], dotted_key: str, value: Any) -> None:
-    *sections, name = dotted_key.split(".")
-    for section in sections:
-        tree = tree.setdefault(section, {})
-    tree[name] = value

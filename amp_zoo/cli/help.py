@@ -1,12 +1,14 @@
 """`--help`. Each choice is described by the first comment in its YAML file."""
 
-from amp_zoo.cli.compose import GROUPS, group_options
-from amp_zoo.cli.configs import CONFIG_DIR
+from amp_zoo.cli.configs import ConfigFiles
+from amp_zoo.cli.yaml_files import GROUPS, read_yaml
 
 _USAGE = """\
 amp_zoo: real trainers on one mixed-precision engine. On a CPU, AMP is emulated.
 
-Usage: python -m amp_zoo [-m] [--cfg job] [--config-dir DIR] key=value ...
+Usage: python -m amp_zoo [-m] [--cfg job] [--config-dir DIR] key=value +new_key=value ~key ...
+
+The flags are Hydra's, and --hydra-help lists them all.
 """
 
 _KEYS_AND_EXAMPLES = """\
@@ -29,14 +31,16 @@ Examples:
 
 
 def help_text() -> str:
-    sections = [
-        f"{group}=\n" + "".join(f"  {x:<19}{_describe(group, x)}\n" for x in group_options(group))
-        for group in GROUPS
-    ]
+    files, sections = ConfigFiles(), []
+    for group in GROUPS:
+        options = files.options(group)
+        lines = [f"  {x:<18} {_describe(files, f'{group}/{x}')}".rstrip() for x in options]
+        sections.append("\n".join([f"{group}=", *lines, ""]))
     return "\n".join([_USAGE, *sections, _KEYS_AND_EXAMPLES])
 
 
-def _describe(group: str, option: str) -> str:
-    file = CONFIG_DIR / group / f"{option}.yaml"
-    lines = file.read_text(encoding="utf-8").splitlines()
-    return next(line[2:] for line in lines if line.startswith("# ") and "@package" not in line)
+def _describe(files: ConfigFiles, config_path: str) -> str:
+    paths = files.find(config_path)  # none for a choice that is no YAML file
+    lines = read_yaml(paths[0]).text.splitlines() if paths else []
+    comments = [line[2:] for line in lines if line.startswith("# ") and "@package" not in line]
+    return comments[0] if comments else ""

@@ -1,18 +1,17 @@
 """The entry point of `python -m amp_zoo`: check every job first, and then run them."""
 
-import itertools
 import logging
 import signal
 from collections.abc import Sequence
 
-import yaml
-
+from amp_zoo.cli import show
 from amp_zoo.cli.allocator import keep_freed_memory
 from amp_zoo.cli.arguments import Arguments
-from amp_zoo.cli.compose import load_job
+from amp_zoo.cli.completion import shell_completion
 from amp_zoo.cli.configs import hydra_initialised
 from amp_zoo.cli.help import help_text
-from amp_zoo.cli.jobs import FAILED, REFUSED, SIGNALLED, run_job
+from amp_zoo.cli.jobs import FAILED, REFUSED, SIGNALLED, run_alone
+from amp_zoo.cli.plan import Plan
 from amp_zoo.cli.sweep import sweep
 from amp_zoo.distributed import ranks
 from amp_zoo.errors import UserError
@@ -25,9 +24,14 @@ _FOR_MANY_RANKS = ("train", "evaluate")
 
 def main(argv: Sequence[str]) -> int:
     """Run a command line. Return 0, or 1 if a run failed, 2 for bad input, or 128 + a signal."""
-    with printing_log(), hydra_initialised():
+    with printing_log():
         try:
-            return _dispatch(Arguments.parse(argv))
+            arguments = Arguments.parse(argv)
+            if arguments.shell_completion:
+                shell_completion(arguments.overrides)
+                return 0
+            with hydra_initialised(arguments.config_dir, arguments.config_path):
+                return 0 if _show(arguments) else _run(Plan(arguments))
         except UserError as error:
             log.error("%s", error)
             return REFUSED
@@ -39,20 +43,29 @@ def main(argv: Sequence[str]) -> int:
             return SIGNALLED + signal.SIGINT
 
 
-def _dispatch(arguments: Arguments) -> int:
+def _show(arguments: Arguments) -> bool:
+    """Print what a flag such as `--help` or `--cfg` asks for. Return False if there is none."""
     if arguments.help:
         print(help_text())
-        return 0
-    jobs = [load_job(texts) for texts in itertools.product(*arguments.choices())]
-    if arguments.show_config:
-        print(yaml.safe_dump_all([job.config.to_dict() for job in jobs], sort_keys=False), end="")
-        return 0
-    if ranks.world_size() > 1 and (
-        arguments.multirun or jobs[0].config.mode not in _FOR_MANY_RANKS
-    ):
-        what = "-m" if arguments.multirun else f"mode={jobs[0].config.mode}"
+    elif arguments.version:
+        show.versions()
+    elif arguments.hydra_help:
+        show.hydra_help()
+    elif arguments.info:
+        show.info(Plan(arguments).first, arguments.info)
+    elif arguments.cfg:
+        show.configs(Plan(arguments), arguments)
+    else:
+        return False
+    return True
+
+
+def _run(plan: Plan) -> int:
+    jobs = plan.checked_jobs()
+    if ranks.world_size() > 1 and (plan.is_sweep or jobs[0].config.mode not in _FOR_MANY_RANKS):
+        what = "-m" if plan.is_sweep else f"mode={jobs[0].config.mode}"
         raise UserError(f"{what} runs in one process. Start it without torchrun.")
-    if arguments.multirun:
-        return sweep(arguments, jobs)
+    if plan.is_sweep:
+        return sweep(plan, jobs)
     keep_freed_memory()
-    return run_job(jobs[0], jobs[0].output_dir)
+    return run_alone(jobs[0])

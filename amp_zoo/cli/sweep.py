@@ -1,125 +1,213 @@
-"""`-m`: hand the jobs to Hydra's launcher, and compare them when all have ended."""
+"""`-m`: hand the jobs to Hydra's sweeper and launcher, and compare or rank them at the end."""
 
+import contextlib
 import dataclasses
 import gc
+import json
 import logging
+import os
 import signal
-import sys
+import tempfile
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from amp_zoo.cli.allocator import keep_freed_memory
-from amp_zoo.cli.arguments import Arguments, path_override
+from amp_zoo.cli.arguments import path_override, respell
+from amp_zoo.cli.closing import print_closing
 from amp_zoo.cli.compose import Job, load_job
-from amp_zoo.cli.jobs import FAILED, REFUSED, SIGNALLED, run_job, run_name
-from amp_zoo.errors import UserError
+from amp_zoo.cli.configs import running_hydra
+from amp_zoo.cli.jobs import FAILED, REFUSED, SIGNALLED, exit_code, run_job
+from amp_zoo.cli.keys import exists
+from amp_zoo.cli.plan import Plan
+from amp_zoo.cli.search import search_overrides
+from amp_zoo.cli.sweep_folders import SweepFolders
+from amp_zoo.cli.yaml_files import GROUPS
+from amp_zoo.compare.files import require_no_foreign_report
+from amp_zoo.errors import UserError, first_line
 from amp_zoo.runs.folder import OUTPUTS, RunFolder, make_folder, new_folder
-from amp_zoo.terminal import printing_log, say, short_path
+from amp_zoo.runs.storage import atomic_write
+from amp_zoo.terminal import printing_log, python_command, say, short_path
 
 log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Outcome:
+    """How one job ended."""
+
+    code: int
+    folder: str | None = None  # None if its config was refused
+    score: float | None = None
+    is_taken: bool = False  # its folder holds another run
+
+
+class _TrialFailed(Exception):
+    """Tells a sweeper that a job has no score."""
+
+
+class _Stopped(BaseException):
+    """Ends a sweep after a signal. Hydra would take an `Exception` for a failed job, and go on."""
 
 
 @dataclasses.dataclass
 class _SweepJob:
     """What Hydra calls for each job. A launcher may pickle it, and call it on another machine."""
 
-    folders: dict[str, Path]  # by config, as JSON
-    stop_code: int = 0
+    folders: SweepFolders
+    outcomes: Path  # each job leaves a file here, as not every sweeper hands its results back
+    count: int | None  # of jobs; None in a search
+    held_back: list[str]  # overrides that Hydra was not given
+    is_stopped: bool = False
 
-    def __call__(self, _: DictConfig) -> int:
-        if self.stop_code:
-            return self.stop_code
+    def __call__(self, _: DictConfig) -> float | None:
+        """Run the job, and return its primary metric."""
+        if self.is_stopped:
+            raise _Stopped
         keep_freed_memory()
-        hydra = HydraConfig.get()
-        job = load_job([*hydra.overrides.task, *hydra.overrides.hydra])
-        folder = RunFolder(self.folders[job.config.model_dump_json()])
+        number = HydraConfig.get().job.num
         with printing_log():
-            say(f"\nRun {hydra.job.num + 1} of {len(self.folders)}: {folder.path.name}")
-            code = _run(job, folder)
+            outcome = self._run(number)
+        with atomic_write(self.outcomes / f"{number:06}.json") as file:
+            file.write(json.dumps(dataclasses.asdict(outcome)).encode())
         gc.collect()  # a task is full of cycles, and the next needs its memory
-        self.stop_code = code if code > SIGNALLED else 0
-        return code
+        self.is_stopped = outcome.code > SIGNALLED
+        if self.count is None and outcome.score is None:
+            raise _TrialFailed(f"Run {number + 1} has no score.")
+        return outcome.score
+
+    def _run(self, number: int) -> _Outcome:
+        hydra = HydraConfig.get()
+        title = f"\nRun {number + 1}" + (f" of {self.count}" if self.count else "")
+        texts = [*self.held_back, *hydra.overrides.task, *hydra.overrides.hydra]
+        try:
+            with contextlib.chdir(hydra.runtime.cwd):  # typed paths start where they were typed
+                job = load_job(texts, str(hydra.job.config_name), number)
+        except UserError as error:  # a value that a search has chosen
+            say(title)
+            log.error("%s", error)
+            return _Outcome(REFUSED)
+        has_subdir = bool(hydra.sweep.subdir)
+        path = Path(hydra.runtime.output_dir) if has_subdir else self.folders.choose(job.config)
+        say(f"{title}: {path.name}")
+        if hydra.job.chdir and not has_subdir:
+            make_folder(path)
+            os.chdir(path)  # Hydra went to the root, and goes back when the job has ended
+        return _run_in(job, RunFolder(path))
 
 
-def _run(job: Job, folder: RunFolder) -> int:
+def _run_in(job: Job, folder: RunFolder) -> _Outcome:
     try:
-        return run_job(job, folder.path, suggest_next=False)
+        summary, _ = run_job(job, folder.path)
     except UserError as error:
         code, message = REFUSED, str(error)
         log.error("%s", message)
     except Exception as error:
         code, message = FAILED, f"Stopped by {type(error).__name__}: {error}"
         log.error("%s", traceback.format_exc())
+    else:
+        print_closing(summary, folder)
+        code = exit_code(summary)
+        score = None if code else summary["metrics"].get(summary["primary_metric"])
+        return _Outcome(code, str(folder.path), score)
     folder.record_failure_to_start(job.config, message)
-    return code
+    is_own = False
+    with contextlib.suppress(UserError):
+        is_own = folder.holds(job.config)
+    return _Outcome(code, str(folder.path), is_taken=not is_own)
 
 
-def sweep(arguments: Arguments, jobs: Sequence[Job]) -> int:
-    """Run all jobs and compare them. One that fails does not stop the others."""
+def sweep(plan: Plan, jobs: Sequence[Job]) -> int:
+    """Run all jobs, and compare or rank them. One that fails does not stop the others."""
     if any(job.is_resume for job in jobs):
         raise UserError("To go on with a sweep, repeat its command with the same output_dir.")
-    typed = [str(x.input_line) for x in arguments.overrides if x.key_or_group != "output_dir"]
-    _require_launcher(typed)
-    root = jobs[0].output_dir or new_folder(OUTPUTS, "sweep").resolve()
+    overrides, held_back = _overrides_for_hydra(plan, jobs)
+    overrides += search_overrides(plan, jobs) if plan.is_search else []
+    root = jobs[0].folder("hydra.sweep.dir") or new_folder(OUTPUTS, "sweep").resolve()
     if RunFolder(root).config_file.exists():
         raise UserError(f"{root} holds a single run. Give the sweep another output_dir.")
+    require_no_foreign_report(root)
     make_folder(root)
-    folders = _folders(root, jobs, arguments.swept_keys)
-    implied = [x for x in jobs[0].implied_groups if all(x in job.implied_groups for job in jobs)]
-    code = _launch(_SweepJob(folders), [*implied, *typed, path_override("output_dir", root)])
+    overrides += [path_override("hydra.sweep.dir", root), "hydra.mode=MULTIRUN"]
+
+    with tempfile.TemporaryDirectory(prefix=".jobs-", dir=root) as name:
+        folders, count = SweepFolders.of(root, plan, jobs), None if plan.is_search else len(jobs)
+        error = _launch(plan, _SweepJob(folders, Path(name), count, held_back), overrides)
+        files = sorted(Path(name).glob("*.json"))
+        outcomes = [_Outcome(**json.loads(file.read_bytes())) for file in files]
+    code = _exit_code(plan, outcomes, error)
 
     if code > SIGNALLED:
         stopped_by = signal.Signals(code - SIGNALLED).name
         say(f"Stopped by {stopped_by}. To go on, repeat with output_dir={short_path(root)}")
-    elif any(job.config.mode == "train" for job in jobs):
+    elif error and not plan.is_search:
+        say(f"Nothing is compared. To go on, repeat with output_dir={short_path(root)}")
+    elif any(outcome.is_taken for outcome in outcomes):
+        say("Nothing is compared, as some jobs found their folders taken by other runs.")
+    elif any(job.config.mode == "train" for job in jobs) and any(x.folder for x in outcomes):
         from amp_zoo.compare.publish import publish  # matplotlib is slow to import
 
-        own = [folders[x.config.model_dump_json()] for x in jobs if _has_run(x, folders)]
-        if len(own) < len(jobs):
-            say("Nothing is compared, as some jobs found their folders taken by other runs.")
-            return code
-        publish(list(dict.fromkeys(own)), root, {})
-        python = short_path(Path(sys.executable))
-        say(f"Curves: {python} -m tensorboard.main --logdir {short_path(root)}")
+        publish(list(dict.fromkeys(Path(x.folder) for x in outcomes if x.folder)), root, {})
+        say(f"Curves: {python_command()} -m tensorboard.main --logdir {short_path(root)}")
     return code
 
 
-def _has_run(job: Job, folders: dict[str, Path]) -> bool:
-    """Return whether the job's folder holds its run, and not one of another config."""
-    folder = RunFolder(folders[job.config.model_dump_json()])
-    return folder.config_file.exists() and folder.holds(job.config)
-
-
-def _launch(function: _SweepJob, overrides: list[str]) -> int:
-    hydra = GlobalHydra.instance().hydra
-    assert hydra is not None
-    try:
-        # Unlike hydra.main, this hands back what the jobs returned, wherever they ran.
-        batches = hydra.multirun("config", function, overrides, with_log_configuration=False)
-    except HydraException as error:
-        raise UserError(str(error).strip().splitlines()[0]) from error
-    except Exception as error:  # Slurm is missing, say, or it killed a job
-        log.error("The launcher stopped: %s: %s", type(error).__name__, error)
+def _exit_code(plan: Plan, outcomes: Sequence[_Outcome], error: Exception | None) -> int:
+    """Return the jobs' highest exit code. For a search, failed trials are part of its work."""
+    code = max((outcome.code for outcome in outcomes), default=0)
+    failed = sum(outcome.score is None for outcome in outcomes)
+    if code > SIGNALLED:
+        return code
+    if plan.is_search and failed:
+        log.warning("%d of %d trials have no score.", failed, len(outcomes))
+    if plan.is_search and outcomes and failed == len(outcomes):
+        return max(code, FAILED)
+    if error:  # Slurm is missing, say, or it killed a job
+        log.error("The sweep stopped: %s: %s", type(error).__name__, error)
         return FAILED
-    return max(result.return_value for batch in batches for result in batch)
+    return 0 if plan.is_search else code
 
 
-def _require_launcher(typed: Sequence[str]) -> None:
-    known = GlobalHydra.instance().config_loader().get_group_options("hydra/launcher")
-    for key, _, name in (text.partition("=") for text in typed):
-        if key == "hydra/launcher" and name.startswith("submitit") and len(known) == 1:
-            raise UserError(f"{key}={name} needs the extra for Slurm: pip install '.[slurm]'.")
+def _overrides_for_hydra(plan: Plan, jobs: Sequence[Job]) -> tuple[list[str], list[str]]:
+    """Return the overrides for Hydra's sweeper, and those that it could not compose.
+
+    It composes each job once more, and knows nothing of a stored run's keys.
+    """
+    compositions = [job.composition for job in jobs]
+    has_stored_run = any(x.stored for x in compositions)
+    implied = [x for x in plan.first.implied if all(x in each.implied for each in compositions)]
+
+    def spell(override: Override) -> str:
+        key = override.key_or_group
+        if override.is_hydra_override() or override.is_delete():
+            return str(override.input_line)
+        if any(key in x.chosen for x in compositions):
+            is_ours = key in GROUPS and not override.package
+            return respell(override, "") if is_ours else str(override.input_line)
+        adds_known_key = override.is_add() and any(exists(key, x.known) for x in compositions)
+        if has_stored_run or adds_known_key:
+            return respell(override, "++")
+        return str(override.input_line)
+
+    typed = [x for x in plan.typed if x.key_or_group not in ("output_dir", "hydra.sweep.dir")]
+    held_back = [x for x in typed if x.is_delete() and has_stored_run and not x.is_hydra_override()]
+    overrides = [spell(x) for x in typed if x not in held_back]
+    return [*implied, *overrides], [spell(x) for x in held_back]
 
 
-def _folders(root: Path, jobs: Sequence[Job], swept_keys: Sequence[str]) -> dict[str, Path]:
-    """Choose a folder for each config. TensorBoard shows its name as the run's."""
-    names = {job.config.model_dump_json(): run_name(job.config, swept_keys) for job in jobs}
-    if len(set(names.values())) < len(names):
-        names = {config: f"{name}-job{n}" for n, (config, name) in enumerate(names.items())}
-    return {config: root / name for config, name in names.items()}
+def _launch(plan: Plan, function: _SweepJob, overrides: list[str]) -> Exception | None:
+    """Let Hydra run the sweep. Return the error that ended it early, if one did."""
+    try:
+        running_hydra().multirun(plan.config_name, function, overrides, False)
+    except _Stopped:
+        pass
+    except HydraException as error:
+        raise UserError(f"{first_line(error)}.") from error
+    except Exception as error:
+        return error
+    return None

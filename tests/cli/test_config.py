@@ -6,17 +6,18 @@ import hydra
 import pytest
 import yaml
 
-from amp_zoo.cli.compose import GROUPS, group_options
-from amp_zoo.cli.configs import hydra_initialised
+from amp_zoo.cli.configs import ConfigFiles, hydra_initialised
 from amp_zoo.cli.main import main
+from amp_zoo.cli.yaml_files import GROUPS
 from amp_zoo.runs.config import PrecisionConfig, TrainerConfig
 from tests.helpers import refusal
 
 with hydra_initialised():
-    OPTIONS = {group: group_options(group) for group in GROUPS}
+    OPTIONS = {group: ConfigFiles().options(group) for group in GROUPS}
 
 
 def shown_config(capsys, *overrides):
+    capsys.readouterr()
     assert main(["--cfg", "job", *overrides]) == 0
     return yaml.safe_load(capsys.readouterr().out)
 
@@ -26,7 +27,14 @@ def shown_config(capsys, *overrides):
     [
         ("trainer.stepz=3", "Did you mean 'trainer.steps'?"),
         ("steps=3", "Did you mean 'trainer.steps'?"),
-        ("+typo=1", "typo is not a key"),
+        ("typo=1", "typo is not a key"),
+        ("+sead=1", "Did you mean 'seed'?"),
+        ("+trainer.stepz=3", "Did you mean 'trainer.steps'?"),
+        ("+task.optimiser.lr=3", "Did you mean 'task.optimizer.lr'?"),
+        ("+trainer.lr=3", "Did you mean 'task.optimizer.lr'?"),
+        ("+experimnet=kitti", "Did you mean 'experiment'?"),
+        ("~trainer.stepz", "Did you mean 'trainer.steps'?"),
+        ("~task.loss.census", "task.loss.census needs a value"),
         ("++task.loss.censsus.weight=1", "Did you mean 'task.loss.census.weight'?"),
         ("percision=amp", "Did you mean 'precision'?"),
         ("precision=fp16", "Did you mean 'amp'?"),
@@ -46,7 +54,12 @@ def shown_config(capsys, *overrides):
         ("task.optimizer.lr=nan", "task.optimizer.lr=nan"),
         ("data.crop=[8,8]", "data.crop"),
         ("seed=0,1", "Add -m"),
-        ("hydra.run.dir=here", "output_dir"),
+        ("hydra.run.dri=here", "hydra.run.dri"),
+        ("--resolve", "--cfg job"),
+        ("--cfg job -p trainr", "Did you mean 'trainer'?"),
+        ("--config-name nowhere", "no such file"),
+        ("--config-dir clps", "clips'?"),
+        ("-m task.optimizer.lr=interval(0.1,1)", "hydra/sweeper=optuna"),
         ("seed=${nothing}", "nothing"),
         ("seed=(", "Cannot read"),
         ("train", "key=value"),
@@ -67,7 +80,8 @@ def shown_config(capsys, *overrides):
 )
 def test_bad_input_gets_one_helpful_line_and_leaves_nothing(arguments, message, capsys):
     Path("clips/a").mkdir(parents=True)
-    assert message in refusal(capsys, *arguments.split())
+    quick = ["trainer.steps=1"] * ("trainer.steps=" not in arguments)  # should it be accepted
+    assert message in refusal(capsys, *arguments.split(), *quick)
     assert list(Path("outputs").glob("*")) == []
 
 

@@ -1,0 +1,75 @@
+"""`--shell-completion`. Hydra finds the candidates, and the scripts that ask for them are ours.
+
+Hydra's own scripts know `python app.py`, and not `python -m amp_zoo`.
+"""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+
+from hydra.plugins.completion_plugin import DefaultCompletionPlugin
+
+from amp_zoo.cli.arguments import Arguments
+from amp_zoo.cli.configs import hydra_initialised, running_hydra
+from amp_zoo.errors import UserError
+
+_COMMAND = re.compile(r".*?(?:-m\s*amp_zoo|scripts/run)\s")
+_COMMANDS = "python python3 scripts/run"
+
+_BASH = """\
+_amp_zoo_complete() {
+    local line=${COMP_LINE:0:COMP_POINT} candidate
+    [[ $line == *"-m amp_zoo "* || $line == *"scripts/run "* ]] || return 0
+    # The shell replaces only $2, which may be the part of the word after its "=".
+    local word=${line##* }
+    local before=${word%"$2"}
+    COMPREPLY=()
+    for candidate in $(COMP_LINE=$line PYTHON -m amp_zoo -sc query=bash 2>/dev/null); do
+        [[ $candidate == "$word"* ]] && COMPREPLY+=("${candidate#"$before"}")
+    done
+    type compopt >/dev/null 2>&1 && compopt -o nospace 2>/dev/null
+    return 0
+}
+complete -o default -F _amp_zoo_complete COMMANDS"""
+
+_FISH = """\
+function _amp_zoo_complete
+    COMP_LINE=(commandline -cp) PYTHON -m amp_zoo -sc query=fish 2>/dev/null
+end
+for name in python python3
+    complete -c $name -f -a '(_amp_zoo_complete)' \\
+        -n 'string match -q -- "*-m amp_zoo *" (commandline -cp)'
+end"""
+
+_SCRIPTS = {
+    "install=bash": _BASH,
+    "install=zsh": _BASH,  # through zsh's bashcompinit
+    "install=fish": _FISH,
+    "uninstall=bash": "complete -r COMMANDS\nunset -f _amp_zoo_complete",
+    "uninstall=zsh": "complete -r COMMANDS\nunset -f _amp_zoo_complete",
+    "uninstall=fish": "function _amp_zoo_complete\nend",
+}
+
+
+def shell_completion(words: Sequence[str]) -> None:
+    """Print the script for `install=SHELL` or `uninstall=SHELL`, or the candidates for `query=`."""
+    request = " ".join(words)
+    if request in ("query=bash", "query=zsh", "query=fish"):
+        candidates = _candidates(os.environ.get("COMP_LINE", ""))
+        print(("\n" if request == "query=fish" else " ").join(candidates))
+    elif request in _SCRIPTS:
+        script = _SCRIPTS[request].replace("COMMANDS", _COMMANDS)
+        print(script.replace("PYTHON", shlex.quote(sys.executable)))
+    else:
+        raise UserError(f"--shell-completion takes one of {', '.join(_SCRIPTS)}.")
+
+
+def _candidates(line: str) -> list[str]:
+    command = _COMMAND.match(line)
+    typed = line[command.end() :] if command else line.partition(" ")[2]
+    arguments = Arguments.parse(typed.split())
+    with hydra_initialised(arguments.config_dir, arguments.config_path):
+        plugin = DefaultCompletionPlugin(running_hydra().config_loader)
+        return plugin._query(arguments.config_name, typed)

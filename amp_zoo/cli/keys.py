@@ -1,0 +1,83 @@
+"""Check typed keys against a config's, and tell a key that is new from one that is misspelt."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from hydra.core.override_parser.types import Override
+
+from amp_zoo.cli.arguments import respell
+from amp_zoo.cli.yaml_files import GROUPS
+from amp_zoo.errors import UserError, nearest
+from amp_zoo.settings import KEY_LISTS, flatten, is_within
+
+TASK_WIRING = ("name", "_target_", "_schema_")
+_CHOSEN_BY_GROUP = ("data.name", *(f"task.{name}" for name in TASK_WIRING))
+_TYPO_LIKENESS = 0.75  # one wrong letter in four
+
+
+def typed_keys(override: Override) -> list[str]:
+    """Return the dotted keys that an override sets: several, if its value is a dict."""
+    return list(flatten({override.key_or_group: override.value()}))
+
+
+def exists(key: str, known: Mapping[str, Any]) -> bool:
+    """Return whether the flat config `known` has a key, a section, or the list of an item."""
+    return any(
+        is_within(name, key) or (is_within(key, name) and isinstance(value, list))
+        for name, value in known.items()
+    )
+
+
+def check_override(override: Override, known: Mapping[str, Any]) -> str:
+    """Refuse an override that the flat config `known` cannot take. Return it spelt for Hydra."""
+    name = override.key_or_group
+    adds = override.is_add() or override.is_force_add()
+    for key in [name] if override.is_delete() else typed_keys(override):
+        if key in _CHOSEN_BY_GROUP:
+            raise UserError(f"{key} cannot be set. Choose with {key.partition('.')[0]}=NAME.")
+        if key.partition(".")[0] in (*KEY_LISTS, "outside_schema"):
+            raise UserError(f"{key} is kept by amp_zoo, and cannot be set.")
+        inside = [x for x in known if x.startswith(f"{key}.")]
+        if inside and override.value() is not None and not override.is_delete():
+            raise UserError(f"{key} is a section. Set a key in it, such as {inside[0]}.")
+        if exists(key, known) or name in known:
+            continue
+        if not adds:
+            raise UserError(f"{key} is not a key.{suggest(key, known) or f' To add it: +{key}='}")
+        if override.is_add() and (meant := misspelt(key, known)):
+            raise UserError(
+                f"{key} is not a key. Did you mean '{meant}'? If it is new, add it with ++{key}="
+            )
+    # Hydra refuses `+` for a key that exists. We take it, as the YAML may have gained the key.
+    return respell(override, "++") if adds and exists(name, known) else str(override.input_line)
+
+
+def suggest(key: str, known: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" for the key that was likeliest meant, or ""."""
+    known = list(known)
+    meant = misspelt(key, known) or misplaced(key, known)
+    return f" Did you mean '{meant}'?" if meant else nearest(key, [*known, *GROUPS])
+
+
+def misspelt(key: str, known: Iterable[str]) -> str | None:
+    """Return `key` with its first unknown name corrected, if that section has one much like it."""
+    paths = [name.split(".") for name in (*known, *GROUPS)]
+    parts = key.split(".")
+    for depth, part in enumerate(parts):
+        siblings = {x[depth] for x in paths if len(x) > depth and x[:depth] == parts[:depth]}
+        if part not in siblings:
+            close = difflib.get_close_matches(part.lower(), sorted(siblings), 1, _TYPO_LIKENESS)
+            return ".".join([*parts[:depth], close[0], *parts[depth + 1 :]]) if close else None
+    return None
+
+
+def misplaced(key: str, known: Iterable[str], by_last_name: bool = True) -> str | None:
+    """Return the key that `key` names in the wrong section, as `steps` does `trainer.steps`.
+
+    With `by_last_name`, `trainer.lr` also finds `task.optimizer.lr`.
+    """
+    known, last = list(known), key.rpartition(".")[2]
+    same_ending = [name for name in known if f".{key}." in f".{name}."]
+    same_name = [name for name in known if by_last_name and f".{name}".endswith(f".{last}")]
+    return next(iter(same_ending or same_name), None)
