@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from amp_zoo.errors import UserError, first_few
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 HINT = "To leave such files out, set trainer.skip_broken_files=true."
-_CHECKED_AT_THE_START = 2000
+CHECKED_AT_THE_START = 2000
 _SHOWN = 10  # the log file has all
 
 
@@ -73,15 +73,17 @@ class BrokenFiles:
             raise with_hint(message)
         self.record(f"{problem} {name}." for name in missing)
 
-    def check_early(self, items: Sequence[T], check: Callable[[T], object]) -> None:
-        """Check files now, so that a broken one does not stop the run hours from now.
+    def checking_early(self) -> contextlib.AbstractContextManager[None]:
+        """Check a file now, so that a broken one does not stop the run hours from now.
 
-        Of very many, an evenly spaced sample is checked.
+        With `may_skip` an error is ignored here: the file is counted when it is needed.
         """
-        if not self.may_skip:
-            with self.skippable():
-                for item in items[:: 1 + len(items) // _CHECKED_AT_THE_START]:
-                    check(item)
+        return contextlib.suppress(UserError) if self.may_skip else self.skippable()
+
+
+def checked_at_the_start(items: Sequence[T]) -> Sequence[T]:
+    """Return the items to check early: all, or of very many, an evenly spaced sample."""
+    return items[:: 1 + (len(items) - 1) // CHECKED_AT_THE_START] if items else items
 
 
 def with_hint(message: str) -> UserError:

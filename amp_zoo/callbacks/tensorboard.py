@@ -1,8 +1,11 @@
 """Log to TensorBoard. Every precision writes the same tags at the same steps, so runs overlay."""
 
+import math
 from collections.abc import Mapping
 
+import torch.nn.functional as F
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from amp_zoo.engine.callback import Callback, Run
@@ -11,6 +14,8 @@ from amp_zoo.engine.step_result import StepResult
 from amp_zoo.engine.task import Progress
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.settings import flatten
+
+MAX_IMAGE_PIXELS = 300_000  # each evaluation adds its images to the event file, for good
 
 
 class TensorBoard(Callback):
@@ -70,7 +75,17 @@ def write_evaluation(
     for name, value in evaluation.metrics.items():
         writer.add_scalar(f"metrics/{name}", value, step)
     for tag, image in evaluation.images.items():
-        writer.add_image(tag, image.nan_to_num(), step)
+        writer.add_image(tag, _bounded(image.nan_to_num()), step)
+
+
+def _bounded(image: Tensor) -> Tensor:
+    """Shrink an image (C, H, W) to at most `MAX_IMAGE_PIXELS`."""
+    size = image.shape[-2:]
+    if math.prod(size) <= MAX_IMAGE_PIXELS:
+        return image
+    scale = math.sqrt(MAX_IMAGE_PIXELS / math.prod(size))
+    height, width = (max(1, int(side * scale)) for side in size)
+    return F.adaptive_avg_pool2d(image.float(), (height, width)).to(image.dtype)
 
 
 def _as_cell(value: object) -> float | str:

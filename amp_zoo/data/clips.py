@@ -1,4 +1,4 @@
-"""Clips: runs of consecutive frames, from a video file or a folder of images."""
+"""Clips: runs of consecutive frames, from a video, a stack of pages or a folder of images."""
 
 import contextlib
 import dataclasses
@@ -6,68 +6,98 @@ import itertools
 from collections import OrderedDict, defaultdict
 from collections.abc import Generator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from amp_zoo.broken_files import BrokenFiles
+from amp_zoo.data.decoding import decode_pages, find_pages
 from amp_zoo.data.files import find_files, output_names
-from amp_zoo.data.images import IMAGE_SUFFIXES, read_image, shrink, stored_size
+from amp_zoo.data.images import IMAGE_SUFFIXES, same_dtype, shrink
+from amp_zoo.data.raster import Raster
+from amp_zoo.data.reader import ImageReader
 from amp_zoo.data.video import VIDEO_SUFFIXES, Video
 from amp_zoo.errors import UserError
+
+_MAY_HAVE_PAGES = {".apng", ".png", ".tif", ".tiff", ".webp"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Pages:
+    """The frames of a TIFF stack, or of an animated PNG or WebP."""
+
+    path: Path
+    places: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def frames(self, start: int = 0) -> Generator[Raster]:
+        yield from decode_pages(self.path, self.places[start:])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Clip:
     """A sequence of frames, which are decoded only when they are read."""
 
-    path: Path  # the video file, or the folder of the frames
-    source: Video | Sequence[Path]
+    path: Path  # the file that holds all frames, or their folder
+    source: Video | Pages | Sequence[Path]
+    reader: ImageReader = dataclasses.field(default_factory=ImageReader)
 
     def __len__(self) -> int:
         return len(self.source)
 
+    @property
+    def files(self) -> Sequence[Path]:
+        """Each frame's own file. A clip in one file has none."""
+        return self.source if isinstance(self.source, Sequence) else ()
+
     def frames(self, start: int = 0) -> Generator[Tensor]:
-        """Yield uint8 frames (3, H, W) of one size, from number `start` to the end."""
-        source, size = self.source, None
-        frames = (
-            source.frames(start) if isinstance(source, Video) else map(read_image, source[start:])
-        )
-        for number, frame in enumerate(frames, start):
+        """Yield images (3, H, W) of one size, from number `start` to the end."""
+        size = None
+        for number, frame in enumerate(self._decoded(start), start):
             if size not in (None, frame.shape):
-                name = (
-                    f"Frame {number} of {self.path}"
-                    if isinstance(source, Video)
-                    else source[number]
-                )
+                name = self.files[number] if self.files else f"Frame {number} of {self.path}"
                 raise UserError(f"{name} differs in size from the image before it.")
             size = frame.shape
             yield frame
 
+    def _decoded(self, start: int) -> Generator[Tensor]:
+        if isinstance(self.source, Sequence):
+            yield from map(self.reader.read, self.source[start:])
+            return
+        with contextlib.closing(self.source.frames(start)) as rasters:
+            yield from (self.reader.convert(raster, self.path) for raster in rasters)
+
     def read(self, start: int, count: int) -> Tensor:
-        """Return `count` uint8 frames from number `start` on, as (count, 3, H, W)."""
+        """Return `count` frames from number `start` on, as (count, 3, H, W)."""
         with contextlib.closing(self.frames(start)) as frames:
-            return torch.stack(list(itertools.islice(frames, count)))
+            return torch.stack(same_dtype(list(itertools.islice(frames, count))))
 
     def output_names(self, root: Path) -> list[Path]:
         """Return each frame's output name: its path below `root`, without a suffix."""
-        if isinstance(self.source, Video):
-            stem = output_names([self.path], root)[self.path]
-            return [Path(f"{stem}_{number:06d}") for number in range(len(self))]
-        return list(output_names(list(self.source), root).values())
+        if self.files:
+            return list(output_names(list(self.files), root).values())
+        stem = output_names([self.path], root)[self.path]
+        return [Path(f"{stem}_{number:06d}") for number in range(len(self))]
 
 
-def find_clips(root: Path, broken: BrokenFiles) -> list[Clip]:
-    """Return a clip for each video at or below `root`, and one for each folder of images."""
+def find_clips(root: Path, reader: ImageReader) -> list[Clip]:
+    """Return a clip for each video or stack at or below `root`, and for each folder of images."""
     clips, folders = [], defaultdict(list)
     for file in find_files(root, IMAGE_SUFFIXES | VIDEO_SUFFIXES):
-        if file.suffix.lower() in VIDEO_SUFFIXES:
-            with broken.skippable():
-                clips.append(Clip(file, Video(file)))
-        else:
-            folders[file.parent].append(file)
-    broken.check_early(list(itertools.chain(*folders.values())), stored_size)
-    return clips + [Clip(folder, files) for folder, files in folders.items()]
+        with reader.broken.skippable():
+            if file.suffix.lower() in VIDEO_SUFFIXES:
+                clips.append(Clip(file, Video(file), reader))
+            elif file.suffix.lower() in _MAY_HAVE_PAGES and len(places := find_pages(file)) > 1:
+                clips.append(Clip(file, Pages(file, places), reader))
+            else:
+                folders[file.parent].append(file)
+    for clip in [clip for clip in clips if len(clip)][:1]:
+        with reader.broken.checking_early():
+            clip.read(0, 1)  # a warning about its range then comes now, and not from each worker
+    reader.check(list(itertools.chain(*folders.values())))
+    return clips + [Clip(folder, files, reader) for folder, files in folders.items()]
 
 
 class FrameCache:

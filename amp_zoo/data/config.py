@@ -18,6 +18,7 @@ class CroppedFilesConfig(Settings):
     zoom: tuple[PositiveFloat, PositiveFloat]
     colour_jitter: float = Field(ge=0, lt=1)
     cache_megabytes: NonNegativeInt
+    white_level: PositiveFloat | None = None
 
     @field_validator("crop")
     @classmethod

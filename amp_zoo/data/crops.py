@@ -1,7 +1,8 @@
 """Random training crops. A worker only cuts them out as uint8, and the device does the rest.
 
 A sample has its `pixels` (T, h, w, 3) before the zoom, and whether to `mirror` them. Channels come
-last, as decoders store them, so that the worker copies whole rows.
+last, as decoders store them, so that the worker copies whole rows. Images of more than 8 bits
+travel as floats.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from amp_zoo.data.images import resize
+from amp_zoo.data.images import resize, same_dtype
 
 
 def cut_out(images: Sequence[Tensor], window: tuple[slice, slice]) -> Tensor:
     """Return the same window of each image (3, H, W), as `pixels`."""
-    return torch.stack([image.permute(1, 2, 0)[window] for image in images])
+    return torch.stack(same_dtype([image.permute(1, 2, 0)[window] for image in images]))
 
 
 def holds(batch: Any, key: str) -> bool:
@@ -29,6 +30,8 @@ def collate_crops(samples: list[Any]) -> Any:
     """Stack samples. Crops of different zooms are padded to the largest, and keep their `sizes`."""
     if not holds(samples[0], "pixels"):
         return default_collate(samples)
+    crops = same_dtype([sample["pixels"] for sample in samples])
+    samples = [{**sample, "pixels": crop} for sample, crop in zip(samples, crops, strict=True)]
     sizes = [tuple(sample["pixels"].shape[1:3]) for sample in samples]
     if len(set(sizes)) == 1:
         return default_collate(samples)

@@ -8,11 +8,12 @@ from collections.abc import Collection
 from pathlib import Path
 
 from amp_zoo.broken_files import BrokenFiles
+from amp_zoo.data.names import Spellings, composed
 from amp_zoo.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
-_UNREAD_IMAGES = {".avif", ".dng", ".exr", ".heic", ".heif", ".jp2", ".jxl"}
+_UNREAD_IMAGES = {".avif", ".dng", ".exr", ".gif", ".heic", ".heif", ".jp2", ".jxl"}
 
 
 def natural_key(path: Path) -> tuple[list[list[str | int]], str]:
@@ -29,13 +30,13 @@ def find_files(root: Path, suffixes: Collection[str]) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot list {error.filename}: {error.strerror}.")
 
-    files, unread = [], []
+    files, unread, unread_suffixes = [], [], _UNREAD_IMAGES - set(suffixes)
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
         here = Path(folder)
         subfolders[:] = [x for x in subfolders if not _is_hidden(x) and not _loops(here / x)]
         paths = [here / name for name in names if not _is_hidden(name)]
         files += [path for path in paths if path.suffix.lower() in suffixes]
-        unread += [path for path in paths if path.suffix.lower() in _UNREAD_IMAGES]
+        unread += [path for path in paths if path.suffix.lower() in unread_suffixes]
     if unread:
         log.warning(
             "Left out %d images in formats that are not read: %s.",
@@ -77,18 +78,32 @@ def match_files(
     partner_root: Path,
     broken: BrokenFiles,
     ending: str = "",
+    unneeded: Collection[str] = (),
 ) -> list[tuple[Path, Path]]:
-    """Pair each file with the partner of the same name, which may have `ending` after its stem."""
-    by_name = {
-        name.with_name(name.name.removesuffix(ending)): partner
-        for partner, name in output_names(partners, partner_root).items()
-    }
+    """Pair each file with the partner of the same name, which may have `ending` after its stem.
+
+    Files whose paths below `root` are `unneeded` may lack their partner.
+    """
     names = output_names(files, root)
-    unmatched = [file for file, name in names.items() if name not in by_name]
+    ending_at = re.compile(f"{re.escape(ending)}$", re.IGNORECASE)
+    by_name = Spellings(
+        {
+            ending_at.sub("", name.as_posix()): partner
+            for partner, name in output_names(partners, partner_root).items()
+        }
+    )
+    found = {file: by_name.get(name.as_posix()) for file, name in names.items()}
+    pairs = [(file, partner) for file, partner in found.items() if partner]
+    owners: dict[Path, Path] = {}
+    for file, partner in pairs:
+        if (owner := owners.setdefault(partner, file)) != file:
+            raise UserError(f"{owner} and {file} would both be paired with {partner}. Rename one.")
+    unmatched = [file for file, partner in found.items() if not partner]
+    unmatched = [x for x in unmatched if composed(names[x].as_posix() + x.suffix) not in unneeded]
     broken.leave_out_missing(unmatched, len(names), f"{partner_root} has no file for")
-    if unused := len(by_name) - len(names) + len(unmatched):
+    if (unused := len(partners) - len(pairs)) and not unneeded:
         log.warning("Left out %d files in %s that match none in %s.", unused, partner_root, root)
-    return [(file, by_name[name]) for file, name in names.items() if name in by_name]
+    return pairs
 
 
 def _is_hidden(name: str) -> bool:

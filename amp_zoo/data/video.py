@@ -3,25 +3,36 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
-import torch
-from torch import Tensor
+import numpy as np
+from av.sidedata.sidedata import Type as SideDataType
 
-from amp_zoo.data.images import MAX_PIXELS, require_pixel_limit
+from amp_zoo.data.raster import MAX_PIXELS, ORIENTATIONS, Raster, require_pixel_limit
+from amp_zoo.data.transport_stream import ends_within_a_frame, lacks_late_frames
 from amp_zoo.errors import UserError
 
 log = logging.getLogger(__name__)
 
 VIDEO_SUFFIXES = frozenset(
     {".avi", ".flv", ".gif", ".h264", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg"}
-    | {".mts", ".ogv", ".ts", ".webm", ".wmv"}
+    | {".3g2", ".3gp", ".asf", ".h265", ".hevc", ".m2v", ".mts", ".mxf", ".ogv", ".ts", ".vob"}
+    | {".webm", ".wmv", ".y4m"}
 )
 # Leaves out playlists, with which a file could make FFmpeg open other files or URLs.
-_CONTAINERS = "asf,avi,flv,gif,h264,hevc,m4v,matroska,mov,mpeg,mpegts,mpegvideo,ogg"
+_CONTAINERS = (
+    "asf,avi,flv,gif,h264,hevc,m4v,matroska,mov,mpeg,mpegts,mpegvideo,mxf,ogg,yuv4mpegpipe"
+)
+
+
+class _Packet(NamedTuple):
+    pts: int  # when it is shown
+    dts: int | None  # when it is decoded
+    is_keyframe: bool
+    is_discarded: bool
 
 
 class Video:
@@ -33,21 +44,16 @@ class Video:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._timestamps = self._index()
-        self._length = len(self._timestamps)
-        if not self._timestamps:
-            with self._open() as stream:
-                self._length = sum(1 for _ in self._decode(stream))
-            log.warning(
-                "%s has no usable timestamps, so each read decodes from its start. "
-                "An MP4 copy would be faster.",
-                path,
-            )
+        self._length = len(self._timestamps) or self._count_by_decoding()
+        with self._open() as stream:
+            # Only the first frame is sure to carry it.
+            self._orientation = _orientation(next(self._decode(stream), None))
 
     def __len__(self) -> int:
         return self._length
 
-    def frames(self, start: int = 0) -> Iterator[Tensor]:
-        """Yield upright uint8 frames (3, H, W), from number `start` to the end."""
+    def frames(self, start: int = 0) -> Generator[Raster]:
+        """Yield the frames from number `start` to the end."""
         number = start
         with self._open() as stream:
             if self._timestamps:
@@ -57,8 +63,7 @@ class Video:
             for frame in itertools.islice(decoded, len(self) - start):
                 if self._timestamps and frame.pts != self._timestamps[number]:
                     break
-                pixels = torch.from_numpy(frame.to_ndarray(format="rgb24")).permute(2, 0, 1)
-                yield pixels.rot90(round(frame.rotation / 90), (1, 2))
+                yield _raster(frame, self._orientation)
                 number += 1
         if number < len(self):
             raise UserError(f"{self.path} is damaged: frame {number} cannot be decoded.")
@@ -68,21 +73,25 @@ class Video:
         with self._open() as stream:
             stated, time_base = stream.frames, stream.time_base
             seconds = (stream.container.duration or 0) / av.time_base
+            transport_id = stream.id if stream.container.format.name == "mpegts" else None
             packets = [
-                (packet.pts, packet.is_keyframe, packet.is_discard)
+                _Packet(packet.pts, packet.dts, packet.is_keyframe, packet.is_discard)
                 for packet in _until_damaged(stream.container.demux(stream))
                 if packet.size
             ]
-        keyframes = [pts for pts, is_keyframe, _ in packets if is_keyframe]
-        stamps = [pts for pts, _, is_discarded in packets if not is_discarded]
+        keyframes = [packet.pts for packet in packets if packet.is_keyframe]
+        stamps = [packet.pts for packet in packets if not packet.is_discarded]
         if not keyframes or None in stamps or len(set(stamps)) < len(stamps):
             return []
         # Decoding the last run of frames shows whether the file is cut short.
         with self._open() as stream:
-            tail = [frame.pts for frame in self._decode_from(stream, keyframes[-1])]
+            frames = self._decode_from(stream, keyframes[-1])
+            tail = [x.pts for x in itertools.takewhile(lambda frame: not frame.is_corrupt, frames)]
         if tail != sorted(tail) or not set(tail) <= set(stamps):
             return []
         timestamps = sorted(pts for pts in stamps if keyframes[0] <= pts < keyframes[-1]) + tail
+        if transport_id is not None:
+            timestamps = self._before_the_cut(timestamps, packets[-1], transport_id)
         if len(packets) < stated or len(timestamps) < len(stamps):
             log.warning(
                 "%s is cut short or has gaps: %d of its %d frames can be read.",
@@ -94,6 +103,27 @@ class Video:
                 *(self.path, readable, seconds),
             )
         return timestamps
+
+    def _before_the_cut(self, timestamps: list[int], last: _Packet, stream_id: int) -> list[int]:
+        """Drop the frames at a transport stream's cut, which a decoder would patch up unasked."""
+        decoded_at = last.pts if last.dts is None else last.dts
+        is_cut = ends_within_a_frame(self.path, stream_id)
+        if not (is_cut or lacks_late_frames(timestamps, decoded_at)):
+            return timestamps
+        return [pts for pts in timestamps if pts <= decoded_at and pts != last.pts]
+
+    def _count_by_decoding(self) -> int:
+        log.warning(
+            "%s has no usable timestamps, so each read decodes from its start. "
+            "An MP4 copy would be faster.",
+            self.path,
+        )
+        with self._open() as stream:
+            is_whole = [not frame.is_corrupt for frame in self._decode(stream)]
+        if is_whole[-1:] == [False]:
+            log.warning("%s is cut short, so its last frame is left out.", self.path)
+            is_whole.pop()
+        return len(is_whole)
 
     def _decode_from(self, stream: Any, timestamp: int) -> Iterator[Any]:
         """Seek to `timestamp`, and return the decoded frames from there on."""
@@ -134,6 +164,26 @@ class Video:
                 yield stream
         except av.FFmpegError as error:
             raise UserError(f"Cannot read the video {self.path}: {error.strerror}.") from error
+
+
+def _raster(frame: Any, orientation: int) -> Raster:
+    bits = max(component.bits for component in frame.format.components)
+    if bits <= 8:
+        return Raster(frame.to_ndarray(format="rgb24"), orientation=orientation)
+    # FFmpeg stretches 10 or 12 bits to 16. Only with 16 is it open how many of them are used.
+    values = frame.to_ndarray(format="gray16le" if frame.format.name[:4] == "gray" else "rgb48le")
+    return Raster(values, 65535, orientation=orientation, fills_range=bits < 16)
+
+
+def _orientation(frame: Any) -> int:
+    """Return the EXIF orientation that does what a frame's display matrix says."""
+    matrix = frame.side_data.get(SideDataType.DISPLAYMATRIX) if frame else None
+    if matrix is None:
+        return 1
+    # It takes a stored (x, y) to (a x + c y, b x + d y).
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    steps = (True, c < 0, b < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)
+    return next(number for number, its_steps in ORIENTATIONS.items() if its_steps == steps)
 
 
 def _seconds(timestamps: list[int], time_base: Any) -> float:

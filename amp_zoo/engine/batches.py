@@ -19,7 +19,7 @@ from amp_zoo.broken_files import BrokenFiles, with_hint
 from amp_zoo.engine.hashing import batch_fingerprint
 from amp_zoo.engine.seeding import derive_seed, seed_generators
 from amp_zoo.engine.task import Samples
-from amp_zoo.engine.workers import ignore_stop_signals, naming_full_shared_memory, share_from_worker
+from amp_zoo.engine.workers import naming_full_shared_memory, prepare_worker, share_from_worker
 from amp_zoo.errors import UserError
 from amp_zoo.precision.tensors import map_tensors
 
@@ -120,7 +120,7 @@ class Batches(Dataset[Batch | UserError]):
             sampler=numbers,
             collate_fn=_unchanged,
             num_workers=workers,
-            worker_init_fn=ignore_stop_signals,
+            worker_init_fn=prepare_worker,
             pin_memory=pin,
             generator=torch.Generator(),
         )

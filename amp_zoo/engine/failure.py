@@ -1,6 +1,5 @@
 """Notice that a run cannot go on, and explain why, for the log and the summary's `failure`."""
 
-import errno
 import logging
 import math
 import re
@@ -22,12 +21,12 @@ from amp_zoo.precision.loss_scale import SCALE_FLOOR
 from amp_zoo.precision.tensors import stored_values
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.state import RunState
+from amp_zoo.runs.storage import DISK_FULL, DiskFull
 from amp_zoo.terminal import say
 
 log = logging.getLogger(__name__)
 
 MAX_SKIPS_IN_A_ROW = 32
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc|_ALLOC_FAILED")
 _FROM_CUDA = re.compile("cuda|cudnn|cublas|device-side", re.IGNORECASE)
 
@@ -116,7 +115,7 @@ def describe_error(error: Exception, step: int, config: RunConfig) -> dict[str, 
     if isinstance(error, Stalled):
         at_fault = {"loss_terms": error.loss_terms, "parameters": error.parameters}
         return {"step": step, "message": str(error), **at_fault}
-    if isinstance(error, UserError):
+    if isinstance(error, UserError | DiskFull):
         return {"step": step, "message": str(error)}
     log.debug("Traceback of the failure:", exc_info=error)
     if advice := _advice(error, step, config):
@@ -144,7 +143,7 @@ def _advice(error: Exception, step: int, config: RunConfig) -> str | None:
         )
     if OUT_OF_SHARED_MEMORY.search(str(error)):
         return SHARED_MEMORY_ADVICE
-    if isinstance(error, OSError) and error.errno in _DISK_FULL:
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
         return f"Cannot write to the run folder: {error.strerror}."
     if config.precision.name == "half" and "Half" in str(error):
         cause = "The model makes fp32 tensors that model.half() cannot reach. Use precision=amp."

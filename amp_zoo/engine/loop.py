@@ -24,7 +24,7 @@ from amp_zoo.engine.hashing import chain_sha256
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.kernels import autotuned_convolutions
 from amp_zoo.engine.optimizers import Optimizers
-from amp_zoo.engine.resume import restore_optimizers
+from amp_zoo.engine.resume import record_data_changes, restore_optimizers
 from amp_zoo.engine.stages import batch_numbers, begin_stage, plan_stages, stage_batches
 from amp_zoo.engine.step import Step
 from amp_zoo.engine.step_result import StepResult
@@ -35,6 +35,7 @@ from amp_zoo.runs.checkpoint import Checkpoint
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.folder import RunFolder
 from amp_zoo.runs.state import RunState
+from amp_zoo.runs.storage import DiskFull
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ class Loop:
         total_steps = max(steps.stop for steps in self.plan.values())
         self.run = Run(self.task, folder.path, total_steps, state, is_resumed=resumed is not None)
         self.validation = hooks.samples_of(self.task.validation_data(), "validation_data")
+        self._sample_counts = {"validation": len(self.validation)}
         self.optimizers = Optimizers(self.task, {})  # each stage has its own
         self.loss_scale = LossScale(
             self.policy.device,
@@ -103,7 +105,7 @@ class Loop:
                     raise  # the first stage cannot be set up: bad input, and not a failed run
                 self.state.failure = failure.describe_error(error, self.state.steps, self.config)
                 if not failure.is_cuda_error(error):  # else the weights are out of reach
-                    self._save_last()
+                    self._save_after_failure()
                 return error
             self._save_last()
         return None
@@ -163,10 +165,12 @@ class Loop:
     def prepare_stage(self, stage: str) -> None:
         """Ask the task for the stage's data and optimisers, and build its `Step`."""
         self._close_averager()
+        self._sample_counts.pop("training", None)
         if not self.plan[stage]:
             self.optimizers = Optimizers(self.task, {})
             return
         self.batches = stage_batches(self.task, self.config, stage)
+        self._sample_counts["training"] = len(self.batches.samples)
         self.optimizers = Optimizers(self.task, hooks.optimizers_of(self.task.optimizers(stage)))
         self.run.step = Step(
             *(self.task, self.policy, self.optimizers, self.loss_scale, self.config.seed),
@@ -326,6 +330,7 @@ class Loop:
                 self.task.get_parameter(name).requires_grad_(requires_grad)
             self.prepare_stage(state.stage)
             restore_optimizers(self.optimizers, self.config, checkpoint)
+        record_data_changes(self.task, state, self._sample_counts)
         if state.has_stalled:
             log.info("The run had stalled, so the search for a loss scale starts afresh.")
             state.skips_in_a_row = 0
@@ -338,9 +343,8 @@ class Loop:
         if self.folder.steps_back:  # only now, when nothing can refuse the run any more
             self.folder.step_back()
         self.folder.write_config(self.config)
-        best = self.folder.best_checkpoint
-        if self.run.is_resumed and self.state.best is None and best.exists():
-            best.replace(best.with_stem(f"best-before-step-{self.state.steps}"))
+        if self.run.is_resumed and self.state.best is None:
+            self.folder.set_best_aside(self.state.steps)
 
     def _save_last(self) -> None:
         if not self._can_save:
@@ -350,9 +354,17 @@ class Loop:
         self._saved_step = self.state.steps
         self._save(self.folder.last_checkpoint)
 
+    def _save_after_failure(self) -> None:
+        try:
+            self._save_last()
+        except DiskFull as full:  # the first error is the one that the summary must give
+            log.error("%s", full)
+
     def _save(self, path: Path, with_optimizers: bool = True) -> None:
         state = self.state
         state.skipped_files, state.compiled = self.task.broken_file_log.reasons, self.compiled.names
+        state.data_listing = self.task.data_record.stored
+        state.sample_counts = dict(self._sample_counts)
         if self._step_seconds:
             state.step_seconds = statistics.median(self._step_seconds)
         for callback in self.callbacks:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from amp_zoo.data_record import DataRecord, Purpose
 from amp_zoo.distributed import ranks
 from amp_zoo.engine.hashing import tensors_sha256
 from amp_zoo.engine.optimizers import Optimizers
@@ -15,6 +16,19 @@ from amp_zoo.runs.state import RunState
 from amp_zoo.settings import changed_keys
 
 log = logging.getLogger(__name__)
+
+
+def data_record(config: RunConfig, checkpoint: Checkpoint | None, resumes: bool) -> DataRecord:
+    """Return the record through which a task learns of the checkpoint's split."""
+    if checkpoint is None:
+        return DataRecord()
+    purpose: Purpose = "resume" if resumes or config.mode == "diagnose" else "start"
+    state = checkpoint.state
+    return DataRecord(
+        "evaluate" if config.mode == "evaluate" else purpose,
+        state.data_listing,
+        state.skipped_files,
+    )
 
 
 def start(task: Task, config: RunConfig, checkpoint: Checkpoint | None) -> RunState:
@@ -45,6 +59,8 @@ def start(task: Task, config: RunConfig, checkpoint: Checkpoint | None) -> RunSt
 
 def _restore_weights(task: Task, config: RunConfig, checkpoint: Checkpoint) -> None:
     changes = changed_keys(checkpoint.config, config.to_dict())
+    if config.mode == "train":
+        task.recall(checkpoint.facts)
     load_weights(task, checkpoint.model, _cannot_take(changes, "task.", "data."))
 
 
@@ -56,13 +72,13 @@ def resume(task: Task, config: RunConfig, checkpoint: Checkpoint) -> RunState:
         raise UserError(f"{_cannot_take(changes, 'seed')}: its batches came from the old seed.")
     if config.trainer.steps < state.steps:
         raise UserError(f"trainer.steps={config.trainer.steps}: {state.steps} are already done.")
+    task.broken_file_log.restore(state.skipped_files)
     if task.primary_metric != state.primary_metric:
         raise UserError(
             f"{_cannot_take(changes, 'data.')}: its metric is {state.primary_metric}, not "
             f"{task.primary_metric}. Use checkpoint= to start a new run from its weights."
         )
     _restore_weights(task, config, checkpoint)
-    task.broken_file_log.restore(state.skipped_files)
     log.info("Resuming at step %d.", state.steps)
     if state.ranks != ranks.world_size():
         changes["ranks"], state.ranks = (state.ranks, ranks.world_size()), ranks.world_size()
@@ -70,11 +86,32 @@ def resume(task: Task, config: RunConfig, checkpoint: Checkpoint) -> RunState:
         log.info("Changed on resume: %s from %s to %s.", key, old, new)
         state.config_changes.append({"step": state.steps, "key": key, "old": old, "new": new})
     if any(key.startswith("data.") for key in changes):
-        log.info("The data has changed, so scores from before are not compared with later ones.")
-        state.best, state.initial_metrics = None, {}
+        _forget_scores(state)
     if changes and state.metrics_step == state.steps == config.trainer.steps:
         state.metrics_step = None  # the closing metrics must be those of the new config
     return state
+
+
+def record_data_changes(task: Task, state: RunState, sample_counts: Mapping[str, int]) -> None:
+    """Record how a resumed run's data has changed. Of a user's own, only the size is known."""
+    changes = dict(task.data_record.changes)
+    for side, count in sample_counts.items():
+        before = state.sample_counts.get(side, count)
+        if before != count and not task.data_record.stored:
+            changes[side] = f"{count} samples, and not {before}"
+            log.warning("The %s data has changed: it has %s.", side, changes[side])
+    for side, change in changes.items():
+        key = f"{side} data"
+        state.config_changes.append({"step": state.steps, "key": key, "old": None, "new": change})
+    if "validation" in changes:
+        _forget_scores(state)
+        state.metrics_step = None
+
+
+def _forget_scores(state: RunState) -> None:
+    if state.best or state.initial_metrics:
+        log.info("The data has changed, so scores from before are not compared with later ones.")
+    state.best, state.initial_metrics = None, {}
 
 
 def restore_optimizers(optimizers: Optimizers, config: RunConfig, checkpoint: Checkpoint) -> None:

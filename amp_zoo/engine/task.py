@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
 from amp_zoo.broken_files import BrokenFiles
+from amp_zoo.data_record import DataRecord
 from amp_zoo.distributed.replicas import from_all_ranks
 from amp_zoo.errors import UserError
 
@@ -266,6 +267,17 @@ class Task(nn.Module):
     def restore(cls, config: Any, facts: Mapping[str, Any]) -> Self:
         """Build the task to receive a checkpoint's weights, from its `facts` and not its data."""
         return cls(config)
+
+    def recall(self, facts: Mapping[str, Any]) -> None:
+        """Take the `facts` of the checkpoint that training goes on from, before its weights load.
+
+        The data may have changed since. Map its classes to the checkpoint's here, or refuse it.
+        """
+
+    @functools.cached_property
+    def data_record(self) -> DataRecord:
+        """The files on each side of the split. The trainer sets it, with a checkpoint's."""
+        return DataRecord()
 
     @functools.cached_property
     def broken_file_log(self) -> BrokenFiles:

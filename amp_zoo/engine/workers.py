@@ -1,6 +1,7 @@
 """The DataLoader's worker processes: how many there are, and how they hand batches over."""
 
 import contextlib
+import gc
 import os
 import re
 import signal
@@ -38,9 +39,10 @@ def count_workers(setting: int | None, device: torch.device) -> int:
     return min(max(per_rank - 1, 1), _MOST_WORKERS)  # one core launches the kernels
 
 
-def ignore_stop_signals(worker: int) -> None:
-    """Keep a worker alive when all processes are signalled, so that the main one can save."""
-    for number in STOP_SIGNALS:
+def prepare_worker(worker: int) -> None:
+    """Keep a new worker from copying the main process's memory, and from dying with a signal."""
+    gc.freeze()  # a collection writes to each object, and so copies the page that it shares
+    for number in STOP_SIGNALS:  # all processes may get one, and the main one must still save
         signal.signal(number, signal.SIG_IGN)
 
 

@@ -27,7 +27,10 @@ _STATE_FIELDS = (
     *("activation_bytes", "weight_copy_bytes", "peak_memory_bytes"),
 )
 # Those under "optional_state". A checkpoint may lack them, and a reader may ignore them.
-_OPTIONAL_STATE_FIELDS = ("recompilations", "skipped_cuda_graphs", "set_requires_grad")
+_OPTIONAL_STATE_FIELDS = (
+    *("recompilations", "skipped_cuda_graphs", "set_requires_grad"),
+    *("data_listing", "sample_counts"),
+)
 
 
 @dataclasses.dataclass(frozen=True)

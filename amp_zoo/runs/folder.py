@@ -15,7 +15,8 @@ from amp_zoo.distributed import ranks
 from amp_zoo.errors import UserError, first_few
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.logs import logging_to
-from amp_zoo.runs.storage import atomic_write, duplicate, require_format
+from amp_zoo.runs.results import Results
+from amp_zoo.runs.storage import DiskFull, atomic_write, duplicate, require_format, write_error
 from amp_zoo.settings import changed_keys
 
 CONFIG_FORMAT = 1
@@ -53,9 +54,28 @@ class RunFolder:
     def step_back(self) -> None:
         """Make the previous checkpoint the last. The one that it replaces is kept."""
         if self.last_checkpoint.exists():
-            names = (self.last_checkpoint.with_stem(f"set-aside-{n}") for n in itertools.count(1))
-            duplicate(self.last_checkpoint, next(name for name in names if not name.exists()))
+            stems = (f"set-aside-{n}" for n in itertools.count(1))
+            duplicate(self.last_checkpoint, self._free_checkpoint(stems))
         duplicate(self.previous_checkpoint, self.last_checkpoint)
+
+    def set_best_aside(self, steps: int) -> None:
+        """Rename the best checkpoint, as its score is of other data than those to come."""
+        if self.best_checkpoint.exists():
+            stem = f"best-before-step-{steps}"
+            stems = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+            self.best_checkpoint.replace(self._free_checkpoint(stems))
+
+    def _free_checkpoint(self, stems: Iterator[str]) -> Path:
+        return next(x for x in map(self.last_checkpoint.with_stem, stems) if not x.exists())
+
+    def results(self, mode: str) -> Results:
+        """Return the files that a mode writes, apart from those of every run."""
+        paths = {
+            "predict": [self.predictions],
+            "diagnose": [self.diagnosis_file, self.modules_file],
+            "export": [self.weights_file],
+        }
+        return Results(self.path, paths.get(mode, []))
 
     def read_config(self) -> dict[str, Any]:
         try:
@@ -109,17 +129,20 @@ class RunFolder:
                 _remove(self.summary_file, self.config_file, self.log_file)
             is_new = not self.config_file.exists()
             earlier_events = set(self.path.glob(_EVENT_FILES))
+            results = self.results(config.mode)
             if is_new:
                 self._refuse_foreign_files()
-                self.write_config(config)
             elif not may_change_config:
                 self._refuse_another_config(config)
+            results.refuse_foreign_files()
+            if is_new:
+                self.write_config(config)
             try:
-                with logging_to(self.log_file):
+                with logging_to(self.log_file), results.noted_as_written():
                     yield
             except UserError:
-                results = (self.summary_file, self.last_checkpoint, self.predictions)
-                if is_new and not any(path.exists() for path in results):
+                has_results = self.summary_file.exists() or self.last_checkpoint.exists()
+                if is_new and not has_results and not results.files():
                     self._remove_refused_run(earlier_events)
                 raise
 
@@ -128,7 +151,7 @@ class RunFolder:
 
         A folder that holds another run, or results, is left as it is.
         """
-        with contextlib.suppress(UserError), self.opened(config):
+        with contextlib.suppress(UserError, DiskFull), self.opened(config):
             if not self.last_checkpoint.exists() and not self.summary_file.exists():
                 names = {"task": config.task["name"], "precision": config.precision.name}
                 outcome = {"status": "failed", "failure": {"step": None, "message": message}}
@@ -144,9 +167,9 @@ class RunFolder:
     def _locked(self) -> Iterator[None]:
         make_folder(self.path)
         try:
-            file = self._lock_file.open("w")
+            file = self._lock_file.open("a")
         except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
+            raise write_error(f"write to {self.path}", error) from error
         with file:
             try:
                 # Unlike flock, this lock is not inherited by workers that outlive a killed run.
@@ -160,10 +183,13 @@ class RunFolder:
             self.summary_file,
             self.log_file,
             self.last_checkpoint,
+            self.previous_checkpoint,
             self.best_checkpoint,
             self.weights_file,
+            *self.last_checkpoint.parent.glob(self.stage_checkpoint("*").name),
+            *self.path.glob("rank[0-9]*.log"),
         ):
-            if path.exists():
+            if path.exists() or path.is_symlink():
                 raise UserError(f"A new run would overwrite {path}. Choose another output_dir.")
 
     def _refuse_another_config(self, config: RunConfig) -> None:
@@ -212,7 +238,7 @@ def make_folder(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UserError(f"Cannot create the folder {path}: {error.strerror}.") from error
+        raise write_error(f"create the folder {path}", error) from error
 
 
 def new_folder(parent: Path, name: str) -> Path:
@@ -226,7 +252,7 @@ def new_folder(parent: Path, name: str) -> Path:
         except FileExistsError:
             continue
         except OSError as error:
-            raise UserError(f"Cannot create {path}: {error.strerror}. Set output_dir.") from error
+            raise write_error(f"create {path}", error, "Set output_dir.") from error
     return path
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from amp_zoo.errors import UserError
+from amp_zoo.runs.storage import write_error
 from amp_zoo.terminal import PrintHandler
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def logging_to(path: Path, only_failures: bool = False) -> Iterator[None]:
             path, encoding="utf-8", errors="backslashreplace", delay=only_failures
         )
     except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+        raise write_error(f"write {path}", error) from error
     if only_failures:
         handler.addFilter(lambda record: bool(record.exc_info) or record.levelno >= logging.ERROR)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))

@@ -32,6 +32,8 @@ class RunState:
     config_changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     repairs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     skipped_files: list[str] = dataclasses.field(default_factory=list)  # each with its reason
+    data_listing: str = ""  # the files on each side of the split; see data_record.py
+    sample_counts: dict[str, int] = dataclasses.field(default_factory=dict)  # by data set
 
     # Its scores
     primary_metric: str | None = None

@@ -1,6 +1,7 @@
 """Write stored files atomically, and check their format version when they are read."""
 
 import contextlib
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,21 +10,38 @@ from typing import Any, BinaryIO
 
 from amp_zoo.errors import UserError
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class DiskFull(OSError):
+    """There is no room to write. Unlike a `UserError`, that fails a run, and refuses no input."""
+
+
+def write_error(action: str, cause: BaseException, advice: str = "") -> DiskFull | UserError:
+    """Return the error to raise when `action`, such as "write run/last.pt", has failed."""
+    message = f"Cannot {action}: {getattr(cause, 'strerror', None) or cause}."
+    is_full = getattr(cause, "errno", None) in DISK_FULL
+    return DiskFull(message) if is_full else UserError(f"{message} {advice}".rstrip())
+
 
 @contextlib.contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Open `path` for writing, such that a crash leaves either its old content or its new one."""
-    partial = path.with_name(f".{path.name}.partial")
+def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
+    """Open `path` for writing, such that a crash leaves either its old content or its new one.
+
+    With `sync`, that also holds for a power cut, at the cost of waiting for the disk.
+    """
+    partial = path.with_name(f".{path.name[:50]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise UserError(f"Cannot write {path}: {getattr(cause, 'strerror', cause)}.") from error
+        cause = error if isinstance(error, OSError) else error.__context__ or error
+        raise write_error(f"write {path}", cause) from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

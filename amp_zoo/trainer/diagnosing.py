@@ -37,8 +37,8 @@ def diagnose_run(infer: Inference, config: RunConfig, folder: RunFolder, state: 
 
     log.info("Diagnosing step %d.", progress.step)
     report = diagnose_step(step, batches, progress, infer.check_for_stop)
+    log.info("\n%s", report)  # first, so that a full disk does not take it away
     folder.write_diagnosis({"step": progress.step, **report.to_dict()}, report.table())
-    log.info("\n%s", report)
 
 
 def _choose_step(

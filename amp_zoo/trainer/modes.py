@@ -20,7 +20,7 @@ from amp_zoo.engine.failure import describe_error
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.kernels import deterministic_kernels
 from amp_zoo.engine.loop import Loop
-from amp_zoo.engine.resume import resume, start
+from amp_zoo.engine.resume import data_record, resume, start
 from amp_zoo.engine.seeding import generators_restored
 from amp_zoo.engine.task import Task
 from amp_zoo.engine.workers import count_workers
@@ -32,7 +32,7 @@ from amp_zoo.runs.checkpoint import Checkpoint
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.folder import RunFolder
 from amp_zoo.runs.state import RunState
-from amp_zoo.runs.storage import atomic_write
+from amp_zoo.runs.storage import DiskFull, atomic_write
 from amp_zoo.trainer.diagnosing import diagnose_run
 from amp_zoo.trainer.summary import summarize
 
@@ -54,6 +54,7 @@ def run_mode(
         stack.enter_context(generators_restored(policy.device))
         task = build_task(checkpoint)
         task.broken_file_log = BrokenFiles(config.trainer.skip_broken_files)
+        task.data_record = data_record(config, checkpoint, resumes=resumed is not None)
         state = resume(task, config, resumed) if resumed else start(task, config, checkpoint)
         cpu_kernels = stack.enter_context(precision_applied(task, policy, config, state))
         stack.enter_context(stop.listening())
@@ -78,7 +79,12 @@ def run_mode(
             ranks.abandon()
             log.error(state.failure["message"])
         summary = summarize(task, policy, config, state, signal, cpu_kernels)
-        return folder.write_summary(summary), error
+        try:
+            return folder.write_summary(summary), error
+        except DiskFull as full:  # the results are still returned, and so printed
+            log.error("%s", full)
+            failure = state.failure or describe_error(full, state.steps, config)
+            return summary | {"status": "failed", "failure": failure}, error or full
 
 
 def build_policy(config: RunConfig) -> Policy:

@@ -100,7 +100,7 @@ def test_a_full_disk_gives_one_line_and_leaves_the_last_checkpoint(folder):
         "sys.exit(main(['resume=run', 'trainer.steps=8']))"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.returncode != 0
+    assert done.returncode == 1
     assert "Error: Cannot write" in done.stderr
     assert "Traceback" not in done.stderr
     assert (folder / "checkpoints/last.pt").read_bytes() == before

@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import ExifTags, Image, ImageOps
 
-from amp_zoo.data import images
+from amp_zoo.data import images, png
 from amp_zoo.data.files import find_files, output_names
 from amp_zoo.data.images import IMAGE_SUFFIXES, read_image, shrink, write_png
 from amp_zoo.data.photos import sample_photos
@@ -31,7 +31,8 @@ GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 )
 def test_each_kind_of_image_reads_as_the_same_rgb(name, image):
     image.save(name)
-    assert_identical(read_image(Path(name)), torch.from_numpy(GREY).expand(3, -1, -1))
+    expected = torch.from_numpy(GREY).expand(3, -1, -1) / 255
+    torch.testing.assert_close(images.to_float(read_image(Path(name))), expected)
 
 
 def test_exif_rotation_is_applied(real_data):
@@ -121,7 +122,7 @@ def test_a_large_png_has_pillows_pixels_whichever_decoder_reads_it(large_image, 
     large_image.convert(mode).save(path := Path("large.png"), **options.get(variant, {}))
     expected = np.array(ImageOps.exif_transpose(Image.open(path)).convert("RGB"))
     assert np.array_equal(read_image(path).permute(1, 2, 0), expected)
-    assert (images._decode_plain_png(path) is not None) == (variant == "plain")
+    assert (png.decode_plain(path) is not None) == (variant == "plain")
 
 
 @pytest.mark.parametrize("damage", ["cut", "chunk lost", "overwritten"])

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from amp_zoo.data.images import read_image, read_label_map
+from amp_zoo.data.images import read_image
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.data.formats import read_flow
 from amp_zoo.tasks.rcnn.data.coco_file import MAX_JSON_BYTES, read_coco
@@ -41,7 +41,7 @@ def read_masks(path):
 
 CLAIMS = {
     "pixels.png": (read_image, png_header(13000), "limit"),
-    "more_pixels.png": (read_label_map, png_header(10**6), "limit"),
+    "more_pixels.png": (read_image, png_header(10**6), "limit"),
     "kitti.png": (read_flow, png_header(13000), "limit"),
     "size.flo": (read_flow, b"PIEH" + struct.pack("<ii", 2**31 - 1, 2**31 - 1), "limit"),
     "size.pfm": (read_flow, b"PF\n999999999 999999999\n-1\n", "limit"),
@@ -95,10 +95,8 @@ def test_any_value_anywhere_in_a_coco_file_is_read_or_named(head, number, value)
     holder[key] = value
     Path("a.json").write_text(json.dumps(content))
     try:
-        (image,) = read_coco(Path("a.json"), head).images
+        instances = read_coco(Path("a.json"), head).instances(0)
     except UserError as error:
         assert "a.json" in str(error)
     else:
-        assert [min(x.box[2:]) > 0 and 0 <= x.area < float("inf") for x in image.instances] == [
-            True
-        ]
+        assert [min(x.box[2:]) > 0 and 0 <= x.area < float("inf") for x in instances] == [True]

@@ -8,6 +8,7 @@ import torch
 
 from amp_zoo.errors import UserError
 from amp_zoo.runs.checkpoint import Checkpoint
+from amp_zoo.runs.storage import DiskFull
 from tests.engine.toys import Classifier, fit
 from tests.helpers import read_checkpoint
 
@@ -27,7 +28,7 @@ def test_a_failed_write_leaves_the_old_checkpoint_whole(monkeypatch):
     fit(Classifier())
     before = LAST.read_bytes()
     monkeypatch.setattr(torch, "save", fill_the_disk)
-    with pytest.raises(UserError, match=r"last.pt: No space left"):
+    with pytest.raises(DiskFull, match=r"last.pt: No space left"):
         Checkpoint.load(LAST).save(LAST)
     assert LAST.read_bytes() == before
     assert sorted(path.name for path in LAST.parent.iterdir()) == ["best.pt", "last.pt"]

@@ -74,6 +74,9 @@ class DataConfig(Settings):
     crop: tuple[PositiveInt, PositiveInt]
     zoom: tuple[PositiveFloat, PositiveFloat]
     match_tones: Fraction
+    white_level: PositiveFloat | None = None
+    ignore_exif: bool | None = None
+    label_values: Literal["indices", "greys"] | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -4,7 +4,8 @@ import logging
 from pathlib import Path
 
 from amp_zoo.broken_files import BrokenFiles
-from amp_zoo.data.images import named_images, to_float, write_png
+from amp_zoo.data.images import to_float, write_png
+from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.task import Infer
 from amp_zoo.tasks.domain_adaptation.config import DataConfig
 from amp_zoo.tasks.domain_adaptation.data.datasets import network_image
@@ -19,7 +20,7 @@ def predict_files(
 ) -> int:
     """Write a label map and an overlay for each image, at its size. Return the number of images."""
     count = 0
-    for file, name, image in named_images(source, broken):
+    for file, name, image in ImageReader(broken, config.white_level).each_named(source):
         logits = infer({"pixels": network_image(image, config)[None]})["student"]
         if not logits.isfinite().all():
             log.warning("The scores for %s are not finite everywhere.", file)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from amp_zoo.data.names import composed
 from amp_zoo.engine.optim import build_optimizer, move_average, schedule_factor
 from amp_zoo.engine.task import Infer, Progress, Samples
 from amp_zoo.errors import UserError, first_few
@@ -47,7 +48,7 @@ class DomainAdaptation(TrainedStages):
 
     @functools.cached_property
     def data(self) -> Domains:
-        return datasets.load_data(self.config.data, self.broken_file_log)
+        return datasets.load_data(self.config.data, self.broken_file_log, self.data_record)
 
     # Training
 
@@ -250,7 +251,7 @@ class DomainAdaptation(TrainedStages):
         return {"prepared": self.prepared, **self.facts()}
 
     def set_extra_state(self, state: Mapping[str, Any]) -> None:
-        if state["class_names"] != self.class_names:
+        if list(map(composed, state["class_names"])) != list(map(composed, self.class_names)):
             raise UserError(f"The checkpoint has other classes: {first_few(state['class_names'])}.")
         self.prepared, self.restart_origin = list(state["prepared"]), dict(state["restart"])
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.clips import Clip, find_clips
 from amp_zoo.data.images import to_float, write_png
+from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.task import Infer
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.data.formats import write_flo
@@ -20,13 +20,13 @@ log = logging.getLogger(__name__)
 
 
 def predict_files(
-    source: Path, folder: Path, infer: Infer, frame_count: int, broken: BrokenFiles
+    source: Path, folder: Path, infer: Infer, frame_count: int, reader: ImageReader
 ) -> int:
     """Write a `.flo` file and a PNG for each pair of frames, and return the number of pairs.
 
     Both are named after the pair's first frame.
     """
-    clips = find_clips(source, broken)
+    clips = find_clips(source, reader)
     if not any(len(clip) > 1 for clip in clips):
         raise UserError(f"input: {source} holds no video or folder with two frames or more.")
     names = {clip: clip.output_names(source)[:-1] for clip in clips}
@@ -41,7 +41,7 @@ def predict_files(
             log.warning("Left out %s: flow needs two frames.", clip.path)
             continue
         log.info("%s: %d pairs.", clip.path, len(clip) - 1)
-        for name, flow in zip(names[clip], _flows(clip, infer, frame_count, broken), strict=True):
+        for name, flow in zip(names[clip], _flows(clip, infer, frame_count), strict=True):
             if flow is None:
                 continue
             if not flow.isfinite().all():
@@ -52,13 +52,11 @@ def predict_files(
     return count
 
 
-def _flows(
-    clip: Clip, infer: Infer, frame_count: int, broken: BrokenFiles
-) -> Iterator[Tensor | None]:
+def _flows(clip: Clip, infer: Infer, frame_count: int) -> Iterator[Tensor | None]:
     """Yield each pair's flow, or None for a pair with a broken frame."""
     done = 0
     while done < len(clip) - 1:
-        with broken.skippable():
+        with clip.reader.broken.skippable():
             for flow in _flows_from(clip, done, infer, frame_count):
                 done += 1
                 yield flow
@@ -79,7 +77,7 @@ def _flows_from(clip: Clip, start: int, infer: Infer, frame_count: int) -> Itera
         padding = [stack[-1]] * (frame_count - len(stack))
         if padding:
             log.warning("%s has under %d frames: its last is repeated.", clip.path, frame_count)
-        image = to_float(torch.stack(stack + padding))[None]
+        image = torch.stack([to_float(frame) for frame in stack + padding])[None]
         flows = infer({"image": image})["flow"]
         unpadded = flows[: len(stack) - 1]
         yield from unpadded[-len(new_frames) :]

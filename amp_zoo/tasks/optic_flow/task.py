@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from amp_zoo.data.crops import collate_crops
 from amp_zoo.data.images import shrink
+from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.tasks.optic_flow.config import FlowConfig
@@ -41,7 +42,8 @@ class OpticFlow(Task):
 
     @functools.cached_property
     def data(self) -> FlowData:
-        return load_data(self.config.data, self.model.frame_count, self.broken_file_log)
+        frame_count = self.model.frame_count
+        return load_data(self.config.data, frame_count, self.broken_file_log, self.data_record)
 
     @property
     def primary_metric(self) -> str:  # type: ignore[override]
@@ -118,7 +120,8 @@ class OpticFlow(Task):
         return tensorboard_images(first, second, flow[0], target, visible[0])
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        return predict_files(source, folder, infer, self.model.frame_count, self.broken_file_log)
+        reader = ImageReader(self.broken_file_log, self.config.data.white_level)
+        return predict_files(source, folder, infer, self.model.frame_count, reader)
 
     def exported(self) -> nn.Module:
         """Return the network. For RAFT that is torchvision's module, without our wrapper."""

@@ -3,17 +3,17 @@
 import logging
 from pathlib import Path
 
-from amp_zoo.broken_files import BrokenFiles
-from amp_zoo.data.images import named_images, to_float, write_png
+from amp_zoo.data.images import to_float, write_png
+from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.task import Infer
 
 log = logging.getLogger(__name__)
 
 
-def predict_files(source: Path, folder: Path, infer: Infer, broken: BrokenFiles) -> int:
+def predict_files(source: Path, folder: Path, infer: Infer, reader: ImageReader) -> int:
     """Write a PNG of the same size for each image at or below `source`, and return their number."""
     count = 0
-    for file, name, pixels in named_images(source, broken):
+    for file, name, pixels in reader.each_named(source):
         prediction = infer({"image": to_float(pixels)[None]})[0]
         if not prediction.isfinite().all():
             log.warning("The result for %s is not finite everywhere.", file)

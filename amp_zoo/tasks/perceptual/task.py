@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_zoo.data.crops import collate_crops
+from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.networks.imagenet import freeze_statistics
@@ -40,7 +41,7 @@ class Perceptual(Task):
 
     @functools.cached_property
     def data(self) -> PerceptualData:
-        return load_data(self.config.data, self.broken_file_log)
+        return load_data(self.config.data, self.broken_file_log, self.data_record)
 
     # Training
 
@@ -89,7 +90,8 @@ class Perceptual(Task):
         return tensorboard_images(batch["image"][0], outputs[0], batch["target"][0])
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        return predict_files(source, folder, infer, self.broken_file_log)
+        reader = ImageReader(self.broken_file_log, self.config.data.white_level)
+        return predict_files(source, folder, infer, reader)
 
     def exported(self) -> nn.Module:
         """Return the segmentation-models-pytorch network, which takes normalised images."""

@@ -48,6 +48,10 @@ class DataConfig(Settings):
     skip_empty: bool
     min_keypoints: NonNegativeInt
     kpt_oks_sigmas: tuple[PositiveFloat, ...] | None
+    crowds_as_objects: bool = False
+    white_level: PositiveFloat | None = None
+    ignore_exif: bool | None = None
+    label_values: Literal["indices", "greys"] | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -1,24 +1,30 @@
 """Detect objects in image files, for `mode=predict`."""
 
+import contextlib
+import itertools
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.files import output_names
-from amp_zoo.data.images import find_images, named_images, read_image, write_output, write_png
+from amp_zoo.data.images import to_uint8, write_output, write_png
+from amp_zoo.data.reader import ImageReader, list_images
 from amp_zoo.engine.task import Infer
 from amp_zoo.tasks.rcnn.config import RcnnConfig
+from amp_zoo.tasks.rcnn.data.coco_layout import find_listed
 from amp_zoo.tasks.rcnn.data.datasets import network_image
-from amp_zoo.tasks.rcnn.data.layouts import find_listed, read_as_labelled
 from amp_zoo.tasks.rcnn.data.scenes import Classes, Head
 from amp_zoo.tasks.rcnn.results import to_results
 from amp_zoo.tasks.rcnn.visualise import confident, overlay
 
 log = logging.getLogger(__name__)
+
+Results = list[dict[str, Any]]
 
 
 def predict_files(
@@ -34,34 +40,56 @@ def predict_files(
 
     An image that one of the run's annotation files lists gets that file's ids and orientation.
     """
-    names = output_names(find_images(source, "input", broken), source)
-    listed = find_listed(config.data, head, classes, list(names))
-    image_ids = _ids_from_names(names) | {file: entry.id for file, (entry, _) in listed.items()}
+    reader = ImageReader(broken, config.data.white_level)
+    names = output_names(list_images(source, "input"), source)
+    listed = find_listed(config.data, head, classes, list(names), reader)
+    image_ids = _ids_from_names(names)
+    image_ids |= {file: images.coco.image_id(number) for file, (images, number) in listed.items()}
     if len(set(image_ids.values())) < len(names):
         log.warning("Some images share an image_id. Tell their results apart by file_name.")
 
     def read(file: Path) -> Tensor:
-        return read_as_labelled(file, listed[file][0]) if file in listed else read_image(file)
+        if file not in listed:
+            return reader.read(file)
+        images, number = listed[file]
+        return images.read(number)
 
-    all_results, count = [], 0
-    for file, name, image in named_images(source, broken, read):
-        pixels = network_image(image, config.data.test_short_side, config.data.max_side)
-        (output,) = infer({"pixels": [pixels]})
-        results = to_results(output, pixels.shape[1:], image.shape[1:])
-        shown = confident(results, config.overlay_score)
-        write_png(folder / f"{name}.png", overlay(image, shown, classes))
-
-        category_ids = dict(enumerate(classes.ids, 1))
-        if file in listed:
-            category_ids |= listed[file][1]
-        origin = {"image_id": image_ids[file], "file_name": f"{name.as_posix()}{file.suffix}"}
-        for result in results:
-            all_results.append(
-                origin | result | {"category_id": category_ids[result["category_id"]]}
+    with _results_file(folder) as results_by_image:
+        for file, name, image in reader.each_named(source, read):
+            pixels = network_image(image, config.data.test_short_side, config.data.max_side)
+            (output,) = infer({"pixels": [pixels]})
+            results = to_results(output, pixels.shape[1:], image.shape[1:])
+            category_ids = dict(enumerate(classes.ids, 1))
+            if file in listed:
+                category_ids |= listed[file][0].coco.category_ids
+            origin = {"image_id": image_ids[file], "file_name": f"{name.as_posix()}{file.suffix}"}
+            results_by_image.append(
+                [origin | x | {"category_id": category_ids[x["category_id"]]} for x in results]
             )
-        count += 1
-    write_output(folder / "results.json", json.dumps(all_results, allow_nan=False).encode())
-    return count
+            shown = confident(results, config.overlay_score)
+            write_png(folder / f"{name}.png", overlay(to_uint8(image), shown, classes))
+    return len(results_by_image)
+
+
+@contextlib.contextmanager
+def _results_file(folder: Path) -> Iterator[list[Results]]:
+    """Yield a list for each image's results, and write them however the block ends."""
+    results_by_image: list[Results] = []
+    path = folder / "results.json"
+
+    def write(path: Path) -> None:
+        results = list(itertools.chain(*results_by_image))
+        write_output(path, json.dumps(results, allow_nan=False).encode())
+
+    try:
+        yield results_by_image
+    except BaseException:
+        if results_by_image:
+            path = path.with_stem("results-partial") if path.exists() else path  # spare a whole one
+            write(path)
+            log.warning("%s has only the first %d images.", path, len(results_by_image))
+        raise
+    write(path)
 
 
 def _ids_from_names(names: Mapping[Path, Path]) -> dict[Path, int | str]:

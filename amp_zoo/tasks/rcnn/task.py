@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 from amp_zoo.data.images import resize, shrink, to_uint8
 from amp_zoo.engine.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
+from amp_zoo.errors import UserError
 from amp_zoo.networks.imagenet import freeze_statistics
 from amp_zoo.tasks.rcnn import pretrained
 from amp_zoo.tasks.rcnn.config import RcnnConfig
@@ -24,6 +26,8 @@ from amp_zoo.tasks.rcnn.model import build_model, freeze_lower_stages
 from amp_zoo.tasks.rcnn.predict import predict_files
 from amp_zoo.tasks.rcnn.results import to_results
 from amp_zoo.tasks.rcnn.visualise import confident, ground_truth_as_results, overlay
+
+log = logging.getLogger(__name__)
 
 Batch = Mapping[str, list[Any]]
 Outputs = list[dict[str, Tensor]]
@@ -64,7 +68,7 @@ class Rcnn(Task):
 
     @functools.cached_property
     def data(self) -> Split:
-        return self._source.load_data(self.broken_file_log)
+        return self._source.load_data(self.broken_file_log, self.data_record)
 
     # Training
 
@@ -149,6 +153,26 @@ class Rcnn(Task):
     def facts(self) -> dict[str, Any]:
         sigmas = {"kpt_oks_sigmas": self.sigmas} if self.sigmas else {}
         return {"classes": dataclasses.asdict(self.classes), **sigmas}
+
+    def recall(self, facts: Mapping[str, Any]) -> None:
+        """Keep the checkpoint's label for each class's name, however the data numbers it now."""
+        trained = Classes(**facts["classes"]) if "classes" in facts else self.classes
+        if trained == self.classes:
+            return
+        is_new_run = self.data_record.purpose == "start"
+        try:
+            ids = self._source.match(trained)
+        except UserError as error:
+            if not is_new_run or len(trained.ids) != len(self.classes.ids):
+                raise
+            log.warning("%s The checkpoint's heads are taken over in their order.", error)
+            return
+        log.warning("The data's categories are not the checkpoint's, and are matched by name.")
+        if is_new_run and len(ids) == len(trained.ids):
+            trained = dataclasses.replace(trained, ids=[ids[label] for label in sorted(ids)])
+        if len(trained.ids) != len(self.classes.ids):
+            self.model = build_model(self.config.model, self.head, trained)
+        self.classes = trained
 
     @classmethod
     def restore(cls, config: RcnnConfig, facts: Mapping[str, Any]) -> Self:

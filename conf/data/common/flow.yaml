@@ -9,4 +9,5 @@ zoom: [1.0, 1.0]      # files: the range of a random zoom before the crop
 moving_crops: 0.0     # files: the fraction of crops that are placed where the frames differ
 colour_jitter: 0.2    # changes what the network sees, never what the loss compares
 max_motion: 6.0       # samples: a layer's largest shift, in pixels a frame
+white_level: null     # the value of white in 16-bit, 32-bit or float files, such as 4095 for 12 bits
 cache_megabytes: 512  # files: decoded frames that each loading process keeps

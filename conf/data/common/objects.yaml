@@ -14,3 +14,7 @@ group_by_aspect: true  # batch images of like shape, so that little is padded
 skip_empty: false      # coco: do not train on images without objects
 min_keypoints: 0       # coco: nor on those with fewer labelled keypoints
 kpt_oks_sigmas: null   # one for each keypoint; null is COCO's for its names, else 0.05
+crowds_as_objects: false  # coco: train and score on iscrowd=1, with which some tools mark brush masks
+white_level: null      # the value of white in 16-bit, 32-bit or float files, such as 4095 for 12 bits
+ignore_exif: null      # whether the labelling tool did; null finds out from the labels' sizes
+label_values: null     # penn_fudan: whether a palette's indices or greys are the ids; null finds out

@@ -10,6 +10,7 @@ max_side: 1024         # larger images are shrunk to train and score, never to p
 crop: [64, 64]         # height and width of a training sample
 zoom: [1.0, 1.0]       # the range of a random zoom before the crop
 colour_jitter: 0.0     # recolours input and target alike
+white_level: null      # the value of white in 16-bit, 32-bit or float files, such as 4095 for 12 bits
 cache_megabytes: 512   # decoded images that each loading process keeps
 
 # The degradation to undo. With none, the task is to reconstruct.

@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from amp_zoo.data.images import read_image, read_label_map, write_png
+from amp_zoo.data.images import read_image, write_png
 from amp_zoo.engine.task import Progress
 from amp_zoo.tasks.domain_adaptation.data.views import IGNORED
 from amp_zoo.tasks.domain_adaptation.model import Segmenter
@@ -138,7 +138,7 @@ def test_predict_and_evaluate_from_a_checkpoint(whole_run):
     assert run("mode=evaluate", checkpoint)["metrics"] == whole_run[1]["metrics"]
     write_png(Path("in/street.png"), torch.rand(3, 21, 130))
     folder = run("mode=predict", checkpoint, "input=in")["folder"] / "predictions"
-    labels = read_label_map(folder / "labels/street.png")
+    labels = torch.tensor(np.array(Image.open(folder / "labels/street.png")))
     assert labels.shape == read_image(folder / "overlays/street.png").shape[1:] == (21, 130)
     assert labels.max() < 3
 
@@ -264,7 +264,7 @@ def lay_out_gta5_and_cityscapes(real_data, root):
         image = root / f"Cityscapes/leftImg8bit/{split}/ulm/ulm_000000_000019_leftImg8bit.png"
         image.parent.mkdir(parents=True)
         shutil.copy(real_data / "gta5/images/00001.png", image)
-    ids = read_label_map(real_data / "gta5/labels/00001.png").to(torch.uint8)
+    ids = torch.tensor(np.array(Image.open(real_data / "gta5/labels/00001.png")))
     write_png(root / "Cityscapes/gtFine/val/ulm/ulm_000000_000019_gtFine_labelIds.png", ids[None])
     return ids
 

@@ -5,6 +5,7 @@ import torch
 
 from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.images import write_png
+from amp_zoo.data_record import DataRecord
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.data.datasets import FlowData, load_data
 from amp_zoo.tasks.optic_flow.data.formats import write_flo
@@ -29,7 +30,7 @@ class Finished:
 def data(*overrides, frame_count=2):
     """The task's data, with each sample as the network sees it."""
     task = build_task(*overrides)
-    loaded = load_data(task.config.data, frame_count, BrokenFiles())
+    loaded = load_data(task.config.data, frame_count, BrokenFiles(), DataRecord())
     return FlowData(
         Finished(task, loaded.train), Finished(task, loaded.validation), loaded.has_target
     )

@@ -7,9 +7,9 @@ from torchvision.models.optical_flow import raft_small
 from torchvision.models.optical_flow.raft import CorrBlock
 
 import amp_zoo
-from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.cli.main import main
 from amp_zoo.data.images import write_png
+from amp_zoo.data.reader import ImageReader
 from amp_zoo.tasks.optic_flow.data.formats import read_flow
 from amp_zoo.tasks.optic_flow.networks.raft_small import CorrelationPyramid
 from amp_zoo.tasks.optic_flow.predict import predict_files
@@ -152,7 +152,7 @@ def test_stacked_prediction_gives_each_pair_its_own_flow(length, tmp_path):
 
     for number in range(length):
         write_png(tmp_path / f"in/{number}.png", torch.full((3, 2, 2), number, dtype=torch.uint8))
-    assert predict_files(tmp_path / "in", tmp_path / "out", infer, 4, BrokenFiles()) == length - 1
+    assert predict_files(tmp_path / "in", tmp_path / "out", infer, 4, ImageReader()) == length - 1
     actual = [read_flow(tmp_path / f"out/{n}.flo")[:, 0, 0].tolist() for n in range(length - 1)]
     assert actual == [[n, n + 1] for n in range(length - 1)]
 

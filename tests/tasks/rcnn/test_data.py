@@ -11,6 +11,7 @@ from torchvision.ops import masks_to_boxes
 
 from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.images import write_png
+from amp_zoo.data_record import DataRecord
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.rcnn.data import datasets, transfer
 from amp_zoo.tasks.rcnn.data.coco_file import read_coco
@@ -22,7 +23,7 @@ from tests.tasks.rcnn.samples import TASKS, finished_target, real_coco, small_co
 
 def split_of(head, *overrides):
     config = job(TASKS[head], *overrides).task_config.data
-    return datasets.DataSource(config, head, None).load_data(BrokenFiles())
+    return datasets.DataSource(config, head, None).load_data(BrokenFiles(), DataRecord())
 
 
 def target_of(split, head, index=0, size=(40, 60)):
@@ -144,7 +145,7 @@ def test_compressed_run_lengths_are_read_as_pycocotools_wrote_them(mask):
     content = small_coco()
     content["annotations"][0]["segmentation"] = encode_mask(mask)
     Path("labels.json").write_text(json.dumps(content))
-    outline = read_coco(Path("labels.json"), "mask").images[0].instances[0].outline
+    outline = read_coco(Path("labels.json"), "mask").instances(0)[0].outline
     assert np.array_equal(decode_mask(outline), mask)
 
 
@@ -153,7 +154,7 @@ def test_without_val_annotations_the_split_is_disjoint_and_the_same_for_each_see
 
     def ids(*more):
         split = split_of("mask", *overrides, *more)
-        return [{entry.id for _, entry in part.images} for part in (split.train, split.validation)]
+        return [set(part.numbers.tolist()) for part in (split.train, split.validation)]
 
     train, validation = ids()
     assert (len(train), len(validation), len(train | validation)) == (22, 6, 28)
@@ -212,7 +213,7 @@ def test_synthetic_objects_are_labelled_where_they_are_visible(head):
 
 def train_samples(head, *overrides):
     config = job(TASKS[head], *overrides).task_config.data
-    split = datasets.DataSource(config, head, None).load_data(BrokenFiles())
+    split = datasets.DataSource(config, head, None).load_data(BrokenFiles(), DataRecord())
     return datasets.TrainSamples(split, head, config)
 
 

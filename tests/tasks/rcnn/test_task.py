@@ -71,7 +71,7 @@ def perfect_outputs(task, scene, size, error=0.0):
 def test_true_annotations_survive_loading_resizing_and_writing(head, real_data):
     task = build_task(*real_coco(real_data, head), "data.test_short_side=800", "data.max_side=1333")
     scenes, samples, config = task.data.validation, task.validation_data(), task.config.data
-    by_name = sorted(range(len(scenes)), key=lambda index: scenes.images[index][0].name)
+    by_name = sorted(range(len(scenes)), key=lambda index: scenes.path(index).name)
     primary, kinds = f"{head}_ap", {"mask": ["segm", "bbox"], "keypoint": ["keypoints"]}[head]
 
     def official_and_our_scores(error):

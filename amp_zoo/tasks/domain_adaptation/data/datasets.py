@@ -32,8 +32,10 @@ from torch.utils.data import default_collate
 
 from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data import rng
-from amp_zoo.data.images import resize, shrink
+from amp_zoo.data.images import resize, same_dtype, shrink
+from amp_zoo.data.reader import ImageReader
 from amp_zoo.data.splits import evenly_spaced
+from amp_zoo.data_record import DataRecord
 from amp_zoo.errors import UserError, first_few
 from amp_zoo.tasks.domain_adaptation.config import DataConfig
 from amp_zoo.tasks.domain_adaptation.data import layouts, synthetic, views
@@ -63,12 +65,16 @@ def class_names(config: DataConfig) -> list[str]:
     return list(config.class_names)
 
 
-def load_data(config: DataConfig, broken: BrokenFiles) -> Domains:
+def load_data(config: DataConfig, broken: BrokenFiles, record: DataRecord) -> Domains:
     """Find and check the source, target and validation images."""
     if config.name == "streets":
         log.info("Data: synthetic streets. The source is by day, the target in fog at dusk.")
         return synthetic.synthetic_domains(config.size, config.val_samples)
-    domains = layouts.find_domains(config, broken)
+    domains = layouts.find_domains(config, ImageReader(broken, config.white_level), record)
+    if not record.needs_training_data:
+        _classes_in(domains.validation, config, broken)
+        log.info("Data: %d validation images.", len(domains.validation))
+        return domains
     _require_classes(_classes_in(domains.source, config, broken), config)
     _classes_in(domains.validation, config, broken)
     first = next(readable(domains.target.__getitem__, range(len(domains.target)), broken), None)
@@ -150,7 +156,7 @@ def covering_size(image: Tensor, config: DataConfig) -> tuple[int, ...]:
 
 
 def network_image(image: Tensor, config: DataConfig) -> Tensor:
-    """Resize uint8 (3, H, W), keeping its aspect ratio, until it just covers `data.size`."""
+    """Resize (3, H, W), keeping its aspect ratio, until it just covers `data.size`."""
     return resize(image, covering_size(image, config))
 
 
@@ -234,4 +240,6 @@ class TargetSamples:
 def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
     """Stack the samples' tensors, but keep those of `LISTED_KEYS` as lists."""
     columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+    if "pixels" in columns:
+        columns["pixels"] = same_dtype(columns["pixels"])
     return {key: x if key in LISTED_KEYS else default_collate(x) for key, x in columns.items()}

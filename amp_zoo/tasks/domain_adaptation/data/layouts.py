@@ -12,8 +12,11 @@ from torch import Tensor
 
 from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.files import match_files
-from amp_zoo.data.images import find_images, read_image, read_label_array
-from amp_zoo.data.splits import evenly_spaced
+from amp_zoo.data.label_maps import LabelMapReader
+from amp_zoo.data.orientation import LabelledImageReader
+from amp_zoo.data.reader import ImageReader, list_images
+from amp_zoo.data.splits import Sample, Splitter, evenly_spaced, sample_of
+from amp_zoo.data_record import DataRecord
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.tasks.domain_adaptation.config import DataConfig
 from amp_zoo.tasks.domain_adaptation.data.views import IGNORED
@@ -42,6 +45,8 @@ CITYSCAPES_CLASSES = {
 }
 _UNKNOWN = -1
 
+Pairs = list[tuple[Path, Path]]  # each an image and its label map
+
 
 class Images(Protocol):
     """A sequence of unlabelled images."""
@@ -49,7 +54,7 @@ class Images(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Tensor:
-        """Return an image, uint8 (3, H, W)."""
+        """Return an image (3, H, W)."""
 
 
 class LabelledImages(Protocol):
@@ -58,7 +63,7 @@ class LabelledImages(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> tuple[Tensor, Tensor]:
-        """Return uint8 (3, H, W) and its classes, uint8 (H, W), with `IGNORED` where unlabelled."""
+        """Return (3, H, W) and its classes, uint8 (H, W), with `IGNORED` where unlabelled."""
 
     def labels(self, index: int, /) -> Tensor: ...
 
@@ -75,33 +80,46 @@ class Domains:
 @dataclasses.dataclass(frozen=True)
 class ImageFiles:
     files: Sequence[Path]
+    reader: ImageReader
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> Tensor:
-        return read_image(self.files[index])
+        return self.reader.read(self.files[index])
 
 
-@dataclasses.dataclass(frozen=True)
 class LabelledFiles:
-    files: Sequence[tuple[Path, Path]]
-    classes: np.ndarray  # the class of each stored id
-    sizes_may_differ: bool = False  # as they do in some of GTA5's frames
+    """Reads pairs of an image and its label map. `classes` has the class of each stored id."""
+
+    def __init__(
+        self, files: Pairs, classes: np.ndarray, reader: ImageReader, config: DataConfig
+    ) -> None:
+        self.files, self.classes, self.reader = files, classes, reader
+        is_binary = len(config.class_names) == 2
+        self.maps = LabelMapReader(
+            reader, classes[:256] != _UNKNOWN, is_binary, config.label_values
+        )
+        self.labelled = None  # some of GTA5's frames differ in size from their labels
+        if config.name == "label_folders":
+            self.labelled = LabelledImageReader(reader, files, config.ignore_exif)
+            self.labelled.check(files)
+        else:
+            reader.check([image for image, _ in files])
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        image, labels = read_image(self.files[index][0]), self.labels(index)
-        if image.shape[1:] != labels.shape and not self.sizes_may_differ:
-            raise UserError(f"{self.files[index][1]} differs in size from its image.")
-        return image, labels
+        path, labels = self.files[index][0], self.labels(index)
+        if self.labelled is None:
+            return self.reader.read(path), labels
+        return self.labelled.read(path, tuple(labels.shape)), labels
 
     def labels(self, index: int) -> Tensor:
         """Read a label map, and turn its stored ids into classes, uint8 (H, W)."""
         path = self.files[index][1]
-        ids = read_label_array(path)
+        ids = self.maps.read(path)
         labels = self.classes.take(ids, mode="clip")
         if labels.min() == _UNKNOWN or ids.min() < 0:
             unknown = ids[(labels == _UNKNOWN) | (ids < 0)]
@@ -112,27 +130,50 @@ class LabelledFiles:
         return torch.from_numpy(labels.astype(np.uint8))
 
 
-def find_domains(config: DataConfig, broken: BrokenFiles) -> Domains:
+def find_domains(config: DataConfig, reader: ImageReader, record: DataRecord) -> Domains:
     """List the files of `data=label_folders` or `data=gta5_cityscapes`."""
-    root = require_path(config.root, "data.root")
-    source, target, validation = (
-        require_path(root / os.path.expanduser(getattr(config, key)), f"data.{key}")  # noqa: PTH111
-        for key in ("source", "target", "validation")
-    )
-    source_files = _pair(source / "images", source / "labels", "data.source", broken)
-    if config.name == "label_folders":
+    is_own = config.name == "label_folders"
+    source: Pairs = []
+    target: list[Path] = []
+    trained: list[Sample] = []
+    if record.needs_training_data:
+        source_root, target_root = _folder(config, "source"), _folder(config, "target")
+        source = _pair(source_root, "data.source", reader.broken)
+        images = target_root / ("images" if is_own else "leftImg8bit/train")
+        target = reader.find(images, "data.target")
+        trained = _samples("source", source_root, source)
+        trained += _samples("target", target_root, [(image, None) for image in target])
+    root = _folder(config, "validation")
+    if is_own:
         classes = _class_table(range(len(config.class_names)), _UNKNOWN, config.ignore_index)
-        target_files = find_images(target / "images", "data.target", broken)
-        scored = _pair(validation / "images", validation / "labels", "data.validation", broken)
+        scored = _pair(root, "data.validation", reader.broken)
     else:
         classes = _class_table(list(CITYSCAPES_CLASSES), IGNORED, None)
-        target_files = find_images(target / "leftImg8bit/train", "data.target", broken)
-        scored = _cityscapes_validation(validation, broken)
-    return Domains(
-        LabelledFiles(source_files, classes, sizes_may_differ=config.name == "gta5_cityscapes"),
-        ImageFiles(target_files),
-        LabelledFiles(evenly_spaced(scored, config.val_samples), classes),
+        scored = _cityscapes_validation(root, reader.broken)
+    splitter = Splitter(record, config.root, f"data.validation={root}")
+    train, validation = splitter.given(trained, _samples("validation", root, scored))
+    source, target = (
+        [source[index] for index in train if index < len(source)],
+        [target[index - len(source)] for index in train if index >= len(source)],
     )
+    scored = [scored[index] for index in evenly_spaced(validation, config.val_samples)]
+    return Domains(
+        LabelledFiles(source, classes, reader, config),
+        ImageFiles(target, reader),
+        LabelledFiles(scored, classes, reader, config),
+    )
+
+
+def _folder(config: DataConfig, key: str) -> Path:
+    folder = Path(os.path.expanduser(getattr(config, key)))  # noqa: PTH111
+    if not folder.is_absolute():
+        folder = require_path(config.root, "data.root") / folder
+    return require_path(folder, f"data.{key}")
+
+
+def _samples(domain: str, root: Path, files: Sequence[tuple[Path, Path | None]]) -> list[Sample]:
+    samples = (sample_of(image, root, labels) for image, labels in files)
+    return [sample._replace(name=f"{domain}/{sample.name}") for sample in samples]
 
 
 def _class_table(ids: Sequence[int], others: int, ignore_index: int | None) -> np.ndarray:
@@ -144,14 +185,14 @@ def _class_table(ids: Sequence[int], others: int, ignore_index: int | None) -> n
     return table
 
 
-def _pair(images: Path, labels: Path, key: str, broken: BrokenFiles) -> list[tuple[Path, Path]]:
-    image_files, label_files = find_images(images, key, broken), find_images(labels, key, broken)
-    return match_files(image_files, images, label_files, labels, broken)
+def _pair(root: Path, key: str, broken: BrokenFiles) -> Pairs:
+    images, labels = root / "images", root / "labels"
+    return match_files(list_images(images, key), images, list_images(labels, key), labels, broken)
 
 
-def _cityscapes_validation(root: Path, broken: BrokenFiles) -> list[tuple[Path, Path]]:
+def _cityscapes_validation(root: Path, broken: BrokenFiles) -> Pairs:
     images, pairs = root / "leftImg8bit/val", []
-    for image in find_images(images, "data.validation", broken):
+    for image in list_images(images, "data.validation"):
         name = f"{image.stem.removesuffix('_leftImg8bit')}_gtFine_labelIds.png"
         labels = root / "gtFine/val" / image.relative_to(images).with_name(name)
         pairs.append((image, labels))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_zoo.data.images import histogram, resize, to_float
+from amp_zoo.data.images import histogram, resize, same_dtype, to_float, to_uint8
 from amp_zoo.tasks.domain_adaptation.config import DataConfig
 from amp_zoo.tasks.domain_adaptation.data import views
 from amp_zoo.tasks.domain_adaptation.data.datasets import LISTED_KEYS, network_image
@@ -32,7 +32,7 @@ def _render_source(batch: Mapping[str, Any], config: DataConfig) -> dict[str, Te
     for pixels, tones in zip(batch["source_pixels"], batch["tone_pixels"], strict=True):
         image = pixels.permute(2, 0, 1)
         if tones is not None:
-            image = match_tones(image, tones.permute(2, 0, 1))
+            image = match_tones(to_uint8(image), to_uint8(tones).permute(2, 0, 1))
         images.append(network_image(image, config))
     return {
         "source_image": views.render_images(images, batch["source_view"], config.crop),
@@ -52,7 +52,7 @@ def _render_target(batch: Mapping[str, Any], config: DataConfig) -> dict[str, Te
     strong, uncut = views.render_strong(weak, batch["strong_parameters"])
     # The teachers take whole images in batches, so these are all of `data.size`. Compiled code
     # needs the same strides at each step.
-    whole = torch.stack([resize(image, config.size) for image in images]).contiguous()
+    whole = torch.stack(same_dtype([resize(x, config.size) for x in images])).contiguous()
     return {
         "weak_image": weak,
         "whole_image": to_float(whole),

@@ -35,11 +35,14 @@ from amp_zoo.data.clips import FrameCache
 from amp_zoo.data.crops import cut_out
 from amp_zoo.data.images import resize, to_float
 from amp_zoo.data.photos import stereo_pair
+from amp_zoo.data.reader import ImageReader
+from amp_zoo.data_record import DataRecord
 from amp_zoo.engine.task import Samples
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.config import DataConfig
 from amp_zoo.tasks.optic_flow.data.formats import read_flow
-from amp_zoo.tasks.optic_flow.data.layouts import Span, find_split
+from amp_zoo.tasks.optic_flow.data.layouts import Span
+from amp_zoo.tasks.optic_flow.data.splits import find_split
 from amp_zoo.tasks.optic_flow.data.synthetic import random_scene, render, true_flows
 
 log = logging.getLogger(__name__)
@@ -59,7 +62,9 @@ class FlowData:
     has_target: bool
 
 
-def load_data(config: DataConfig, frame_count: int, broken: BrokenFiles) -> FlowData:
+def load_data(
+    config: DataConfig, frame_count: int, broken: BrokenFiles, record: DataRecord
+) -> FlowData:
     """Find the data that `config` names. Each sample is a stack of `frame_count` frames."""
     if config.name == "samples":
         log.info("Data: synthetic motion of real photos. Validation uses other photos.")
@@ -68,7 +73,7 @@ def load_data(config: DataConfig, frame_count: int, broken: BrokenFiles) -> Flow
             SyntheticValidationSamples(config, frame_count),
             has_target=True,
         )
-    split = find_split(config, frame_count, broken)
+    split = find_split(config, frame_count, ImageReader(broken, config.white_level), record)
     train = TrainSamples(split.train, config, frame_count)
     validation = ValidationSamples(split.validation, frame_count, config.val_samples)
     log.info(
@@ -206,7 +211,7 @@ class ValidationSamples:
 
 def _change(frames: Sequence[Tensor]) -> Tensor:
     """Return a coarse map of how much the frames differ, squared so that noise counts little."""
-    first, last = to_float(torch.stack([frames[0][:, ::4, ::4], frames[-1][:, ::4, ::4]]))
+    first, last = torch.stack([to_float(frames[index][:, ::4, ::4]) for index in (0, -1)])
     return (last - first).square().sum(0) + 1e-9
 
 

@@ -7,12 +7,13 @@ import re
 import struct
 from pathlib import Path
 
-import av
 import numpy as np
 import torch
 from torch import Tensor
 
-from amp_zoo.data.images import MAX_PIXELS, open_image, require_pixel_limit, write_output
+from amp_zoo.data.decoding import decode
+from amp_zoo.data.images import write_output
+from amp_zoo.data.raster import MAX_PIXELS, require_pixel_limit
 from amp_zoo.errors import UserError
 
 FLOW_SUFFIXES = (".flo", ".png", ".pfm")
@@ -26,7 +27,9 @@ _PFM_HEADER = re.compile(rb"(P[Ff])\s+(\d{1,9})\s+(\d{1,9})\s+([-+]?[\d.]+(?:[eE
 
 def read_flow(path: Path) -> Tensor:
     """Read a flow (2, H, W), in the format that the file's suffix names."""
-    parser = {".flo": _parse_flo, ".png": _parse_kitti, ".pfm": _parse_pfm}[path.suffix.lower()]
+    if path.suffix.lower() == ".png":
+        return _read_kitti(path)
+    parser = {".flo": _parse_flo, ".pfm": _parse_pfm}[path.suffix.lower()]
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise UserError(f"{path} is larger than a flow of {MAX_PIXELS:,} pixels, the limit.")
@@ -75,14 +78,9 @@ def _floats(content: bytes, dtype: str, shape: tuple[int, int, int], path: Path)
     return torch.from_numpy(values).permute(2, 0, 1)
 
 
-def _parse_kitti(content: bytes, path: Path) -> Tensor:
-    with open_image(path) as image:  # Pillow checks the file, but would read only 8 of the 16 bits
-        image.verify()
-    try:
-        (frame,) = av.CodecContext.create("png", "r").decode(av.Packet(content))
-    except (av.FFmpegError, ValueError) as error:
-        raise UserError(f"{path} is not a whole PNG file.") from error
-    if frame.format.name != "rgb48be":
+def _read_kitti(path: Path) -> Tensor:
+    raster = decode(path)
+    if raster.white != 65535 or raster.values.ndim != 3:
         raise UserError(f"{path} is not a KITTI flow: it must be a 16-bit RGB PNG.")
-    pixels = torch.from_numpy(frame.to_ndarray().astype(np.float32)).permute(2, 0, 1)
+    pixels = torch.from_numpy(raster.values.astype(np.float32)).permute(2, 0, 1)
     return ((pixels[:2] - 2**15) / 64).where(pixels[2] > 0, torch.nan)

@@ -3,15 +3,15 @@
 import dataclasses
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data.clips import Clip, find_clips
 from amp_zoo.data.files import find_files, split_at_gaps
-from amp_zoo.data.images import IMAGE_SUFFIXES, stored_size
-from amp_zoo.errors import UserError, require_path
-from amp_zoo.tasks.optic_flow.config import DataConfig
+from amp_zoo.data.images import IMAGE_SUFFIXES
+from amp_zoo.data.names import FileFinder
+from amp_zoo.data.reader import ImageReader
+from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.data.formats import FLOW_SUFFIXES
 
 log = logging.getLogger(__name__)
@@ -27,36 +27,12 @@ class Span:
     group: str = ""  # is also scored on its own, like Sintel's clean pass
 
 
-@dataclasses.dataclass(frozen=True)
-class Split:
-    """The spans to train on and to score. With nothing held out, both are one list."""
-
-    train: list[Span]
-    validation: list[Span]
-
-    @property
-    def is_held_out(self) -> bool:
-        return self.train is not self.validation
-
-
-def find_split(config: DataConfig, frame_count: int, broken: BrokenFiles) -> Split:
-    """Find the spans of at least `frame_count` frames to train on, and those to score."""
-    root = require_path(config.root, "data.root")
-    spans = _find(config.name, root, "data.root", frame_count, broken)
-    if config.val_root:
-        val_root = require_path(config.val_root, "data.val_root")
-        return Split(spans, _find(config.name, val_root, "data.val_root", frame_count, broken))
-    if config.name == "video":
-        return _hold_out_ends(spans, config.val_share, frame_count)
-    if config.name == "chairs":
-        return _split_chairs(spans, root)
-    return Split(spans, spans)
-
-
-def _find(layout: str, root: Path, key: str, frame_count: int, broken: BrokenFiles) -> list[Span]:
+def find_spans(
+    layout: str, root: Path, key: str, frame_count: int, reader: ImageReader
+) -> list[Span]:
     """Find a layout's spans below `root`, and warn of any that are left out or lack true flow."""
     finder, expected = _LAYOUTS[layout]
-    spans = list(finder(root, broken))
+    spans = list(finder(root, reader))
     if not spans:
         raise UserError(f"{key}: data={layout} needs {expected}, and {root} has none.")
     short = [span for span in spans if len(span.frames) < frame_count]
@@ -76,42 +52,44 @@ def _find(layout: str, root: Path, key: str, frame_count: int, broken: BrokenFil
     return [span for span in spans if len(span.frames) >= frame_count]
 
 
-def _video(root: Path, broken: BrokenFiles) -> Iterator[Span]:
-    return (Span(clip, range(len(clip))) for clip in find_clips(root, broken))
+def _video(root: Path, reader: ImageReader) -> Iterator[Span]:
+    return (Span(clip, range(len(clip))) for clip in find_clips(root, reader))
 
 
-def _middlebury(root: Path, broken: BrokenFiles) -> Iterator[Span]:
+def _middlebury(root: Path, reader: ImageReader) -> Iterator[Span]:
+    flows = FileFinder(root)
     for part in ("other-data", "eval-data"):
-        for files in _group(root / part, lambda file: file.parent, broken):
-            folder = root / "other-gt-flow" / files[0].parent.name
-            yield _span(files, [folder / file.stem.replace("frame", "flow") for file in files])
+        for clip in _clips(root / part, lambda file: file.parent, reader):
+            stems = [file.stem.replace("frame", "flow") for file in clip.files]
+            yield _span(clip, flows, ["other-gt-flow", clip.path.name], stems)
 
 
-def _sintel(root: Path, broken: BrokenFiles) -> Iterator[Span]:
-    root = _descend(root, "Sintel")
-    for part in (root / "training", root / "test"):
+def _sintel(root: Path, reader: ImageReader) -> Iterator[Span]:
+    flows = FileFinder(descend(root, "Sintel"))
+    for part in ("training", "test"):
         for render_pass in ("clean", "final"):
-            for files in _group(part / render_pass, lambda file: file.parent, broken):
-                folder = part / "flow" / files[0].parent.name
-                yield _span(files, [folder / file.stem for file in files], render_pass)
+            for clip in _clips(flows.root / part / render_pass, lambda file: file.parent, reader):
+                stems = [file.stem for file in clip.files]
+                yield _span(clip, flows, [part, "flow", clip.path.name], stems, render_pass)
 
 
-def _kitti(root: Path, broken: BrokenFiles) -> Iterator[Span]:
-    root = _descend(root, "KittiFlow")
-    for part in (root / "training", root / "testing"):
-        for files in _group(part / "image_2", _stem_before_underscore, broken):
-            yield _span(files, [part / "flow_occ" / file.stem for file in files])
+def _kitti(root: Path, reader: ImageReader) -> Iterator[Span]:
+    flows = FileFinder(descend(root, "KittiFlow"))
+    for part in ("training", "testing"):
+        for clip in _clips(flows.root / part / "image_2", stem_before_underscore, reader):
+            yield _span(clip, flows, [part, "flow_occ"], [file.stem for file in clip.files])
 
 
-def _chairs(root: Path, broken: BrokenFiles) -> Iterator[Span]:
-    for files in _group(_descend(root, "FlyingChairs") / "data", _stem_before_underscore, broken):
-        frames = [file for file in files if file.stem.endswith(("_img1", "_img2"))]
-        if frames:
-            yield _span(frames, [Path(f"{_stem_before_underscore(frames[0])}_flow")])
+def _chairs(root: Path, reader: ImageReader) -> Iterator[Span]:
+    flows = FileFinder(descend(root, "FlyingChairs"))
+    for clip in _clips(flows.root / "data", stem_before_underscore, reader):
+        if frames := [file for file in clip.files if file.stem.endswith(("_img1", "_img2"))]:
+            folder, stem = clip.path.relative_to(flows.root), stem_before_underscore(frames[0]).name
+            yield _span(Clip(clip.path, frames, reader), flows, folder.parts, [f"{stem}_flow"])
 
 
-_LAYOUTS: dict[str, tuple[Callable[[Path, BrokenFiles], Iterator[Span]], str]] = {
-    "video": (_video, "video files or folders of frames"),
+_LAYOUTS: dict[str, tuple[Callable[[Path, ImageReader], Iterator[Span]], str]] = {
+    "video": (_video, "video files, stacks or folders of frames"),
     "middlebury": (_middlebury, "files like other-data/<sequence>/frame10.png"),
     "sintel": (_sintel, "files like training/clean/<scene>/frame_0001.png"),
     "kitti": (_kitti, "files like training/image_2/000000_10.png"),
@@ -119,65 +97,33 @@ _LAYOUTS: dict[str, tuple[Callable[[Path, BrokenFiles], Iterator[Span]], str]] =
 }
 
 
-def _descend(root: Path, name: str) -> Path:
+def descend(root: Path, name: str) -> Path:
     """Return `root / name` if it exists, as torchvision's `root` is one folder further up."""
     return root / name if (root / name).is_dir() else root
 
 
-def _stem_before_underscore(file: Path) -> Path:
+def stem_before_underscore(file: Path) -> Path:
     return file.with_name(file.stem.rsplit("_", 1)[0])
 
 
-def _group(folder: Path, clip_of: Callable[[Path], Path], broken: BrokenFiles) -> list[list[Path]]:
-    """Group the images below `folder` into runs of consecutive frames of one clip."""
+def _clips(folder: Path, clip_of: Callable[[Path], Path], reader: ImageReader) -> list[Clip]:
+    """Group the images below `folder` into clips of consecutive frames."""
     groups = defaultdict(list)
     files = find_files(folder, IMAGE_SUFFIXES) if folder.is_dir() else []
-    broken.check_early(files, stored_size)
+    reader.check(files)
     for file in files:
         groups[clip_of(file)].append(file)
-    return [run for group in groups.values() for run in split_at_gaps(group)]
+    runs = [run for group in groups.values() for run in split_at_gaps(group)]
+    return [Clip(run[0].parent, run, reader) for run in runs]
 
 
-def _span(files: list[Path], flow_stems: list[Path], group: str = "") -> Span:
-    """Return the span of these frames, with each flow file that exists for one of the stems."""
+def _span(
+    clip: Clip, flows: FileFinder, folder: Sequence[str], stems: list[str], group: str = ""
+) -> Span:
+    """Return a whole clip, with each flow file that `folder` has for one of the stems."""
     flow_files: dict[int, Path] = {}
-    for number, stem in enumerate(flow_stems[: len(files) - 1]):
-        candidates = (
-            Path(f"{stem}{suffix}") for lower in FLOW_SUFFIXES for suffix in (lower, lower.upper())
-        )
-        if flow_file := next(filter(Path.is_file, candidates), None):
-            flow_files[number] = flow_file
-    return Span(Clip(files[0].parent, files), range(len(files)), flow_files, group)
-
-
-def _hold_out_ends(spans: list[Span], fraction: float, frame_count: int) -> Split:
-    """Hold out the last `fraction` of each clip that is long enough to be split."""
-    train, validation = [], []
-    for span in spans:
-        cut = len(span.frames) - int(fraction * len(span.frames))
-        if min(cut, len(span.frames) - cut) < frame_count:
-            train.append(span)
-        else:
-            train.append(Span(span.clip, span.frames[:cut]))
-            validation.append(Span(span.clip, span.frames[cut:]))
-    return Split(train, validation or train)
-
-
-def _split_chairs(spans: list[Span], root: Path) -> Split:
-    """Split FlyingChairs by its file, which has a 1 (train) or 2 (validation) for each pair."""
-    file = _descend(root, "FlyingChairs") / "FlyingChairs_train_val.txt"
-    if not file.exists():
-        log.warning("%s is missing, so no pair is held out.", file)
-        return Split(spans, spans)
-    parts: dict[str, list[Span]] = {"1": [], "2": []}
-    content = file.read_bytes()
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    marks = content.decode(encoding, errors="replace").split()
-    for span in spans:
-        assert isinstance(span.clip.source, list)
-        name = _stem_before_underscore(span.clip.source[0]).name
-        number = int(name) if name.isdecimal() else 0
-        if not 1 <= number <= len(marks) or marks[number - 1] not in parts:
-            raise UserError(f"{file} has no line with 1 (train) or 2 (validation) for pair {name}.")
-        parts[marks[number - 1]].append(span)
-    return Split(parts["1"], parts["2"] or parts["1"])
+    for number, stem in enumerate(stems[: len(clip) - 1]):
+        candidates = (flows.find([*folder, stem + suffix]) for suffix in FLOW_SUFFIXES)
+        if name := next(filter(None, candidates), None):
+            flow_files[number] = flows.root / name
+    return Span(clip, range(len(clip)), flow_files, group)

@@ -22,7 +22,9 @@ from amp_zoo.data.augment import draw_colours, draw_noise_seed, draw_window
 from amp_zoo.data.clips import Clip, FrameCache
 from amp_zoo.data.crops import cut_out, from_uint8
 from amp_zoo.data.images import shrink
+from amp_zoo.data.reader import ImageReader
 from amp_zoo.data.splits import evenly_spaced
+from amp_zoo.data_record import DataRecord
 from amp_zoo.engine.task import Samples
 from amp_zoo.tasks.perceptual.config import DataConfig
 from amp_zoo.tasks.perceptual.data.degradation import degrade
@@ -39,20 +41,23 @@ class PerceptualData:
     validation: Samples
 
 
-def load_data(config: DataConfig, broken: BrokenFiles) -> PerceptualData:
+def load_data(config: DataConfig, broken: BrokenFiles, record: DataRecord) -> PerceptualData:
     """Find the images that `config` names, and split them for training and validation."""
-    train, validation = find_split(config, broken)
+    reader = ImageReader(broken, config.white_level)
+    train, validation = find_split(config, reader, record)
     validation = evenly_spaced(validation, config.val_samples)
     log.info("Data: %d images to train on, and %d to score.", len(train), len(validation))
-    return PerceptualData(TrainSamples(train, config), ValidationSamples(validation, config))
+    return PerceptualData(
+        TrainSamples(train, config, reader), ValidationSamples(validation, config, reader)
+    )
 
 
 class TrainSamples:
     """A random crop of each image, with the random numbers of its augmentation."""
 
-    def __init__(self, files: Sequence[Files], config: DataConfig) -> None:
+    def __init__(self, files: Sequence[Files], config: DataConfig, reader: ImageReader) -> None:
         # As frames of one clip, an input and its target are checked to have the same size.
-        self.clips = [Clip(paths[0], paths) for paths in files]
+        self.clips = [Clip(paths[0], paths, reader) for paths in files]
         self.cache = FrameCache(config.max_side, config.cache_megabytes * 2**20)
         self.config = config
 
@@ -74,8 +79,8 @@ class TrainSamples:
 class ValidationSamples:
     """Whole images. They are degraded on the CPU, so every device is scored on the same pixels."""
 
-    def __init__(self, files: Sequence[Files], config: DataConfig) -> None:
-        self.clips = [Clip(paths[0], paths) for paths in files]
+    def __init__(self, files: Sequence[Files], config: DataConfig, reader: ImageReader) -> None:
+        self.clips = [Clip(paths[0], paths, reader) for paths in files]
         self.config = config
 
     def __len__(self) -> int:

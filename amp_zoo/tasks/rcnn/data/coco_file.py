@@ -1,93 +1,153 @@
-"""Read a COCO annotation file, as labelling tools export it."""
+"""Read a COCO annotation file, as labelling tools export it, into a few arrays."""
 
 import contextlib
 import dataclasses
+import gc
 import json
 import logging
 import math
+from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
+from numpy.lib.recfunctions import unstructured_to_structured
 from pycocotools import mask as coco_mask
 
-from amp_zoo.data.images import require_pixel_limit
-from amp_zoo.errors import UserError
-from amp_zoo.tasks.rcnn.data.scenes import Classes, Head, Instance, Rle
+from amp_zoo.data.raster import require_pixel_limit
+from amp_zoo.errors import UserError, first_few
+from amp_zoo.tasks.rcnn.data.categories import id_text, match_labels, plain_id, read_classes
+from amp_zoo.tasks.rcnn.data.outlines import OutlineCollector, Outlines, Unusable
+from amp_zoo.tasks.rcnn.data.packed import Texts, release_freed_memory
+from amp_zoo.tasks.rcnn.data.scenes import Classes, Head, Instance
 
 log = logging.getLogger(__name__)
 
 MAX_JSON_BYTES = 4 * 2**30  # COCO's largest has 0.44 GiB. Parsing takes several times as much.
-_LONGEST_OUTLINE = 10**7  # pixels; pycocotools allocates for each
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class ImageEntry:
-    id: int | str
-    file_name: str
-    size: tuple[int, int]  # height and width, as stated
-    instances: list[Instance]
+_MALFORMED = (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError)
+# One annotation. An area of 0 is not stated.
+_ANNOTATION = np.dtype(
+    [
+        *(("image", "i4"), ("label", "i4"), ("is_crowd", "?")),
+        *(("outline", "i4"), ("area", "f8"), ("box", "f8", 4)),
+    ]
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class CocoFile:
+    """A file's images, numbered from 0 in its order, and their annotations."""
+
+    path: Path
     classes: Classes
-    images: list[ImageEntry]
     category_ids: dict[int, int | str]  # this file's id for each label
+    image_ids: Texts  # as JSON, since they are numbers or strings
+    file_names: Texts
+    sizes: np.ndarray  # (images, 2): height and width, as stated
+    annotations: np.ndarray  # of `_ANNOTATION`, sorted by image
+    starts: np.ndarray  # of each image's annotations, and their end
+    keypoints: np.ndarray  # (annotations, 3 K)
+    outlines: Outlines | None
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def image_id(self, image: int) -> int | str:
+        return json.loads(self.image_ids[image])
+
+    def size(self, image: int) -> tuple[int, int]:
+        height, width = self.sizes[image].tolist()
+        return height, width
+
+    def instances(self, image: int) -> list[Instance]:
+        """Unpack an image's annotations."""
+        size, rows = self.size(image), slice(*self.starts[image : image + 2])
+        instances = []
+        for row, keypoints in zip(self.annotations[rows], self.keypoints[rows], strict=True):
+            _, label, is_crowd, number, area, box = row.item()
+            with _naming_errors(self.path, lambda: f"an annotation of {self.file_names[image]}"):
+                outline = self.outlines.get(number, size) if self.outlines else None
+            instance = Instance(
+                label, tuple(box.tolist()), area, is_crowd, outline, keypoints.tolist()
+            )
+            if not area:
+                area = coco_mask.area(instance.rle(size)) if outline else box[2] * box[3]
+                instance = dataclasses.replace(instance, area=float(area))
+            instances.append(instance)
+        return instances
+
+    def sum_by_image(self, values: np.ndarray) -> np.ndarray:
+        """Add up one value for each annotation to one for each image."""
+        return np.bincount(self.annotations["image"], values, len(self))
+
+    def for_classes(self, classes: Classes) -> Self:
+        """Return the file with the labels of a model that has these classes."""
+        used = set(np.unique(self.annotations["label"]).tolist())
+        labels = match_labels(self.classes, classes, used, self.path)
+        table = np.array([labels.get(label, 0) for label in range(len(self.classes.ids) + 1)])
+        annotations = self.annotations.copy()
+        annotations["label"] = table[annotations["label"]]
+        ids = {labels[label]: id_ for label, id_ in self.category_ids.items() if label in labels}
+        return dataclasses.replace(self, classes=classes, category_ids=ids, annotations=annotations)
 
 
-class _Unusable(Exception):
-    """An annotation that is left out, with the reason."""
+def read_coco(path: Path, head: Head, crowds_as_objects: bool = False) -> CocoFile:
+    """Read and check a COCO file, and log the entries that are left out."""
+    collects = gc.isenabled()
+    gc.disable()  # it would search millions of new objects again and again, and none is garbage
+    try:
+        coco = _read(path, head)
+    finally:
+        if collects:
+            gc.enable()
+    release_freed_memory()
+    if crowds_as_objects:
+        coco.annotations["is_crowd"] = False
+    return coco
 
 
-def read_coco(path: Path, head: Head, classes: Classes | None = None) -> CocoFile:
-    """Read and check a COCO file, and log the annotations that are left out.
-
-    With `classes`, the file's categories must be among them, and get their labels.
-    """
-    content = _read_json(path)
-    with _naming_errors(path, "its categories"):
-        file_classes = _read_classes(content["categories"], head)
-    classes = classes or file_classes
-    labels = _match_labels(file_classes, classes, path)
-    images: dict[str, ImageEntry] = {}
-    for index, image in enumerate(content["images"]):
-        with _naming_errors(path, f"images[{index}]"):
-            size = int(image["height"]), int(image["width"])
-            if min(size) < 1 or str(image["id"]) in images:
-                raise ValueError("its size is empty, or its id is used twice")
-            require_pixel_limit(*size, "it")
-            name = image["file_name"].replace("\\", "/")
-            images[str(image["id"])] = ImageEntry(image["id"], name, size, [])
-
-    left_out: Counter[str] = Counter()
-    for index, annotation in enumerate(content["annotations"]):
-        with _naming_errors(path, f"annotations[{index}]"):
-            try:
-                image = images.get(str(annotation["image_id"]))
-                label = labels.get(str(annotation["category_id"]))
-                if image is None or label is None:
-                    raise _Unusable(f"an unknown {'image' if image is None else 'category'}_id")
-                image.instances.append(_read_instance(annotation, label, image, head, classes))
-                if isinstance(outline := image.instances[-1].outline, list):
-                    given = sum(isinstance(x, list) for x in annotation["segmentation"])
-                    left_out["polygons of under three points"] += max(0, given - len(outline))
-            except _Unusable as reason:
-                left_out[f"annotations with {reason}"] += 1
-    for reason_text, count in (+left_out).items():
-        log.warning("%s: left out %d %s.", path, count, reason_text)
-    if not any(image.instances for image in images.values()):
+def _read(path: Path, head: Head) -> CocoFile:
+    outlines = OutlineCollector() if head == "mask" else None
+    content = _read_json(path, outlines.take if outlines else _without_outline)
+    with _naming_errors(path, lambda: "its categories"):
+        classes = read_classes(content["categories"], head)
+    images = _Images(content["images"], path)
+    if outlines:
+        outlines.measure()
+    annotations, keypoints = _read_annotations(
+        content.pop("annotations"), images, classes, outlines
+    )
+    if images.unsized:
+        log.warning(
+            "%s: left out %d images that have no size and no annotation: %s.",
+            *(path, len(images.unsized), first_few(list(images.unsized.values()), 2)),
+        )
+    if not len(annotations):
         raise UserError(f"{path} has no usable {head} annotation.")
-    return CocoFile(classes, list(images.values()), {labels[str(x)]: x for x in file_classes.ids})
+    order = annotations["image"].argsort(kind="stable")
+    annotations = annotations[order]
+    return CocoFile(
+        path,
+        classes,
+        dict(enumerate(classes.ids, 1)),
+        Texts(images.ids),
+        Texts(images.file_names),
+        np.array(images.sizes),
+        annotations,
+        annotations["image"].searchsorted(np.arange(len(images.sizes) + 1)),
+        keypoints[order],
+        outlines.finish() if outlines else None,
+    )
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path, object_hook: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise UserError(f"{path} is over the limit of {MAX_JSON_BYTES >> 30} GiB. Split it.")
         # Bytes, so that a BOM and UTF-16 are recognised.
-        content = json.loads(path.read_bytes(), parse_float=_whole_if_possible)
+        content = json.loads(path.read_bytes(), object_hook=object_hook)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except UserError:
@@ -102,129 +162,111 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _whole_if_possible(text: str) -> float:
-    """Parse 7.0 as 7: data frames write ids so, and not always on both sides of a reference."""
-    number = float(text)
-    return int(number) if number.is_integer() else number
+def _without_outline(entry: dict[str, Any]) -> dict[str, Any]:
+    entry.pop("segmentation", None)
+    return entry
 
 
 @contextlib.contextmanager
-def _naming_errors(path: Path, place: str) -> Iterator[None]:
+def _naming_errors(path: Path, place: Callable[[], str]) -> Iterator[None]:
     """Turn an error in reading a malformed entry into a `UserError` that names file and place."""
     try:
         yield
     except KeyError as error:
-        raise UserError(f"{path}: no {error} in {place}.") from error
-    except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
-        raise UserError(f"{path}: cannot read {place}: {str(error).rstrip('.')}.") from error
+        raise UserError(f"{path}: no {error} in {place()}.") from error
+    except _MALFORMED as error:
+        raise UserError(f"{path}: cannot read {place()}: {str(error).rstrip('.')}.") from error
 
 
-def _read_classes(categories: list[Any], head: Head) -> Classes:
-    categories = sorted(categories, key=lambda x: (len(str(x["id"])), str(x["id"])))
-    ids, names = [x["id"] for x in categories], [str(x["name"]) for x in categories]
-    if len(set(map(str, ids))) < len(ids):
-        raise ValueError("an id is used twice")
-    if head == "mask":
-        return Classes(ids, names)
-    with_keypoints = [category for category in categories if category.get("keypoints")]
-    if not with_keypoints:
-        raise ValueError("none names its keypoints")
-    if any(category["keypoints"] != with_keypoints[0]["keypoints"] for category in with_keypoints):
-        raise ValueError("they have different keypoints, and the model predicts one set")
-    keypoints = list(map(str, with_keypoints[0]["keypoints"]))
-    bones = [list(map(int, bone)) for bone in with_keypoints[0].get("skeleton") or ()]
-    first = 0 if any(0 in bone for bone in bones) else 1  # COCO counts from 1, some tools from 0
-    bones = [[end - first for end in bone] for bone in bones]
-    drawable = [x for x in bones if len(x) == 2 and all(0 <= end < len(keypoints) for end in x)]
-    return Classes(ids, names, keypoints, drawable)
+class _Images:
+    """Reads the list of images. A tool lists one that it could not open without a size."""
+
+    def __init__(self, entries: list[Any], path: Path) -> None:
+        self.path = path
+        self.ids: list[str] = []
+        self.file_names: list[str] = []
+        self.sizes: list[tuple[int, int]] = []
+        self.numbers: dict[str, int] = {}  # by id
+        self.unsized: dict[str, str] = {}  # each one's place, by id
+        index = 0
+        with _naming_errors(path, lambda: f"images[{index}]"):
+            for index, entry in enumerate(entries):
+                self._add(entry, index)
+
+    def _add(self, entry: dict[str, Any], index: int) -> None:
+        id_ = id_text(entry["id"])
+        if id_ in self.numbers or id_ in self.unsized:
+            raise ValueError("its id is used twice")
+        size = int(float(entry.get("height") or 0)), int(float(entry.get("width") or 0))
+        if min(size) < 1:
+            self.unsized[id_] = f"images[{index}] ({entry.get('file_name')})"
+            return
+        require_pixel_limit(*size, "it")
+        self.numbers[id_] = len(self.sizes)
+        self.ids.append(id_ if type(entry["id"]) is int else json.dumps(plain_id(entry["id"])))
+        self.file_names.append(entry["file_name"].replace("\\", "/"))
+        self.sizes.append(size)
 
 
-def _match_labels(file_classes: Classes, classes: Classes, path: Path) -> dict[str, int]:
-    """Return the label in `classes` for each of the file's category ids."""
-    known = [(str(id_), name) for id_, name in zip(classes.ids, classes.names, strict=True)]
-    labels = {}
-    for id_, name in zip(map(str, file_classes.ids), file_classes.names, strict=True):
-        if (id_, name) in known:
-            labels[id_] = 1 + known.index((id_, name))
-        elif classes.names.count(name) == 1:  # exports often number each split separately
-            labels[id_] = 1 + classes.names.index(name)
-        else:
-            raise UserError(f"{path}: the model has no category {id_} ({name}).")
-    if file_classes.keypoints != classes.keypoints:
-        raise UserError(
-            f"{path}: its keypoints are not the model's ({', '.join(classes.keypoints)})."
-        )
-    return labels
+def _read_annotations(
+    entries: list[Any], images: _Images, classes: Classes, outlines: OutlineCollector | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the usable annotations as `_ANNOTATION`s, and their keypoints."""
+    labels = {id_text(id_): label for label, id_ in enumerate(classes.ids, 1)}
+    rows, keypoints, keypoint_values = array("d"), array("d"), 3 * len(classes.keypoints)
+    left_out: Counter[str] = Counter()
+    index = 0
+    with _naming_errors(images.path, lambda: f"annotations[{index}]"):
+        for index, entry in enumerate(entries):  # noqa: B007
+            try:
+                rows.extend(_read_row(entry, images, labels, outlines))
+            except Unusable as reason:
+                left_out[f"annotations with {reason}"] += 1
+                continue
+            if keypoint_values:
+                keypoints.fromlist(_read_keypoints(entry, keypoint_values))
+    left_out["polygons of under three points"] = outlines.short_polygons if outlines else 0
+    for reason_text, count in (+left_out).items():
+        log.warning("%s: left out %d %s.", images.path, count, reason_text)
+    annotations = unstructured_to_structured(np.asarray(rows).reshape(-1, 9), _ANNOTATION)
+    return annotations, np.asarray(keypoints).reshape(len(annotations), keypoint_values)
 
 
-def _read_instance(
-    annotation: dict[str, Any], label: int, image: ImageEntry, head: Head, classes: Classes
-) -> Instance:
-    height, width = image.size
-    outline = _read_outline(annotation.get("segmentation"), image.size) if head == "mask" else None
-    instance = Instance(label, (0, 0, 0, 0), 0, bool(int(annotation.get("iscrowd") or 0)), outline)
-    if annotation.get("bbox"):
-        x, y, box_width, box_height = _numbers(annotation["bbox"])
-    elif outline is None:
-        raise _Unusable("no box")
+def _read_row(
+    entry: dict[str, Any],
+    images: _Images,
+    labels: dict[str, int],
+    outlines: OutlineCollector | None,
+) -> tuple[float, ...]:
+    """Return the fields of one `_ANNOTATION`."""
+    image_id = id_text(entry["image_id"])
+    image, label = images.numbers.get(image_id), labels.get(id_text(entry["category_id"]))
+    if image is None and image_id in images.unsized:
+        raise ValueError(f"its image, {images.unsized[image_id]}, has no height and width")
+    if image is None or label is None:
+        raise Unusable(f"an unknown {'image' if image is None else 'category'}_id")
+    height, width = size = images.sizes[image]
+    outline = outlines.check(entry.get("segmentation"), size) if outlines else 0
+    if box := entry.get("bbox"):
+        x, y, box_width, box_height = map(float, box)
+    elif outlines:
+        x, y, box_width, box_height = outlines.box(outline, size)
     else:
-        x, y, box_width, box_height = coco_mask.toBbox(instance.rle(image.size)).tolist()
-    if min(x + box_width, width) <= max(x, 0) or min(y + box_height, height) <= max(y, 0):
-        raise _Unusable("a box that is empty or outside the image")
-    area = float(annotation.get("area") or 0) or (
-        float(coco_mask.area(instance.rle(image.size))) if outline else box_width * box_height
-    )
-    keypoints: Sequence[float] = ()
-    if head == "keypoint":
-        count = 3 * len(classes.keypoints)
-        keypoints = _numbers(annotation.get("keypoints") or [0] * count)
-        if len(keypoints) != count:
-            raise ValueError(f"it has {len(keypoints)} keypoint values, not {count}")
-    box = (x, y, box_width, box_height)
-    return dataclasses.replace(instance, box=box, area=area, keypoints=keypoints)
+        raise Unusable("no box")
+    area = float(entry.get("area") or 0)
+    if not math.isfinite(x + y + box_width * box_height + area) or area < 0:
+        raise ValueError("its box or area is not finite, or its area is negative")
+    is_inside = x < width and y < height and x + box_width > 0 and y + box_height > 0
+    if not (is_inside and x + box_width > x and y + box_height > y):
+        raise Unusable("a box that is empty or outside the image")
+    is_crowd = int(entry.get("iscrowd") or 0) != 0
+    return image, label, is_crowd, outline, area, x, y, box_width, box_height
 
 
-def _read_outline(segmentation: Any, size: tuple[int, int]) -> list[list[float]] | Rle:
-    """Return polygons or run lengths, checked in full, since pycocotools trusts its input."""
-    if isinstance(segmentation, dict):
-        if tuple(map(int, segmentation["size"])) != size:
-            raise ValueError(f"its mask is {segmentation['size']}, and its image {list(size)}")
-        counts = segmentation["counts"]
-        runs = _run_lengths(counts) if isinstance(counts, str) else list(map(int, counts))
-        if sum(runs) != size[0] * size[1] or min(runs) < 0:
-            raise ValueError("its mask's run lengths do not add up to the image's size")
-        return coco_mask.frPyObjects({"size": list(size), "counts": runs}, *size)
-    if segmentation and not isinstance(segmentation[0], list):  # one polygon, without its list
-        segmentation = [segmentation]
-    polygons = [_numbers(polygon) for polygon in segmentation or () if len(polygon) >= 6]
-    if not polygons:
-        raise _Unusable("no polygon of three points or more")
-    if any(len(x) % 2 or max(map(abs, x)) > 100 * max(size) for x in polygons):
-        raise ValueError("a polygon has an odd number of values, or lies far outside the image")
-    length = sum(abs(a - b) for x in polygons for a, b in zip(x, x[-2:] + x, strict=False))
-    if length > _LONGEST_OUTLINE:
-        raise ValueError(f"its outline is longer than {_LONGEST_OUTLINE:,} pixels")
-    return polygons
-
-
-def _run_lengths(text: str) -> list[int]:
-    """Unpack COCO's string form: 5 bits a character, each run relative to the last of its kind."""
-    runs: list[int] = []
-    value = shift = 0
-    for character in text:
-        bits = ord(character) - 48
-        value, shift = value | (bits & 31) << shift, shift + 5
-        if shift > 64:
-            raise ValueError("its mask has a run that is longer than any image")
-        if not bits & 32:
-            value -= (1 << shift) if bits & 16 else 0
-            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
-            value = shift = 0
-    return runs
-
-
-def _numbers(values: Any) -> list[float]:
-    numbers = list(map(float, values))
-    if not all(map(math.isfinite, numbers)):
+def _read_keypoints(entry: dict[str, Any], count: int) -> list[float]:
+    values = list(map(float, entry.get("keypoints") or [0] * count))
+    if len(values) != count:
+        raise ValueError(f"it has {len(values)} keypoint values, not {count}")
+    if not math.isfinite(sum(values)):
         raise ValueError("a coordinate is not finite")
-    return numbers
+    return values

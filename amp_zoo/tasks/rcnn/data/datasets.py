@@ -18,6 +18,7 @@ import functools
 import logging
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -26,10 +27,13 @@ from torch import Tensor
 from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data import rng
 from amp_zoo.data.images import resize
+from amp_zoo.data.reader import ImageReader
+from amp_zoo.data_record import DataRecord
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.tasks.rcnn.config import DataConfig
-from amp_zoo.tasks.rcnn.data import layouts, synthetic
+from amp_zoo.tasks.rcnn.data import coco_layout, penn_fudan, synthetic
 from amp_zoo.tasks.rcnn.data.coco_file import CocoFile, read_coco
+from amp_zoo.tasks.rcnn.data.packed import release_freed_memory
 from amp_zoo.tasks.rcnn.data.scenes import (
     Classes,
     Head,
@@ -58,31 +62,52 @@ class DataSource:
     @functools.cached_property
     def _annotations(self) -> CocoFile:
         require_path(self._config.root, "data.root")  # now, and not after a long read
-        path = require_path(self._config.annotations, "data.annotations")
-        return read_coco(path, self._head, self._trained_classes)
+        return self._read(self._config.annotations, "data.annotations", self._trained_classes)
+
+    def _read(self, path: Path | None, key: str, classes: Classes | None) -> CocoFile:
+        coco = read_coco(require_path(path, key), self._head, self._config.crowds_as_objects)
+        return coco.for_classes(classes) if classes else coco
 
     def classes(self) -> Classes:
         """Return the data's classes, which decide the sizes of the model's heads."""
         if self._config.name == "coco":
-            return self._annotations.classes
+            return self._trained_classes or self._annotations.classes
         is_real = self._config.name == "penn_fudan"
-        return layouts.PEDESTRIANS if is_real else synthetic.CLASSES[self._head]
+        return penn_fudan.PEDESTRIANS if is_real else synthetic.CLASSES[self._head]
 
-    def load_data(self, broken: BrokenFiles) -> Split:
-        """Find the images to train on, and those to score."""
-        config, head = self._config, self._head
-        if self._trained_classes not in (None, self.classes()):
+    def match(self, trained: Classes) -> dict[int, int | str]:
+        """Give the data a trained model's labels, by name. Return the data's id for each label."""
+        if self._config.name != "coco":
+            self._require(trained)
+            return dict(enumerate(trained.ids, 1))
+        self._annotations, self._trained_classes = self._annotations.for_classes(trained), trained
+        return self._annotations.category_ids
+
+    def _require(self, trained: Classes | None) -> None:
+        if trained not in (None, self.classes()):
             names = ", ".join(self.classes().names)
-            raise UserError(f"data={config.name} does not have the model's classes, but {names}.")
-        if config.name == "coco":
-            split = layouts.find_coco(config, head, self._annotations, broken)
-        elif config.name == "penn_fudan":
-            split = layouts.find_penn_fudan(config, broken)
-        else:
+            raise UserError(
+                f"data={self._config.name} does not have the model's classes, but {names}."
+            )
+
+    def load_data(self, broken: BrokenFiles, record: DataRecord) -> Split:
+        """Find the images to train on, and those to score."""
+        config, reader = self._config, ImageReader(broken, self._config.white_level)
+        self._require(self._trained_classes)
+        if config.name == "penn_fudan":
+            split = penn_fudan.find_split(config, reader, record)
+        elif config.name != "coco":
             log.info(
                 "Data: synthetic %s on real photos. Validation uses other photos.", config.name
             )
-            return synthetic.synthetic_split(head, config.val_samples)
+            return synthetic.synthetic_split(self._head, config.val_samples)
+        elif config.val_annotations:
+            train = self._annotations if record.needs_training_data else None
+            validation = self._read(config.val_annotations, "data.val_annotations", self.classes())
+            split = coco_layout.split_as_given(config, train, validation, reader, record)
+        else:
+            split = coco_layout.split_by_seed(config, self._annotations, reader, record)
+        release_freed_memory()
         log.info(
             "Data: %d images to train on, %d to score, %d classes.",
             *(len(split.train), len(split.validation), len(split.classes.ids)),
@@ -98,7 +123,7 @@ def collate(samples: list[dict[str, Any]]) -> dict[str, list[Any]]:
 class ScenePixels(NamedTuple):
     """A training image and its masks as they were decoded, with the resize and flip still to do."""
 
-    pixels: Tensor  # uint8 (H, W, 3)
+    pixels: Tensor  # (H, W, 3): uint8, or float from a file of more than 8 bits
     mask_columns: Tensor | None  # uint8 (objects, W, H)
     size: tuple[int, ...]  # the height and width that the network gets
     is_flipped: bool
@@ -140,7 +165,7 @@ def _network_size(image: Tensor, short_side: int, max_side: int) -> tuple[int, .
 
 
 def network_image(image: Tensor, short_side: int, max_side: int) -> Tensor:
-    """Scale uint8 (3, H, W) to `short_side`, or less if its long side would pass `max_side`."""
+    """Scale (3, H, W) to `short_side`, or less if its long side would pass `max_side`."""
     return resize(image, _network_size(image, short_side, max_side))
 
 

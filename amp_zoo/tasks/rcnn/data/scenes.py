@@ -54,7 +54,7 @@ class Instance:
 
 @dataclasses.dataclass(frozen=True)
 class Scene:
-    image: Tensor  # uint8 (3, H, W)
+    image: Tensor  # (3, H, W): uint8, or float from a file of more than 8 bits
     instances: Sequence[Instance]
 
 
