@@ -49,7 +49,11 @@ class Entry:
 
     @property
     def label(self) -> str:
-        return spell(self.settings, _KEYS_IN_A_LABEL)
+        rounded = {
+            key: float(f"{value:.6g}") if isinstance(value, float) else value
+            for key, value in self.settings.items()
+        }
+        return spell(rounded, _KEYS_IN_A_LABEL)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -82,7 +82,7 @@ def ranking_rows(ranking: Ranking) -> list[dict[str, str]]:
     rows = [
         {
             "rank": str(entry.rank or "none"),
-            f"{ranking.task} with": entry.label,
+            f"{ranking.task} settings": entry.label,
             metric: number(entry.score),
             "range over seeds": " to ".join(map(number, entry.range)) if entry.range else "n/a",
             "runs with a score": f"{len(entry.scores)} of {len(entry.runs)}",

@@ -46,7 +46,7 @@ def test_flow_is_captioned_and_gets_more_room_than_the_occlusion_map(captions):
     images = flow.tensorboard_images(grey(0.0), grey(0.0), still, unknown, torch.ones(1, 20, 30))
     assert [images["flow"][0, -1, captions[name]] for name in ("prediction", "truth")] == [1, 0]
     heights = {name: x.shape[1] / x.shape[2] for name, x in images.items()}  # at the same width
-    assert heights["occlusion"] == pytest.approx(heights["flow"] / 2)
+    assert heights["occlusion"] < 0.6 * heights["flow"]
 
 
 def test_an_overlay_that_is_empty_for_low_scores_says_so(captions):

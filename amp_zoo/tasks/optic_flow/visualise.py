@@ -10,11 +10,10 @@ from torch import Tensor
 from torchvision.transforms.functional import to_tensor
 from torchvision.utils import flow_to_image
 
-from amp_zoo.data.images import to_float
+from amp_zoo.data.images import resize, to_float
 from amp_zoo.tasks.optic_flow.geometry import warp
 
 _NARROWEST_PANEL = 128  # pixels, for a caption that can be read
-_OCCLUSION_SHRINK = 2  # the occlusion map is shown at half the size of a flow
 
 
 def tensorboard_images(
@@ -27,17 +26,24 @@ def tensorboard_images(
     flows = {"prediction": flow} | ({} if target is None else {"truth": target})
     full_colour_at = max_length(flow if target is None else target)
     warped = warp(second[None], flow[None])[0]
-    colours = _side_by_side({name: flow_colours(x, full_colour_at) for name, x in flows.items()})
-
-    # Viewers scale each image to the same width, so a margin is what makes this one smaller.
-    occlusion = _side_by_side({"occluded (white)": 1 - visible.expand(3, -1, -1)})
-    margin = (_OCCLUSION_SHRINK * len(flows) - 1) * occlusion.shape[2]
+    colours = {name: flow_colours(x, full_colour_at) for name, x in flows.items()}
     return {
         "frames": _side_by_side({"first frame": first, "second frame": second}),
-        "flow": colours,
+        "flow": _side_by_side(colours),
         "warped": _side_by_side({"first frame": first, "second, warped": warped}),
-        "occlusion": F.pad(occlusion, (0, margin), value=1.0),
+        "occlusion": _occlusion_image(visible, len(flows)),
     }
+
+
+def _occlusion_image(visible: Tensor, flow_panels: int) -> Tensor:
+    """Show a mask (1, H, W) at half the size of a flow.
+
+    Viewers scale each image to the same width, so it gets a grey margin out to the flows' width.
+    """
+    _, height, width = visible.shape
+    small = resize(1 - visible, (math.ceil(height / 2), math.ceil(width / 2))).expand(3, -1, -1)
+    padded = F.pad(small, (0, flow_panels * width - small.shape[2]), value=0.9)
+    return _side_by_side(dict(zip(["occluded (white)", ""], padded.split(width, 2), strict=False)))
 
 
 def max_length(flow: Tensor) -> float:
