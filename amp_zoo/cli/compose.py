@@ -102,6 +102,11 @@ def check_job(composition: Composition, number: int = 0) -> Job:
     """Check a composed config against its schemas. `number` counts the jobs of a sweep."""
     hydra_job = composition.config.hydra.job
     hydra_job.num, hydra_job.id = number, str(number)
+    for key, value in flatten(composition.unresolved()).items():
+        # Hydra would resolve it to the text "None".
+        if "${hydra:runtime.output_dir}" in str(value) and key != "output_dir":
+            message = f"{key}: the run's folder is not known yet. Use ${{hydra:run.dir}}."
+            raise composition.located(message, key)
     tree = composition.resolve(composition.config)
     tree["experiment"] = _experiment(composition, tree)
     output_dir = _output_dir(composition, tree.pop("output_dir", None), tree.pop("resume", None))

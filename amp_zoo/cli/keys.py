@@ -13,7 +13,7 @@ from amp_zoo.settings import KEY_LISTS, flatten, is_within
 
 TASK_WIRING = ("name", "_target_", "_schema_")
 _CHOSEN_BY_GROUP = ("data.name", *(f"task.{name}" for name in TASK_WIRING))
-_TYPO_LIKENESS = 0.75  # one wrong letter in four
+_TYPO_LIKENESS = 0.8  # by difflib: one wrong letter in five
 
 
 def typed_keys(override: Override) -> list[str]:
@@ -44,7 +44,9 @@ def check_override(override: Override, known: Mapping[str, Any]) -> str:
         if exists(key, known) or name in known:
             continue
         if not adds:
-            raise UserError(f"{key} is not a key.{suggest(key, known) or f' To add it: +{key}='}")
+            hint = suggest(key, [x for x in known if x not in _CHOSEN_BY_GROUP])
+            cure = "" if override.is_delete() else f" To add a new key, write +{key}="
+            raise UserError(f"{key} is not a key.{hint}{cure}")
         if override.is_add() and (meant := misspelt(key, known)):
             raise UserError(
                 f"{key} is not a key. Did you mean '{meant}'? If it is new, add it with ++{key}="
@@ -68,8 +70,17 @@ def misspelt(key: str, known: Iterable[str]) -> str | None:
         siblings = {x[depth] for x in paths if len(x) > depth and x[:depth] == parts[:depth]}
         if part not in siblings:
             close = difflib.get_close_matches(part.lower(), sorted(siblings), 1, _TYPO_LIKENESS)
+            close += [name for name in sorted(siblings) if _is_one_slip(part, name)]
             return ".".join([*parts[:depth], close[0], *parts[depth + 1 :]]) if close else None
     return None
+
+
+def _is_one_slip(typed: str, name: str) -> bool:
+    """Return whether one letter is wrong, or two are swapped. difflib misses it in short names."""
+    if len(typed) != len(name) or len(name) < 3:
+        return False
+    wrong = sum(a != b for a, b in zip(typed, name, strict=True))
+    return wrong == 1 or (wrong == 2 and sorted(typed) == sorted(name))
 
 
 def misplaced(key: str, known: Iterable[str], by_last_name: bool = True) -> str | None:

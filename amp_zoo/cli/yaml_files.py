@@ -83,8 +83,10 @@ def _parse(path: Path, content: bytes) -> YamlFile:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
+    if not text.strip():
+        raise UserError(f"{path}:1: the file is empty.")
+    text = _with_plain_spaces(text)
     try:
-        text = re.sub(r"[ \t]+(?=\r?$)", "", text, flags=re.MULTILINE)  # PyYAML trips on such tabs
         loader = _Loader(text)
         documents = []
         while loader.check_node():
@@ -102,6 +104,14 @@ def _parse(path: Path, content: bytes) -> YamlFile:
         if header := _PACKAGE_LINE.match(line_text):
             return YamlFile(path, text, values, header[1], {"": number, **dict(_key_lines(node))})
     return YamlFile(path, text, values, None, {"": 1, **dict(_key_lines(node))})
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Mend white space that cannot be seen, and that PyYAML refuses or takes for part of a key."""
+    text = re.sub(r"[ \t]+(?=\r?$)", "", text, flags=re.MULTILINE)
+    # Text from a web page has no-break spaces: in the indent, and after a key's colon.
+    start = r"^[ \xa0-]*(?:[\w./@ ]+:[ \xa0]*)?"
+    return re.sub(start, lambda match: match[0].replace("\xa0", " "), text, flags=re.MULTILINE)
 
 
 def _explain(error: yaml.YAMLError, text: str) -> str:

@@ -55,6 +55,8 @@ def shown_config(capsys, *overrides):
         ("data.crop=[8,8]", "data.crop"),
         ("seed=0,1", "Add -m"),
         ("hydra.run.dri=here", "hydra.run.dri"),
+        ("+mdoe=train", "Did you mean 'mode'?"),
+        ("device=${hydra:runtime.output_dir}", "not known yet"),
         ("--resolve", "--cfg job"),
         ("--cfg job -p trainr", "Did you mean 'trainer'?"),
         ("--config-name nowhere", "no such file"),

@@ -71,9 +71,9 @@ def test_plus_adds_a_key_and_tilde_removes_one(capsys):
 
 
 def test_an_added_key_that_nothing_reads_is_announced(capsys):
-    assert main(["-c", "job", "+note=hello", "+rate=0.5", "task.optimizer.lr=${rate}"]) == 0
+    assert main(["-c", "job", "+tags=[a,b]", "+rate=0.5", "task.optimizer.lr=${rate}"]) == 0
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "note" in warning and "does not read it" in warning
+    assert "tags" in warning and "does not read it" in warning
 
 
 def test_two_pluses_add_a_key_that_looks_like_a_typo(capsys):
@@ -172,16 +172,14 @@ def test_each_command_printed_as_the_next_step_works_as_typed(capsys):
 
 
 def test_widening_a_sweep_by_a_key_trains_only_what_is_new():
-    assert main([*OWN, "-m", "seed=0,1", "output_dir=sweep"]) == 0
-    done = {path: path.stat().st_mtime_ns for path in Path("sweep").glob("*/summary.json")}
-    assert main([*OWN, "-m", "seed=0,1", "task.aim=1.0,2.0", "output_dir=sweep"]) == 0
-    assert {path: path.stat().st_mtime_ns for path in done} == done
-    assert len(list(Path("sweep").glob("*/summary.json"))) == 2 * len(done) == 4
+    assert main([*OWN, "-m", "output_dir=sweep"]) == 0
+    (done,) = Path("sweep").glob("*/summary.json")
+    written = done.stat().st_mtime_ns
+    assert main([*OWN, "-m", "task.aim=1.0,2.0", "output_dir=sweep"]) == 0
+    assert (done.stat().st_mtime_ns, len(list(Path("sweep").glob("bowl*")))) == (written, 2)
     (ranking,) = json.loads(Path("sweep/comparison.json").read_text())["rankings"]
-    assert [(x["settings"], len(x["runs"])) for x in ranking["entries"]] == [
-        ({"task.aim": 2.0}, 2),
-        ({"task.aim": 1.0}, 2),
-    ]
+    runs = [entry["runs"] for entry in ranking["entries"]]
+    assert runs == [["bowl-amp-seed0-task.aim=2.0"], [done.parent.name]]
 
 
 @pytest.mark.parametrize(("maximise", "best_value"), [(False, 0.5), (True, 9.5)])

@@ -30,6 +30,7 @@ SPELLINGS = {
     "dotted key": RECIPE.replace("trainer:\n  steps", "trainer.steps"),
     "leading zero": RECIPE.replace("10", "010"),
     "trailing tabs": RECIPE.replace("\n", "\t\n"),
+    "no-break spaces": RECIPE.replace("  ", "\xa0\xa0").replace(": ", ":\xa0"),
     "variable": RECIPE.replace("10", "${length}") + "length: 10\n",
 }
 
@@ -81,6 +82,7 @@ def test_files_of_every_group_apply_with_a_bom_and_no_header(name, content, key,
         ("seed: 1\ntrainer: {steps: 7\n", 3, "from line 2"),
         ("trainer: {steps: 7}\ntrainer: {batch_size: 1}\n", 2, "duplicate key trainer"),
         ("seed: 1\n---\nseed: 2\n", 3, "second document"),
+        ("", 1, "empty"),
         ("- seed: 1\n", 1, "key: value"),
         ("seed: 1\ntrainer:\n  steps:7\n", 2, "key: value"),
         ("seed: 1\ntrainer:\n  stepz: 7\n", 3, "Did you mean 'trainer.steps'?"),
