@@ -47,7 +47,9 @@ def may_have_orientation(path: Path) -> bool:
 def decode(path: Path, image: Image.Image) -> Raster:
     """Decode the PNG at `path`, which Pillow has opened as `image`."""
     bits = bit_depth(path)
-    if bits == 16 and image.mode in ("LA", "RGB", "RGBA") and image.tell() == 0:
+    if bits == 16 and image.mode in ("LA", "RGB", "RGBA"):
+        if image.tell() > 0:
+            raise ValueError("16-bit colour is not read from an animation. Save a TIFF stack.")
         image.load()  # Pillow notices damage that FFmpeg passes over
         values = decode_16_bits(path.read_bytes(), "png")
         return Raster(values[..., :3] if values.shape[2] > 2 else values[..., 0], 65535)

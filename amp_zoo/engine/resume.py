@@ -60,7 +60,7 @@ def start(task: Task, config: RunConfig, checkpoint: Checkpoint | None) -> RunSt
 def _restore_weights(task: Task, config: RunConfig, checkpoint: Checkpoint) -> None:
     changes = changed_keys(checkpoint.config, config.to_dict())
     if config.mode == "train":
-        task.recall(checkpoint.facts)
+        task.restore_facts(checkpoint.facts)
     load_weights(task, checkpoint.model, _cannot_take(changes, "task.", "data."))
 
 

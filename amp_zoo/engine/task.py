@@ -268,7 +268,7 @@ class Task(nn.Module):
         """Build the task to receive a checkpoint's weights, from its `facts` and not its data."""
         return cls(config)
 
-    def recall(self, facts: Mapping[str, Any]) -> None:
+    def restore_facts(self, facts: Mapping[str, Any]) -> None:
         """Take the `facts` of the checkpoint that training goes on from, before its weights load.
 
         The data may have changed since. Map its classes to the checkpoint's here, or refuse it.

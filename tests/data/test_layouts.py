@@ -1,5 +1,6 @@
 """Each layout that TIFF, PNG and Netpbm allow gives the values that were written."""
 
+import importlib.util
 import itertools
 import pickle
 import zlib
@@ -84,6 +85,59 @@ def test_tiff_that_pillow_wrote_reads_as_pillow_reads_it(compression):
         Image.fromarray(quantised("uint8")[0]).convert(mode).save(TIFF, compression=compression)
         with Image.open(TIFF) as image:
             assert_shows(read_image(TIFF), np.array(image.convert("RGB")) / 255)
+
+
+def set_tags(**values):
+    with tifffile.TiffFile(TIFF, mode="r+") as file:
+        for name, value in values.items():
+            file.pages[0].tags[name].overwrite(value)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 12])
+def test_tiff_with_packed_bits(bits):
+    values = (RGB[..., :1] * 2**bits).astype(int)
+    each_bit = (values >> np.arange(bits)[::-1] & 1).reshape(len(values), -1)
+    tifffile.imwrite(TIFF, np.packbits(each_bit.astype(np.uint8), axis=1))
+    set_tags(ImageWidth=35, BitsPerSample=bits)
+    assert_shows(read_image(TIFF), values / (2**bits - 1))
+
+
+def lzw(values):
+    """Compress an array's bytes, as the one strip of a TIFF that Pillow writes."""
+    Image.fromarray(np.frombuffer(values.tobytes(), np.uint8)[None]).save(
+        "strip.tif", compression="tiff_lzw"
+    )
+    with tifffile.TiffFile("strip.tif") as file:
+        (start,), (size,) = file.pages[0].dataoffsets, file.pages[0].databytecounts
+    return Path("strip.tif").read_bytes()[start : start + size]
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32"])
+@pytest.mark.parametrize("layout", ["grey", "contig", "separate"])
+def test_lzw_is_read_rightly_or_asks_for_imagecodecs(layout, dtype, order):
+    values, white = quantised(dtype)
+    values = values[..., 0] if layout == "grey" else values
+    stored = np.moveaxis(values, 2, 0) if layout == "separate" else values
+    stored = stored.astype(values.dtype.newbyteorder(order))
+    strips = map(lzw, stored if layout == "separate" else [stored])
+    options = {} if layout == "grey" else {"photometric": "rgb", "planarconfig": layout}
+    tifffile.imwrite(
+        TIFF,
+        strips,
+        shape=stored.shape,
+        dtype=dtype,
+        byteorder=order,
+        compression="zlib",
+        **options,
+    )
+    set_tags(Compression=5)
+    is_rare = dtype == "float32" and (layout, order) != ("grey", "<")
+    if is_rare and not importlib.util.find_spec("imagecodecs"):
+        with pytest.raises(UserError, match=r"a\.tif.*pip install imagecodecs"):
+            read_image(TIFF)
+    else:
+        assert_shows(read_image(TIFF), values / white)
 
 
 @pytest.mark.parametrize("suffix", ["tif", "png", "pnm"])

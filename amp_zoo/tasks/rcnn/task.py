@@ -154,7 +154,7 @@ class Rcnn(Task):
         sigmas = {"kpt_oks_sigmas": self.sigmas} if self.sigmas else {}
         return {"classes": dataclasses.asdict(self.classes), **sigmas}
 
-    def recall(self, facts: Mapping[str, Any]) -> None:
+    def restore_facts(self, facts: Mapping[str, Any]) -> None:
         """Keep the checkpoint's label for each class's name, however the data numbers it now."""
         trained = Classes(**facts["classes"]) if "classes" in facts else self.classes
         if trained == self.classes:

@@ -52,6 +52,14 @@ def test_coordinates_are_kept_to_the_last_bit(last):
     assert outline == [[0.07, 5, 30.29, 5, 30, float(last)]]
 
 
+@pytest.mark.parametrize("area", [-200, None, float("nan")])
+def test_an_area_that_is_none_is_measured(area):
+    content = small_coco()
+    content["annotations"][0]["area"] = area
+    LABELS.write_text(json.dumps(content))
+    assert read_coco(LABELS, "mask").instances(0)[0].area == 200
+
+
 def test_a_loaded_file_holds_no_python_object_for_an_image_or_annotation():
     """Workers would copy such objects as they count references to them."""
     content = small_coco()
@@ -122,7 +130,7 @@ def test_training_goes_on_with_each_name_under_its_old_label(caplog):
     def resumed():
         task = build_task(*tiny, *write_coco(content))
         task.data_record = DataRecord("resume")
-        task.recall(trained.facts())
+        task.restore_facts(trained.facts())
         return task
 
     task = resumed()

@@ -93,13 +93,10 @@ class LabelledFiles:
     """Reads pairs of an image and its label map. `classes` has the class of each stored id."""
 
     def __init__(
-        self, files: Pairs, classes: np.ndarray, reader: ImageReader, config: DataConfig
+        self, files: Pairs, classes: np.ndarray, maps: LabelMapReader, config: DataConfig
     ) -> None:
-        self.files, self.classes, self.reader = files, classes, reader
-        is_binary = len(config.class_names) == 2
-        self.maps = LabelMapReader(
-            reader, classes[:256] != _UNKNOWN, is_binary, config.label_values
-        )
+        self.files, self.classes, self.maps = files, classes, maps
+        self.reader = reader = maps.images
         self.labelled = None  # some of GTA5's frames differ in size from their labels
         if config.name == "label_folders":
             self.labelled = LabelledImageReader(reader, files, config.ignore_exif)
@@ -157,10 +154,12 @@ def find_domains(config: DataConfig, reader: ImageReader, record: DataRecord) ->
         [target[index - len(source)] for index in train if index >= len(source)],
     )
     scored = [scored[index] for index in evenly_spaced(validation, config.val_samples)]
+    is_id, is_binary = classes[:256] != _UNKNOWN, len(config.class_names) == 2
+    maps = LabelMapReader(reader, is_id, is_binary, config.label_values)
     return Domains(
-        LabelledFiles(source, classes, reader, config),
+        LabelledFiles(source, classes, maps, config),
         ImageFiles(target, reader),
-        LabelledFiles(scored, classes, reader, config),
+        LabelledFiles(scored, classes, maps, config),
     )
 
 

@@ -254,8 +254,10 @@ def _read_row(
     else:
         raise Unusable("no box")
     area = float(entry.get("area") or 0)
-    if not math.isfinite(x + y + box_width * box_height + area) or area < 0:
-        raise ValueError("its box or area is not finite, or its area is negative")
+    if not 0 < area < math.inf:  # some tools sign it by the polygon's direction
+        area = 0
+    if not math.isfinite(x + y + box_width * box_height):
+        raise ValueError("a coordinate is not finite")
     is_inside = x < width and y < height and x + box_width > 0 and y + box_height > 0
     if not (is_inside and x + box_width > x and y + box_height > y):
         raise Unusable("a box that is empty or outside the image")
