@@ -1,6 +1,6 @@
 """Real PyTorch trainers on one mixed-precision (AMP) engine. Only these names are public.
 
-- `autocast` and `diagnose` work on any model, in a training loop of your own.
+- `watch`, `diagnose`, `autocast` and `keep_fp32` work on any model, in a training loop of your own.
 - `Trainer` trains a `Task`, and calls each `Callback` as it goes.
 - The rest are the types of their hooks, and `UserError`, which reports bad input.
 """
@@ -9,13 +9,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from amp_zoo.check.watcher import watch
     from amp_zoo.diagnosis.diagnose import diagnose
     from amp_zoo.engine.callback import Callback, Run
     from amp_zoo.engine.inference import Evaluation
     from amp_zoo.engine.step_result import StepResult
     from amp_zoo.engine.task import Infer, Losses, Part, Progress, Samples, Task
     from amp_zoo.errors import UserError
-    from amp_zoo.precision.user_autocast import autocast
+    from amp_zoo.precision.user_autocast import autocast, keep_fp32
     from amp_zoo.trainer.trainer import Trainer
 
 __all__ = [
@@ -33,6 +34,8 @@ __all__ = [
     "UserError",
     "autocast",
     "diagnose",
+    "keep_fp32",
+    "watch",
 ]
 
 # Each is imported on first use, so that `--help` and config errors do not wait for torch.
@@ -51,6 +54,8 @@ _MODULES = {
     "UserError": "amp_zoo.errors",
     "autocast": "amp_zoo.precision.user_autocast",
     "diagnose": "amp_zoo.diagnosis.diagnose",
+    "keep_fp32": "amp_zoo.precision.user_autocast",
+    "watch": "amp_zoo.check.watcher",
 }
 
 

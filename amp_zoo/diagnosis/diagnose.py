@@ -71,7 +71,7 @@ def diagnose(
     report: Report | None = None
     with (
         emulation.switched(True) if device.type == "cpu" else contextlib.nullcontext(),
-        _neutral_state(device),
+        neutral_state(device),
     ):
         for number, compute in enumerate(_calls(model, loss_fn, batches)):
             kept = patterns + (report.keep_fp32 if report else [])
@@ -94,7 +94,7 @@ def diagnose_objective(model: nn.Module, objective: Objective, dtype: torch.dtyp
     objective raises a `BaseException` that is no `Exception`.
     """
     _require_diagnosable(model, dtype)
-    with _neutral_state(model_device(model)):
+    with neutral_state(model_device(model)):
         return Investigation(Subject(model, objective, Budget()), dtype, evaluates=False).report()
 
 
@@ -117,7 +117,7 @@ def _require_diagnosable(model: nn.Module, dtype: torch.dtype | None) -> None:
 
 
 @contextlib.contextmanager
-def _neutral_state(device: torch.device) -> Iterator[None]:
+def neutral_state(device: torch.device) -> Iterator[None]:
     """Make the passes independent of the caller's modes, such as no_grad, autocast or TF32."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))

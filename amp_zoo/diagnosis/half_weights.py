@@ -1,12 +1,14 @@
 """Explain what goes wrong in a model whose trained weights are half, as after `model.half()`."""
 
+import dataclasses
+
 import torch
 from torch import nn
 
-from amp_zoo.diagnosis.measure import WHOLE_GRADIENT, Reference
+from amp_zoo.diagnosis.measure import WHOLE_GRADIENT, Comparison, Reference
 from amp_zoo.diagnosis.ranges import Ranges
 from amp_zoo.diagnosis.report import Finding
-from amp_zoo.diagnosis.trace import Trace, run_op
+from amp_zoo.diagnosis.trace import Call, Trace, run_op
 from amp_zoo.diagnosis.values import dtype_name
 from amp_zoo.diagnosis.widening import Widening
 from amp_zoo.errors import first_few
@@ -39,13 +41,24 @@ def explain_half_weights(reference: Reference) -> Finding:
             "batch's gradients is 0, as is its eps of 1e-8, so its first step divides by 0. "
             "GradScaler refuses to unscale fp16 gradients."
         )
-    sentences.append(_pass_with_half_weights(reference, dtype))
+    sentences.append(_described(pass_with_half_weights(reference, dtype)))
     sentences.append("Call model.float(), and let autocast choose what runs in half.")
     return Finding("", "half_weights", "weights", "model", "", " ".join(sentences))
 
 
-def _pass_with_half_weights(reference: Reference, dtype: torch.dtype) -> str:
-    """Run the model as it is, without autocast if it can be, and describe the result."""
+@dataclasses.dataclass(frozen=True)
+class HalfPass:
+    """A pass with half weights, compared with fp32. If it fails, `call` is where it begins to."""
+
+    comparison: Comparison
+    used_autocast: bool
+    output_error: float  # the largest of any floating-point output
+    call: Call | None = None
+    cause: str = ""  # what goes wrong in that call
+
+
+def pass_with_half_weights(reference: Reference, dtype: torch.dtype) -> HalfPass:
+    """Run the model as it is, without autocast if it can be."""
     subject, observed = reference.subject, []
     subject.budget.activity = "running with the weights in half"
     for autocast_dtype in [dtype] if subject.own_autocast.dtype else [None, dtype]:
@@ -58,15 +71,22 @@ def _pass_with_half_weights(reference: Reference, dtype: torch.dtype) -> str:
         if outcome.error is None:  # else the inputs may be fp32, which only autocast would cast
             break
     comparison, ranges = reference.compare(outcome), observed[-1]
-    how = "With these weights, under autocast," if autocast_dtype else "Run as it is,"
-    if (symptom := comparison.fatal) is None:
-        return f"{how} the gradient is {comparison.errors[WHOLE_GRADIENT]:.1%} off fp32's."
-    origins = ranges.origins_of(symptom.maker)
+    origins = ranges.origins_of(comparison.fatal.maker) if comparison.fatal else None
     calls = [*(origins.overflows or origins.others)] if origins else []
+    floats = [name for name, x in reference.outcome.outputs.items() if not x.is_discrete]
+    error = max((comparison.errors.get(("output", name), 0.0) for name in floats), default=0.0)
     if not calls:
-        return f"{how} it fails: {symptom.text}."
+        return HalfPass(comparison, autocast_dtype is not None, error)
     call = min(calls, key=lambda x: x.index)
+    cause = ranges.overflows.get(call, "is the first that is not")
+    return HalfPass(comparison, autocast_dtype is not None, error, call, cause)
+
+
+def _described(half: HalfPass) -> str:
+    how = "With these weights, under autocast," if half.used_autocast else "Run as it is,"
+    if (symptom := half.comparison.fatal) is None:
+        return f"{how} the gradient is {half.comparison.errors[WHOLE_GRADIENT]:.1%} off fp32's."
+    if (call := half.call) is None:
+        return f"{how} it fails: {symptom.text}."
     place = f"{call.friendly_op} in {call.module or 'the model'}, at {call.line},"
-    return (
-        f"{how} {symptom.text}: {place} {ranges.overflows.get(call, 'is the first that is not')}."
-    )
+    return f"{how} {symptom.text}: {place} {half.cause}."

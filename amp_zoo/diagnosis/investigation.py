@@ -11,7 +11,7 @@ from amp_zoo.diagnosis import advice
 from amp_zoo.diagnosis.budget import OutOfTime
 from amp_zoo.diagnosis.cure import Cure, find_cure
 from amp_zoo.diagnosis.half_weights import explain_half_weights, trained_half_weights
-from amp_zoo.diagnosis.locate import require_kernel
+from amp_zoo.diagnosis.locate import Damage, require_kernel
 from amp_zoo.diagnosis.measure import WHOLE_GRADIENT, Comparison, Reference
 from amp_zoo.diagnosis.report import LARGE_ERROR, Finding, Report
 from amp_zoo.diagnosis.search import Cause, Search
@@ -48,6 +48,18 @@ class Investigation:
         self._status = "inconclusive"
         self._exponent = 0  # of the loss scale in the latest plain pass
 
+    @property
+    def damages(self) -> list[Damage]:
+        """The first damage of each cause that `report()` has found, in the findings' order."""
+        return [cause.damages[0] for _, cause in self._causes()]
+
+    def _causes(self) -> list[tuple[Search, Cause]]:
+        return [
+            (search, cause)
+            for search in self._searches
+            for cause in sorted(search.causes, key=lambda x: len(x.damages[0].earlier))
+        ]
+
     def report(self) -> Report:
         self._budget.start_batch()
         try:
@@ -62,9 +74,7 @@ class Investigation:
                 "its own limit, and no fault of the model.",
             )
         findings = [
-            _finding(cause, search.trials.subject.is_evaluating)
-            for search in self._searches
-            for cause in sorted(search.causes, key=lambda x: len(x.damages[0].earlier))
+            _finding(x, search.trials.subject.sets_eval_mode) for search, x in self._causes()
         ]
         if findings:  # if it was stopped before the cure, the damaged modules are the best guess
             modules = dict.fromkeys(x.module for x in findings if x.module is not None)
@@ -99,7 +109,7 @@ class Investigation:
             return
         reference = reference.for_dtype(self._dtype)
         self._notes += advice.on_the_reference(reference)
-        if trained_half_weights(self._subject.model):
+        if trained_half_weights(self._subject.model) and not self._subject.is_evaluating:
             self._half_weights.append(explain_half_weights(reference))
             self._notes.append("All else in this report is about the model after model.float().")
         reference.measure_noise()
@@ -237,7 +247,7 @@ class Investigation:
 
     def _record_plain_error(self, plain: Comparison) -> None:
         if plain.fatal is None:
-            self._fields["plain_gradient_error"] = plain.errors[WHOLE_GRADIENT]
+            self._fields["plain_gradient_error"] = plain.errors.get(WHOLE_GRADIENT)
 
     def _record_final_pass(self, trials: Trials, trial: Trial) -> None:
         """Record how the training pass runs with the cure, or as it is if it needs none."""

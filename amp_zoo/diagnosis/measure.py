@@ -97,7 +97,8 @@ class Reference:
         self._samples = 0
         self._spared: list[str] = []  # layers that the noise leaves exact
         self.knows_free_noise = False  # that of a pass which makes its own choices
-        self.fault = None if subject.is_evaluating else self._fatal(self.outcome, self._norms)
+        # In eval mode a loss_fn that is written for training may well raise.
+        self.fault = None if subject.sets_eval_mode else self._fatal(self.outcome, self._norms)
         if not (self.fault or subject.is_evaluating or any(self._norms.values())):
             raise UserError(
                 "The loss gives no parameter a gradient, so there is nothing to compare."

@@ -50,8 +50,7 @@ class Snapshot:
         elif isinstance(value, Tensor):
             self._add_tensor(value)
         elif isinstance(value, _CONTAINERS) and depth:
-            self._seen[id(value)] = value
-            self._later(_restore_container, value, _contents(value))
+            self.add_container(value)
             self._add_all(value.values() if isinstance(value, dict) else value, depth - 1)
         elif isinstance(value, torch.Generator):
             self._later(value.set_state, value.get_state())
@@ -59,6 +58,12 @@ class Snapshot:
             self._later(setattr, value.bit_generator, "state", value.bit_generator.state)
         elif isinstance(value, np.random.RandomState):
             self._later(value.set_state, value.get_state())
+
+    def add_container(self, container: Any) -> None:
+        """Add which items a list, dict or set has, but not their own state."""
+        if id(container) not in self._seen:
+            self._seen[id(container)] = container
+            self._later(_restore_container, container, _contents(container))
 
     def save_values(self, tensor: Tensor) -> None:
         """Copy the values of a tensor that is about to be written, unless that has been done."""

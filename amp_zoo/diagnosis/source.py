@@ -55,7 +55,7 @@ def calling_lines(places: Iterable[tuple[CodeType, int]]) -> tuple[Line | None, 
 
     `places` are (code, instruction offset) pairs, the innermost first.
     """
-    lines = (_line_at(code, offset) for code, offset in places if _is_model_code(code.co_filename))
+    lines = (_line_at(code, offset) for code, offset in places if is_model_code(code.co_filename))
     line = next(lines, None)
     if line is None or not line.is_in_library:
         return line, None
@@ -75,8 +75,17 @@ def traceback_frames(error: BaseException) -> list[tuple[FrameType, int]]:
     return frames[::-1]
 
 
+def causes_of(error: BaseException) -> list[BaseException]:
+    """Return an exception and those during which it was raised, as when Hydra exits for one."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
 @functools.cache
-def _is_model_code(file: str) -> bool:
+def is_model_code(file: str) -> bool:
+    """Return whether a file is the user's or a library's: not torch's, Python's or ours."""
     if file.startswith(_SKIPPED):
         return file.startswith(_MODEL_CODE)
     return not file.startswith(_STANDARD_LIBRARY) or _path_in_library(file) is not None

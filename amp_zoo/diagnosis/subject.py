@@ -7,7 +7,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -66,6 +66,8 @@ class Subject:
         variables: What `loss_fn` closes over, by name. Modules and generators in it are restored.
     """
 
+    running_passes: ClassVar[int] = 0  # so that `amp_zoo.watch` can tell them from training
+
     def __init__(
         self,
         model: nn.Module,
@@ -79,7 +81,8 @@ class Subject:
         self.device = model_device(model)
         self.own_autocast = OwnAutocast(self.device.type)
         self.outsiders: set[str] = set()  # modules with weights that ran, but were not handed over
-        self.is_evaluating = False
+        self.is_evaluating = False  # its passes have no backward, and compare outputs
+        self.sets_eval_mode = False
         self._objective, self._variables = objective, variables or {}
         self._snapshot = Snapshot()
         self._snapshot.add_global_generators(self.device)
@@ -91,6 +94,12 @@ class Subject:
 
     def for_evaluation(self) -> "Subject":
         """Return a subject that runs the same objective in eval mode, without gradients."""
+        twin = self.without_gradients()
+        twin.sets_eval_mode = True
+        return twin
+
+    def without_gradients(self) -> "Subject":
+        """Return a subject that runs the same objective forward only."""
         twin = copy.copy(self)
         twin.is_evaluating = True
         return twin
@@ -123,13 +132,15 @@ class Subject:
         trace = Trace(handler or as_handler(), self.modules)
         outcome = Outcome(trace, scale)
         with contextlib.ExitStack() as undo:
+            undo.callback(setattr, Subject, "running_passes", Subject.running_passes)
+            Subject.running_passes += 1
             undo.callback(self._snapshot.restore)
             undo.callback(torch.clear_autocast_cache)
             torch.clear_autocast_cache()
             self.model.zero_grad(set_to_none=True)
             if upcast_weights:
                 self._upcast_half_weights([""] if dtype is None else keep)
-            if self.is_evaluating:
+            if self.sets_eval_mode:
                 _set_eval_mode(self.modules.values())
             self._protect(trace, undo)
             prepare(trace)

@@ -106,6 +106,7 @@ class Trace:
 
     def __init__(self, handler: Handler, modules: Mapping[str, nn.Module]) -> None:
         self.calls: list[Call] = []
+        self.half_dtype: torch.dtype | None = None  # of the first half result
         self.raised: Call | None = None  # the last op, if it raised
         self.own_error: Exception | None = None  # raised by a handler or observer, not the model
         self.output_dtypes: dict[str, list[torch.dtype]] = {}  # in the order of returning
@@ -230,6 +231,8 @@ class Trace:
             return
         call.is_scaled = any(maker.is_scaled for maker in call.makers())
         call.makes_half = any(x.dtype in HALF_OR_COMPLEX_HALF for x in results)
+        if self.half_dtype is None and call.makes_half:
+            self.half_dtype = next((x.dtype for x in results if x.dtype in HALF_DTYPES), None)
         if call.op in ("mm", "addmm", "bmm"):  # torch's own formula takes longer than small ones do
             call.flops = 2 * results[0].numel() * op_tensors(args)[-1].shape[-2]
         else:

@@ -100,15 +100,18 @@ def supports_bf16(device: torch.device) -> bool:
     return device.type != "cuda" or is_ampere_or_later(device)
 
 
-def warn_if_no_tensor_cores(device: torch.device) -> None:
-    """Warn that half precision will hardly be faster, on an NVIDIA card without tensor cores."""
+def lacks_tensor_cores(device: torch.device) -> bool:
+    """Return whether this is an NVIDIA card on which half precision is hardly faster."""
     if device.type != "cuda" or torch.version.hip:
-        return
-    name = torch.cuda.get_device_name(device)
+        return False
     is_old = torch.cuda.get_device_capability(device) < (7, 0)
-    if is_old or _TURING_WITHOUT_TENSOR_CORES.search(name):
+    return is_old or bool(_TURING_WITHOUT_TENSOR_CORES.search(torch.cuda.get_device_name(device)))
+
+
+def warn_if_no_tensor_cores(device: torch.device) -> None:
+    if lacks_tensor_cores(device):
         log.warning(
             "This %s has no tensor cores. AMP will save memory on it, but may be no faster than "
             "precision=fp32.",
-            name,
+            torch.cuda.get_device_name(device),
         )

@@ -37,7 +37,7 @@ def match_modules(model: nn.Module, patterns: Iterable[str]) -> dict[str, list[n
 class _Membership:
     """One module's place in one set. The module holds it, in its `_fp32_memberships`."""
 
-    device_type: str
+    device_type: str | None
     watches_checkpointing: bool
     in_forward: bool = True
     in_backward: bool = True
@@ -53,7 +53,7 @@ class _Membership:
         """Return whether the call that is starting runs in fp32, and note it if so."""
         if not self.in_forward:
             # Activation checkpointing calls modules again in backward, with autocast back on.
-            is_autocast = self.in_backward and torch.is_autocast_enabled(self.device_type)
+            is_autocast = self.in_backward and torch.is_autocast_enabled(self.device_type or "cpu")
             return is_autocast and torch_private.IN_BACKWARD
         self.has_run = True
         if self.watches_checkpointing and torch_private.MAY_BE_RECOMPUTED:
@@ -85,8 +85,16 @@ class _Fp32Module:
         claims = [membership for membership in self._fp32_memberships if membership.claim_call()]
         if not claims:
             return call(*args, **kwargs)
-        with torch.autocast(claims[0].device_type, enabled=False):
+        device_type = claims[0].device_type or _autocast_device_type()
+        with torch.autocast(device_type, enabled=False):
             return call(*upcast(args), **upcast(kwargs))
+
+
+def _autocast_device_type() -> str:
+    for device_type in ("cuda", "xpu", "mps"):
+        if torch.is_autocast_enabled(device_type):
+            return device_type
+    return "cpu"
 
 
 def _pickle_as_plain(module: Any, protocol: int) -> Any:
@@ -145,13 +153,14 @@ class Fp32Set:
 
     No parameter is renamed. Sets can overlap, and be removed in any order. With
     `watch_checkpointing`, `end_forward` knows whether backward will call the modules again.
+    A `device_type` of None is whichever has autocast on, for a model that may yet be moved.
     """
 
     def __init__(
         self,
         model: nn.Module,
         patterns: Iterable[str],
-        device_type: str,
+        device_type: str | None,
         watch_checkpointing: bool = False,
     ) -> None:
         matches = match_modules(model, patterns)

@@ -1,4 +1,4 @@
-"""`amp_zoo.autocast`, for a training loop that the user writes."""
+"""`amp_zoo.autocast` and `amp_zoo.keep_fp32`, for a training loop that the user writes."""
 
 import contextlib
 import warnings
@@ -23,6 +23,8 @@ Modules = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
 
 # Activation checkpointing runs modules again during backward(), after the block has ended.
 _kept_for_backward: weakref.WeakKeyDictionary[nn.Module, Fp32Set] = weakref.WeakKeyDictionary()
+# The model and the fp32 set of each block that is open, for `amp_zoo.watch` to replay.
+open_blocks: list[tuple[nn.Module, tuple[str, ...]]] = []
 
 
 @contextlib.contextmanager
@@ -56,15 +58,17 @@ def autocast(
         emulation.switch(True)
     release_fp32_set(model)
 
-    patterns = [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32
+    patterns = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
     fp32_set = Fp32Set(root, patterns, device.type, watch_checkpointing=True)
     cuda_blocks = (
         emulation.covering_cuda_blocks() if device.type == "cpu" else contextlib.nullcontext()
     )
+    open_blocks.append((root, patterns))
     try:
         with cuda_blocks, compiler_set_for_fp32_sets(), torch.autocast(device.type, dtype):
             yield
     finally:
+        open_blocks.remove((root, patterns))
         if fp32_set.end_forward():
             compile_backward_without_autocast_from_now_on()
             _kept_for_backward[_owner(model)] = fp32_set
@@ -72,6 +76,28 @@ def autocast(
             fp32_set.remove()
     for pattern in fp32_set.never_ran():
         warnings.warn(idle_warning(pattern), stacklevel=3)
+
+
+def keep_fp32(model: Modules, patterns: str | Iterable[str]) -> Fp32Set:
+    """Keep some modules in fp32 from now on, inside any autocast block.
+
+    Use it where the block is not yours to change, as under Lightning or the Hugging Face Trainer.
+    It renames no parameter, and a saved model is the same as without it.
+
+    Args:
+        model: The network, or a dict or list of modules, as for `amp_zoo.autocast`.
+        patterns: Names as in `model.named_modules()`, or globs. "" is the whole model.
+
+    Returns:
+        An object whose `remove()` undoes it.
+
+    Example:
+        amp_zoo.keep_fp32(model, ["*.wo"])
+        trainer.train()
+    """
+    root = root_module(model)
+    compile_backward_without_autocast_from_now_on()
+    return Fp32Set(root, [patterns] if isinstance(patterns, str) else patterns, device_type=None)
 
 
 def root_module(model: Modules) -> nn.Module:

@@ -1,0 +1,85 @@
+"""The command line of `python -m amp_zoo.check`."""
+
+import argparse
+import dataclasses
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from amp_zoo.errors import UserError
+
+DEFAULT_STEPS, DEFAULT_SECONDS = 1000, 180
+DEFAULT_STEPS_OF_RANKS = 200  # ranks cannot agree on a time
+_PROBE = "import torch; torch.ones(1, device='cuda').item()"
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    target: str
+    arguments: list[str]
+    is_module: bool
+    steps: int | None
+    json: Path | None
+    fix: bool
+    emulate: bool = False
+
+    def limits(self, is_alone: bool) -> tuple[int, float | None]:
+        """Return the steps and the seconds after which to stop. 0 steps is the whole run."""
+        if self.steps is not None:
+            return self.steps, None
+        is_alone = is_alone and int(os.environ.get("WORLD_SIZE", 1)) == 1
+        return (DEFAULT_STEPS, DEFAULT_SECONDS) if is_alone else (DEFAULT_STEPS_OF_RANKS, None)
+
+
+def parse(arguments: Sequence[str]) -> Options:
+    parser = argparse.ArgumentParser(
+        prog="python -m amp_zoo.check",
+        usage="%(prog)s [--steps N] [--json FILE] [--fix] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Run a training script as it is, and report its faults of mixed precision. "
+        "Without a GPU, CUDA is emulated on the CPU.",
+        epilog="It exits with 0 (no fault), 1 (faults) or 2 (it could not check).",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--steps",
+        type=int,
+        metavar="N",
+        help=f"stop after N optimiser steps; 0 is the whole run (default: {DEFAULT_STEPS}, or "
+        f"after {DEFAULT_SECONDS} s of training; {DEFAULT_STEPS_OF_RANKS} with several ranks)",
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the report there too")
+    parser.add_argument(
+        "--fix", action="store_true", help="train on with the faulty modules kept in fp32"
+    )
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    parsed = parser.parse_args(arguments)
+    # All after the script's name is the script's own, also a "--" that argparse would swallow.
+    words = parsed.module if parsed.module is not None else parsed.script
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        parser.error("name a script, or a module after -m")
+    if parsed.steps is not None and parsed.steps < 0:
+        parser.error("--steps must be 0 or more")
+    start = len(arguments) - len(parsed.module or ()) - len(parsed.script)
+    start = list(arguments).index(words[0], max(start - 1, 0))
+    json = parsed.json and parsed.json.absolute()  # the script may change the working folder
+    if json and (json.is_dir() or not json.parent.is_dir()):
+        raise UserError(f"--json: {parsed.json} must be a file in a folder that exists.")
+    if json and json.suffix == ".py":
+        raise UserError(f"--json would overwrite {parsed.json}. Name a file for the report first.")
+    is_module = parsed.module is not None
+    return Options(
+        words[0], list(arguments[start + 1 :]), is_module, parsed.steps, json, parsed.fix
+    )
+
+
+def has_usable_gpu() -> bool:
+    """Try the GPU in another process, so that the script can still set CUDA_VISIBLE_DEVICES."""
+    import torch
+
+    if torch.cuda.device_count() == 0:  # this count does not start CUDA
+        return False
+    return subprocess.run([sys.executable, "-c", _PROBE], capture_output=True).returncode == 0

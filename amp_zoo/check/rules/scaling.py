@@ -1,0 +1,271 @@
+"""Follow each gradient from `backward()` to the update: scaled once, and unscaled once."""
+
+import dataclasses
+import math
+import re
+from typing import Any
+
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from amp_zoo.check.callers import UNKNOWN, users_line
+from amp_zoo.check.events import Backward, Rule, Update, norm_of, parameters_of, total_norm
+from amp_zoo.check.replay.tape import numbers_in
+from amp_zoo.check.rules.cures import Words, statement, times
+from amp_zoo.diagnosis.source import Line
+from amp_zoo.precision.torch_private import watching
+
+_CLIPS = re.compile(r"clamp|clip")
+_MEASURES = re.compile(r"norm|pow|square|dot|abs")
+_SHRINKS = re.compile(r"(_foreach_)?(mul|div|true_divide|copy)_|__set__")
+_HARMFUL = 4  # the factor by which a gradient must be off
+_HARMFUL_IF_SCALE_WAS_READ = 1000  # the script may have multiplied its threshold by the scale
+_MOST_PASSES = 16
+
+
+@dataclasses.dataclass
+class _Gradient:
+    """What went into one parameter's `.grad` since it was cleared or used."""
+
+    parameter: Tensor
+    passes: list[Backward]
+    norm: Tensor | None = None  # right after the last of them
+    unscaled_at: Line | None = None
+
+
+class Scaling(Rule):
+    def __init__(self, *context: Any) -> None:
+        super().__init__(*context)
+        self._gradients: dict[int, _Gradient] = {}  # by parameter; only in measured steps
+        self._scaler: GradScaler | None = None  # the latest that unscaled or was built
+        self._update_line = UNKNOWN
+        self._clip_line: Line | None = None  # since the last backward pass
+        self._has_measured = self._has_read_scale = False
+        self._last_updates: dict[int, tuple[Update, int]] = {}  # with the number of passes by then
+        self.recorder.observers.append(self._see_op)
+
+    def on_scaler_built(self, scaler: GradScaler, line: Line) -> None:
+        self._scaler = scaler if scaler.is_enabled() else self._scaler
+
+    def on_scale_read(self) -> None:
+        self._has_read_scale = True
+
+    def on_scaler_update(self, scaler: GradScaler, line: Line) -> None:
+        self._update_line = line
+
+    def before_backward(self, backward: Backward) -> None:
+        if backward.leaves is None:
+            self._gradients = {}
+            return
+        for leaf in backward.leaves:
+            gradient = self._gradients.get(id(leaf))
+            if gradient is None or leaf.grad is None or total_norm([leaf.grad]) == 0:
+                gradient = self._gradients[id(leaf)] = _Gradient(leaf, [])
+            elif gradient.unscaled_at and backward.scale != 1:
+                self._find_early_unscale(gradient.unscaled_at, backward)
+            gradient.passes = [*gradient.passes[-_MOST_PASSES:], backward]
+
+    def after_backward(self, backward: Backward) -> None:
+        self._clip_line, self._has_measured, self._has_read_scale = None, False, False
+        if not self.journal.uses_scaler:
+            return
+        for leaf in backward.leaves or ():
+            if leaf.grad is not None:
+                self._gradients[id(leaf)].norm = norm_of(leaf.grad)
+
+    def _see_op(self, function: Any, name: str, args: Any, kwargs: Any) -> None:
+        """Notice clipping, by torch or by hand: a clamp, or a norm and then a multiplication."""
+        if not (self._gradients and self.journal.uses_scaler):
+            return
+        self._has_measured |= bool(_MEASURES.search(name))
+        if _CLIPS.search(name) or (self._has_measured and _SHRINKS.fullmatch(name)):
+            is_on_gradients = self._clip_line is None or not name.startswith("clamp")
+            self._clip_line = users_line() if is_on_gradients else self._clip_line
+
+    def before_unscale(self, scaler: GradScaler, optimizer: Optimizer, line: Line) -> None:
+        self._scaler = scaler
+        self.journal.checked[type(self).__name__] = (
+            "The loop: each backward pass is scaled once, and the gradients are unscaled once, "
+            "before clipping and before each optimiser's step."
+        )
+        gradients, scale = self._gradients_of(optimizer), watching.loss_scale_of(scaler)
+        for backward in _passes_in(gradients):
+            self._check_scaled(backward, scale, scaler, optimizer)
+        if self._clip_line and (shrinkage := _shrinkage(gradients)):
+            self._check_clipping(self._clip_line, shrinkage, gradients, scale, optimizer)
+        for gradient in gradients:
+            gradient.unscaled_at, gradient.norm = line, None
+
+    def _gradients_of(self, optimizer: Optimizer) -> list[_Gradient]:
+        if not self._gradients:
+            return []
+        parameters = (x for x in parameters_of(optimizer) if id(x) in self._gradients)
+        return [self._gradients[id(x)] for x in parameters if x.grad is not None]
+
+    def _check_scaled(
+        self, backward: Backward, scale: float, scaler: GradScaler, optimizer: Optimizer
+    ) -> None:
+        is_own_scale = not hasattr(type(scaler).scale, "__wrapped__")  # a subclass's, unseen
+        if 0 in backward.scalings and scale >= _HARMFUL and not is_own_scale:
+            if not _is_scaled_by_hand(backward, scale):
+                what = "A term of this loss" if 1 in backward.scalings else "This loss"
+                self.journal.find(
+                    "unscaled_backward",
+                    backward.line,
+                    f"{what} was not scaled, but its gradients are divided by the scale with the "
+                    f"others. So they reach the optimiser {times(scale)} too small.",
+                    Words(scaler, optimizer).scaled_backward(backward.line),
+                )
+        elif max(backward.scalings) > 1 and scale >= _HARMFUL:
+            self.journal.find(
+                "loss_scaled_twice",
+                backward.line,
+                "This loss went through the scaler twice, and its gradients are unscaled once. "
+                f"So they overflow, or reach the optimiser {times(scale)} too large.",
+                "# Scale it once. A framework's own backward() does that for you.\n"
+                + Words(scaler, optimizer).scaled_backward(UNKNOWN),
+            )
+        elif backward.scalings == {1} and backward.scale != scale:
+            if self.journal.has_found("unscale_inside_accumulation"):
+                return
+            self.journal.find(
+                "update_inside_accumulation",
+                self._update_line if self._update_line != UNKNOWN else backward.line,
+                f"The backward pass at {backward.line} was scaled by {backward.scale:g}, but its "
+                f"gradients are divided by {scale:g}: the scale changed while they were being "
+                "accumulated.",
+                accumulation_cure(Words(scaler, optimizer)),
+            )
+
+    def _find_early_unscale(self, line: Line, backward: Backward) -> None:
+        self.journal.find(
+            "unscale_inside_accumulation",
+            line,
+            "The gradients are unscaled here, and then the backward pass at "
+            f"{backward.line} adds scaled ones to them. So the earlier micro-batches count "
+            f"{times(backward.scale)} less than the last.",
+            accumulation_cure(Words(self._scaler)),
+        )
+
+    def _check_clipping(
+        self,
+        line: Line,
+        shrinkage: float,
+        gradients: list[_Gradient],
+        scale: float,
+        optimizer: Optimizer,
+    ) -> None:
+        if shrinkage < (_HARMFUL_IF_SCALE_WAS_READ if self._has_read_scale else _HARMFUL):
+            if shrinkage > 1.001 and not self._has_read_scale:
+                text = f"The gradients are clipped at {line} while scaled, so far only slightly."
+                self.journal.note("clip_before_unscale", text)
+            return
+        words, size = Words(self._scaler, optimizer), _norm_now(gradients) / scale
+        has_eps = "eps" in optimizer.defaults
+        self.journal.find(
+            "clip_before_unscale",
+            line,
+            f"The gradients are clipped while they still carry the loss scale of {scale:g}. Their "
+            f"true norm is {size * shrinkage:.3g}, and the optimiser gets {size:.3g}, which is "
+            f"{times(shrinkage)} smaller."
+            + f" {type(optimizer).__name__} makes up for that only until they near its eps."
+            * has_eps,
+            f"{words.unscale}\n{statement(line, '...  # then clip')}\n{words.step}",
+        )
+
+    def before_update(self, update: Update) -> None:
+        if not self.journal.uses_scaler:
+            return
+        last, passes = self._last_updates.get(id(update.optimizer), (None, -1))
+        if last and passes == self.journal.backward_passes and (last.scaler or update.scaler):
+            self._check_second_step(last, update)
+        elif update.scaler is None:
+            self._check_direct_step(update)
+
+    def after_step(self, update: Update) -> None:
+        self._last_updates[id(update.optimizer)] = update, self.journal.backward_passes
+        for gradient in self._gradients_of(update.optimizer):
+            self._gradients.pop(id(gradient.parameter), None)
+
+    def _check_second_step(self, first: Update, second: Update) -> None:
+        gradients = (x.grad for x in parameters_of(second.optimizer) if x.grad is not None)
+        if total_norm(gradients) == 0:
+            return
+        direct = first if first.scaler is None else second
+        words = Words(first.scaler or second.scaler, second.optimizer)
+        self.journal.withdraw("optimizer_step_bypasses_scaler")
+        effect = (
+            "That doubles each update, and applies those that the scaler skips for an overflow."
+        )
+        if direct is first:
+            effect = "The first time they are still scaled, and may hold infinities."
+        self.journal.find(
+            "optimizer_stepped_twice",
+            direct.line,
+            f"The optimiser steps twice on the same gradients, at {first.line} and {second.line}. "
+            f"{effect}",
+            f"{words.step}  # it calls {words.optimizer}.step() itself, so remove that call\n"
+            f"{words.update}",
+        )
+
+    def _check_direct_step(self, update: Update) -> None:
+        """Check a step that the scaler has no part in, while the script does use a scaler."""
+        gradients = self._gradients_of(update.optimizer)
+        scale = max((x.scale for x in _passes_in(gradients)), default=1.0)
+        if scale == 1 or self.journal.has_found("optimizer_stepped_twice"):
+            return
+        is_unscaled = any(x.unscaled_at for x in gradients)
+        too_large = 1.0 if is_unscaled else scale / (_shrinkage(gradients) or 1.0)
+        if not update.has_finite_gradients:
+            harm = "that hold infinities or NaNs. The scaler would have skipped this step."
+        elif too_large >= _HARMFUL:
+            harm = f"that are still scaled, and so {times(too_large)} too large."
+        else:
+            self.journal.note(
+                "optimizer_step_bypasses_scaler",
+                f"The optimiser at {update.line} steps without the scaler, so an overflow would "
+                "not be skipped. None has reached it in this run.",
+            )
+            return
+        words = Words(self._scaler, update.optimizer)
+        self.journal.find(
+            "optimizer_step_bypasses_scaler",
+            update.line,
+            f"This optimiser steps without the scaler, on gradients {harm}",
+            f"{words.step}  # in place of {words.optimizer}.step()\n"
+            f"{words.update}  # once, after all optimisers",
+        )
+
+
+def accumulation_cure(words: Words) -> str:
+    return (
+        "if is_last_micro_batch:\n"
+        f"    {words.unscale}  # only here, and then clip\n"
+        f"    {words.step}\n"
+        f"    {words.update}\n"
+        f"    {words.optimizer}.zero_grad()"
+    )
+
+
+def _passes_in(gradients: list[_Gradient]) -> list[Backward]:
+    return list(dict.fromkeys(x for gradient in gradients for x in gradient.passes))
+
+
+def _norm_now(gradients: list[_Gradient]) -> float:
+    return total_norm(x.parameter.grad for x in gradients if x.parameter.grad is not None)
+
+
+def _shrinkage(gradients: list[_Gradient]) -> float | None:
+    """Return by what factor the gradients have shrunk since backward, if that can be told."""
+    measured = [x for x in gradients if x.norm is not None]
+    before, now = total_norm(x.norm for x in measured if x.norm is not None), _norm_now(measured)
+    return before / now if now > 0 and math.isfinite(before / now) else None
+
+
+def _is_scaled_by_hand(backward: Backward, scale: float) -> bool:
+    """Return whether the loss was multiplied by the scale, as in `loss * scaler.get_scale()`."""
+    nodes = [slot.node for slot, _ in backward.roots]
+    nodes += [parent for node in nodes for parent in node.parents]
+    first_gradients = [float(x) for _, x in backward.roots if x.numel() == 1]
+    return scale in (*first_gradients, *(x for node in nodes for x in numbers_in(node)))
