@@ -1,9 +1,11 @@
 """Hand each event to the rules that listen for it."""
 
 import collections
+import functools
 import os
 import threading
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from amp_zoo.check.events import Rule
@@ -18,7 +20,7 @@ class Dispatcher:
 
     def __init__(self, journal: Journal) -> None:
         self.journal, self.names = journal, ModuleNames()
-        self.recorder = Recorder(self.names, self.emit)
+        self.recorder = Recorder(self.names, self.emit, self._observe_op)
         self._listeners: dict[str, list[Rule]] = collections.defaultdict(list)
         self._process = os.getpid()
         self._busy_threads: set[int] = set()
@@ -41,14 +43,23 @@ class Dispatcher:
         try:
             with self.recorder.paused():
                 for rule in list(self._listeners[event]):
-                    self._tell(rule, event, args)
+                    self.guarded(rule, getattr(rule, event), *args)
         finally:
             self._busy_threads.discard(threading.get_ident())
         self.journal.announce()
 
-    def _tell(self, rule: Rule, event: str, args: Any) -> None:
+    def _observe_op(self, *call: Any) -> list[Callable[[Any], Any]]:
+        """Tell the rules of an op, and return what they want to have called with its result."""
+        waiting: list[Callable[[Any], Any]] = []
+        for rule in self._listeners["before_op"]:
+            if see_result := self.guarded(rule, rule.before_op, *call):
+                waiting.append(functools.partial(self.guarded, rule, see_result))
+        return waiting
+
+    def guarded(self, rule: Rule, function: Callable[..., Any], *args: Any) -> Any:
+        """Call one of a rule's functions. If it raises, switch the rule off and say so."""
         try:
-            getattr(rule, event)(*args)
+            return function(*args)
         except Exception as error:
             for listeners in self._listeners.values():
                 listeners[:] = [x for x in listeners if x is not rule]
@@ -59,3 +70,4 @@ class Dispatcher:
                 f"The check '{name}' failed at step {self.journal.step} and was switched off, "
                 f"which is no fault of the script: {error_text(error)} (in {place.name}).",
             )
+            return None

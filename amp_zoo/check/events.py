@@ -103,6 +103,12 @@ class Rule:
     def on_read(self, tensor: Tensor, slot: Slot) -> None:
         """The script has looked at a scalar on the tape, as with `item()` or `isfinite()`."""
 
+    def before_op(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """A function of torch is called outside any module. Return what to call with its result.
+
+        It is called for most ops of the loop, so it must be quick.
+        """
+
     # The backward pass
     def before_backward(self, backward: Backward) -> None: ...
 

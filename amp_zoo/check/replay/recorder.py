@@ -28,9 +28,6 @@ _RANDOM = re.compile(r"rand|dropout|bernoulli|normal_?$|multinomial|gumbel|unifo
 _READS = ("item", "__float__", "__format__", "isfinite", "isnan", "isinf")
 _LONGEST_EVALUATION = 16  # module calls without a gradient that stay on the tape
 
-# Runs before a function, and may return what to call with its result.
-OpObserver = Callable[[Any, str, Any, Any], Callable[[Any], None] | None]
-
 
 @dataclasses.dataclass
 class Forward:
@@ -48,19 +45,21 @@ class Recorder(TorchFunctionMode):
     Args:
         names: Learns each module's name while the script's variables are at hand.
         emit: Is called with the name of an event and its arguments.
+        observe: Is called before each function, and returns what to call with its result.
     """
 
-    def __init__(self, names: ModuleNames, emit: Callable[..., None]) -> None:
+    def __init__(
+        self, names: ModuleNames, emit: Callable[..., None], observe: Callable[..., Any]
+    ) -> None:
         super().__init__()
         self.tape = Tape()
         self.device_type = "cpu"  # of the latest module's weights, or of the latest autocast
         self.block = self.blocks_entered = 0
         self.autocast_devices: set[str] = set()
         self.failure: tuple[BaseException, Node] | None = None  # the latest call that raised
-        self.observers: list[OpObserver] = []
         self.see_output: Callable[[nn.Module, Any], None] | None = None  # of inner modules too
         self.must_stay_awake = False
-        self._names, self._emit = names, emit
+        self._names, self._emit, self._observe = names, emit, observe
         self._thread = threading.get_ident()
         self._depth = 0  # of calls that are recorded whole, and of pauses
         self._is_entered = self._is_handling = self._looks_inside = self._is_asleep = False
@@ -143,7 +142,7 @@ class Recorder(TorchFunctionMode):
     @torch.compiler.disable
     def _handle(self, function: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(function, "__name__", "")
-        waiting = [x for observe in self.observers if (x := observe(function, name, args, kwargs))]
+        waiting = self._observe(function, name, args, kwargs)
         if self._depth > 1 or name == "backward":
             result = function(*args, **kwargs)
         else:

@@ -53,7 +53,8 @@ def sandbox(replay: Replay) -> Iterator[Snapshot]:
 def _alias(parameter: nn.Parameter) -> nn.Parameter:
     if type(parameter) is not nn.Parameter:  # quantised or sharded: its class does the work
         return parameter
-    alias = nn.Parameter(parameter.data, parameter.requires_grad)
+    values = parameter.data.clone() if parameter.is_inference() else parameter.data
+    alias = nn.Parameter(values, parameter.requires_grad)
     vars(alias).update(vars(parameter))
     return alias
 

@@ -63,13 +63,12 @@ class Averages(Rule):
         self._starts: collections.Counter[Line] = collections.Counter()
         self._starts_in_step: collections.Counter[Line] = collections.Counter()
         self._reported: set[Line] = set()
-        self.recorder.observers.append(self._see_op)
 
     def after_step(self, update: Update) -> None:
         self._starts_in_step.clear()
         self.journal.checked[type(self).__name__] = "No average or running sum stalls in half."
 
-    def _see_op(
+    def before_op(
         self, function: Any, name: str, args: Any, kwargs: Any
     ) -> Callable[..., Any] | None:
         if (op := _op_of(name)) is None or not args or "out" in kwargs:
@@ -114,6 +113,8 @@ class Averages(Rule):
 
         def see_result(result: Any) -> None:
             target = inputs[0] if is_in_place else result
+            if line in self._reported:  # by another tensor of the same foreach op
+                return
             if not (isinstance(target, Tensor) and target.is_floating_point()):
                 return
             if not is_in_place:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from amp_zoo.check.callers import UNKNOWN, users_line
 from amp_zoo.check.events import Backward, Rule, Update, norm_of, parameters_of, total_norm
-from amp_zoo.check.replay.tape import numbers_in
+from amp_zoo.check.replay.tape import Role, numbers_in
 from amp_zoo.check.rules.cures import Words, statement, times
 from amp_zoo.diagnosis.source import Line
 from amp_zoo.precision.torch_private import watching
@@ -43,7 +43,6 @@ class Scaling(Rule):
         self._clip_line: Line | None = None  # since the last backward pass
         self._has_measured = self._has_read_scale = False
         self._last_updates: dict[int, tuple[Update, int]] = {}  # with the number of passes by then
-        self.recorder.observers.append(self._see_op)
 
     def on_scaler_built(self, scaler: GradScaler, line: Line) -> None:
         self._scaler = scaler if scaler.is_enabled() else self._scaler
@@ -74,7 +73,7 @@ class Scaling(Rule):
             if leaf.grad is not None:
                 self._gradients[id(leaf)].norm = norm_of(leaf.grad)
 
-    def _see_op(self, function: Any, name: str, args: Any, kwargs: Any) -> None:
+    def before_op(self, function: Any, name: str, args: Any, kwargs: Any) -> None:
         """Notice clipping, by torch or by hand: a clamp, or a norm and then a multiplication."""
         if not (self._gradients and self.journal.uses_scaler):
             return
@@ -267,5 +266,6 @@ def _is_scaled_by_hand(backward: Backward, scale: float) -> bool:
     """Return whether the loss was multiplied by the scale, as in `loss * scaler.get_scale()`."""
     nodes = [slot.node for slot, _ in backward.roots]
     nodes += [parent for node in nodes for parent in node.parents]
+    own = [x for x in nodes if x.role is not Role.SCALE]
     first_gradients = [float(x) for _, x in backward.roots if x.numel() == 1]
-    return scale in (*first_gradients, *(x for node in nodes for x in numbers_in(node)))
+    return scale in (*first_gradients, *(x for node in own for x in numbers_in(node)))
