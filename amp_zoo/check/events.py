@@ -96,6 +96,9 @@ class Rule:
     def on_autocast(self, line: Line) -> None:
         """An outermost autocast block has been entered, whether enabled or not."""
 
+    def on_autocast_disabled(self, line: Line) -> None:
+        """In the first step, a disabled block has been entered inside an enabled one."""
+
     def before_forward(self, forward: Forward) -> None: ...
 
     def after_forward(self, forward: Forward) -> None: ...

@@ -7,7 +7,7 @@ from typing import Any
 from amp_zoo.check.report import Finding
 from amp_zoo.diagnosis.source import Line
 
-_FIRST_STEPS = 12
+_LONGEST_SEARCH = 40  # skipped steps at the start, while the loss scale comes down
 
 
 class Journal:
@@ -15,10 +15,11 @@ class Journal:
 
     Args:
         announce: Is given each finding and each early warning as it appears.
-        period: After the first steps, the costlier measurements are made in one step of so many.
+        period: The costlier measurements are made in one step of so many,
+        first_steps: and in so many applied steps at the start.
     """
 
-    def __init__(self, announce: Callable[[str], None], period: int) -> None:
+    def __init__(self, announce: Callable[[str], None], period: int, first_steps: int) -> None:
         self.step = 0  # the running one, from 0
         self.steps = self.skipped_steps = self.backward_passes = 0
         self.findings: list[Finding] = []
@@ -36,11 +37,12 @@ class Journal:
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.unexplained: str | None = None  # a failed step whose cause was not found
         self._unannounced: list[str] = []
-        self._announce, self._period = announce, period
+        self._announce, self._period, self._first_steps = announce, period, first_steps
 
     @property
     def is_measured_step(self) -> bool:
-        return self.step < _FIRST_STEPS or self.step % self._period == 0
+        is_early = self.step - min(self.skipped_steps, _LONGEST_SEARCH) < self._first_steps
+        return is_early or self.step % self._period == 0
 
     def find(
         self,

@@ -26,12 +26,12 @@ def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def wrapped(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None]:
     """Let `handler(stock, *args, **kwargs)` answer the calls of a function or method."""
-    stock, is_active = getattr(owner, name), True
+    stock, handlers = getattr(owner, name), [handler]
 
     @functools.wraps(stock)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         # It can outlive the block, in a name that was imported meanwhile.
-        return handler(stock, *args, **kwargs) if is_active else stock(*args, **kwargs)
+        return handlers[0](stock, *args, **kwargs) if handlers else stock(*args, **kwargs)
 
     watching.never_compile_on_its_own(wrapper)
     is_python = isinstance(stock, types.FunctionType)
@@ -39,7 +39,7 @@ def wrapped(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None
         with replaced(owner, name, wrapper if is_python else _LikeBuiltIn(wrapper, stock)):
             yield
     finally:
-        is_active = False
+        handlers.clear()
 
 
 def wrapped_class_method(

@@ -18,7 +18,8 @@ from typing import NoReturn
 
 from amp_zoo.errors import UserError, require_path
 
-_OUR_FILES = (str(Path(__file__).parent), "<frozen runpy>")
+_PACKAGE = Path(__file__).parent.parent
+_OUR_FILES = (str(_PACKAGE / "check"), str(_PACKAGE / "precision"), "<frozen runpy>")
 _replaced_main: list[types.ModuleType] = []  # ours, which must outlive its place in sys.modules
 
 

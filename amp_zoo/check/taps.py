@@ -1,6 +1,7 @@
 """Wrap the functions of torch that a training loop calls, and turn each call into an event."""
 
 import contextlib
+import inspect
 import math
 import sys
 import time
@@ -17,7 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from amp_zoo.check import graph
-from amp_zoo.check.callers import users_line
+from amp_zoo.check.callers import is_users, users_line
 from amp_zoo.check.dispatch import Dispatcher
 from amp_zoo.check.events import Backward, Update
 from amp_zoo.check.patching import wrapped, wrapped_class_method
@@ -92,15 +93,19 @@ class Taps:
     # Autocast
 
     def _enter_autocast(self, stock: Stock, block: Any) -> Any:
+        if not self._recorder.is_in_own_thread:
+            return stock(block)
+        was_on = torch.is_autocast_enabled(self._recorder.device_type)
         result = stock(block)
-        if self._recorder.is_in_own_thread:
-            self._recorder.sleep(False)
-            self._open_blocks += 1
-            if watching.requested_autocast(block) in HALF_DTYPES:
-                self._journal.uses_autocast = True
-                self._recorder.see_autocast(block.device)
-            if self._open_blocks == 1:
-                self._emit("on_autocast", users_line())
+        self._recorder.sleep(False)
+        self._open_blocks += 1
+        if watching.requested_autocast(block) in HALF_DTYPES:
+            self._journal.uses_autocast = True
+            self._recorder.see_autocast(block.device)
+        elif was_on and self._journal.step == 0:
+            self._emit("on_autocast_disabled", _line_of(block))
+        if self._open_blocks == 1:
+            self._emit("on_autocast", _line_of(block))
         return result
 
     def _exit_autocast(self, stock: Stock, block: Any, *exception: Any) -> Any:
@@ -312,3 +317,13 @@ def _schedulers() -> list[type]:
     """Return torch's scheduler classes that have a `step` of their own."""
     classes = {x for x in vars(lr_scheduler).values() if isinstance(x, type)}
     return [x for x in classes if issubclass(x, lr_scheduler.LRScheduler) and "step" in vars(x)]
+
+
+def _line_of(block: Any) -> Line:
+    """Return the line of an autocast block that is being entered: its `with`, or its decorator."""
+    function = torch_private.decorated_function(block)
+    code = getattr(inspect.unwrap(function), "__code__", None) if function else None
+    if code is None or not is_users(code.co_filename):
+        return users_line()
+    lines = [Line(code.co_filename, code.co_firstlineno + n) for n in range(4)]  # its decorators
+    return next((x for x in lines if "autocast" in x.source), users_line())

@@ -76,7 +76,7 @@ class Watcher:
         limits: Limits | None = None,
     ) -> None:
         period = _THOROUGH_PERIOD if is_thorough else _LIGHT_PERIOD
-        self._journal = Journal(announce, period)
+        self._journal = Journal(announce, period, first_steps=12 if is_thorough else 4)
         self._dispatcher = dispatcher = Dispatcher(self._journal)
         self._diagnoser = Diagnoser(self._journal, dispatcher.names, fix)
         self._taps = Taps(dispatcher, StepCounter(self._journal, limits), is_thorough)

@@ -14,6 +14,7 @@ from amp_zoo.diagnosis.values import MASKED, norm, ratio
 from amp_zoo.precision import torch_private
 
 _OUTPUT_SAMPLE, _INPUT_SAMPLE = 65536, 2048
+_LARGE_IMAGE = 512  # pixels
 LAYERS = (
     *(nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase),
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -45,7 +46,24 @@ class Output:
             return ratio(int((self.sample != other.sample).sum()), len(self.sample))
         is_compared = self.sample.isfinite() & (self.sample > MASKED)
         exact = self.sample.where(is_compared, 0)
-        return ratio(norm(other.sample.where(is_compared, 0) - exact), norm(exact))
+        error = ratio(norm(other.sample.where(is_compared, 0) - exact), norm(exact))
+        return max(error, self._box_error(other))
+
+    def _box_error(self, other: "Output") -> float:
+        """Return 1 - IoU if these are boxes in a large image, where pixels are a tiny fraction."""
+        if (
+            self.shape[-1:] != (4,)
+            or len(self.sample) != self.shape.numel()
+            or len(self.sample) < 32
+        ):
+            return 0.0
+        exact, boxes = self.sample.view(-1, 2, 2), other.sample.view(-1, 2, 2)
+        if not ((exact[:, 1] > exact[:, 0] + 1).all() and exact.max() > _LARGE_IMAGE):
+            return 0.0
+        sides = exact[:, 1].minimum(boxes[:, 1]) - exact[:, 0].maximum(boxes[:, 0])
+        overlap = sides.clamp(min=0).prod(1)
+        areas = [(x[:, 1] - x[:, 0]).prod(1) for x in (exact, boxes)]
+        return float(1 - (overlap / (sum(areas) - overlap)).nan_to_num().median())
 
     def _head(self, count: int) -> "Output":
         return dataclasses.replace(self, shape=torch.Size([count]), sample=self.sample[:count])

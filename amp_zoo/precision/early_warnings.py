@@ -12,7 +12,7 @@ from amp_zoo.precision.tensors import tensors_in
 
 _FP16_MAX = torch.finfo(torch.float16).max
 _USUAL_SCALE = 65536.0
-_SINKING, _SINKING_FURTHER = 32, 1024  # by how much the scale has fallen at each warning
+_SINKING = 32  # the factor by which the scale has fallen
 _LOW_HEADROOM = 8  # the factor by which a value can still grow in fp16
 _WATCHED_HEADROOM = 256  # below this, a module whose values grow is measured in every step
 _GROWTH = 2
@@ -23,15 +23,15 @@ class SinkingScale:
 
     def __init__(self) -> None:
         self._highest = 0.0  # at which a step was applied
-        self._fall = _SINKING
+        self._has_warned = False
 
     def warning(self, scale: float, was_applied: bool) -> str | None:
-        """Take the scale that a step used, and return a warning if it has sunk."""
+        """Take the scale that a step used, and return a warning, once, if it has sunk."""
         if was_applied:
             self._highest = max(self._highest, min(scale, _USUAL_SCALE))
-        if scale * self._fall > self._highest:
+        if self._has_warned or scale * _SINKING > self._highest:
             return None
-        self._fall *= _SINKING_FURTHER
+        self._has_warned = True
         return (
             f"The loss scale has sunk from {self._highest:g} to {scale:g}. Either the gradients "
             "are growing, or some are NaN at any scale. Small gradients now round to 0."

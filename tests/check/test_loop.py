@@ -149,6 +149,13 @@ FAULTY = {
             for _ in range(6):
                 step(loss_of())
     """,
+    "stale_cast_cache-decorator": """
+        @torch.cuda.amp.autocast()  # here
+        def fit():
+            for _ in range(6):
+                step(F.mse_loss(model(x), y))
+        fit()
+    """,
     "scheduler_steps_on_skip": """
         scaler = torch.amp.GradScaler(init_scale=2.0**28)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5)

@@ -192,6 +192,32 @@ def test_the_fix_is_extended_when_a_later_step_fails():
     assert len(report.keep_fp32) == 2 and report.skipped_steps == 0
 
 
+def test_a_batch_that_is_fitted_already_raises_no_alarm():
+    report = faults_of("""
+        head = nn.Linear(8, 8).cuda()
+        head.weight.data = 10 * torch.eye(8)
+        with torch.autocast("cuda"):
+            loss = F.cross_entropy(head(torch.eye(8)), torch.arange(8))
+        scaler.scale(loss).backward()
+    """)
+    assert "so small a loss" in report.notes[0]
+
+
+def test_boxes_that_move_by_pixels_in_bf16_are_found():
+    code = """
+        class Decoder(nn.Module):
+            def forward(self, deltas, proposals):
+                return proposals.to(deltas.dtype) + deltas{mark}
+        corners, decoder = 900 + 400 * torch.rand(32, 2), Decoder()
+        with torch.autocast("cuda", torch.{dtype}):
+            deltas = model(x)
+            decoder(deltas.detach(), torch.cat([corners, corners + 24], 1))
+        step(F.mse_loss(deltas.float(), y))
+    """
+    assert faults_of(code.format(dtype="bfloat16", mark="  # here")).findings[0].kind == "rounding"
+    assert faults_of(code.format(dtype="float16", mark="")).healthy
+
+
 def test_code_between_modules_is_pointed_at():
     (finding,) = faults_of("""
         with torch.autocast("cuda"):

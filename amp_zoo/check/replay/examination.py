@@ -45,6 +45,7 @@ class Examination:
 
     Attributes:
         backward_autocast: The dtype of the autocast block that backward runs in, if any.
+        loss: After `as_run`, its value.
         fp32_flops: After `as_run`, the forward FLOPs that each call ran in fp32.
     """
 
@@ -55,6 +56,7 @@ class Examination:
         self.backward_autocast: torch.dtype | None = None
         self.fp32_flops: collections.Counter[Node] = collections.Counter()
         self.dtype = replay.autocast_dtype  # None until `as_run`, if modules have their own blocks
+        self.loss = math.nan
         self._starts: list[tuple[Node, int]] = []
         self._trace: Trace | None = None
         budget = Budget(_TIME_LIMIT, progress=None)
@@ -82,6 +84,7 @@ class Examination:
         for (node, start), end in zip(self._starts, ends, strict=False):
             in_fp32 = (x for x in calls[start:end] if not (x.makes_half or x.in_backward))
             self.fp32_flops[node] += sum(x.flops for x in in_fp32)
+        self.loss = outcome.losses.get("loss", math.nan)
         self.dtype = self.dtype or outcome.trace.half_dtype
         return outcome
 

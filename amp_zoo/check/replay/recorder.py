@@ -1,31 +1,25 @@
 """Record each outermost module call whole, and the code between modules call by call."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
-import os
-import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from amp_zoo.check.callers import nearest_line
 from amp_zoo.check.names import ModuleNames
+from amp_zoo.check.replay.functions import call_function, first_of
+from amp_zoo.check.replay.mode import BetweenModules
 from amp_zoo.check.replay.tape import Node, Role, Setting, Slot, Tape
 from amp_zoo.precision import torch_private, user_autocast
 from amp_zoo.precision.tensors import HALF_DTYPES, tensors_in
 from amp_zoo.precision.torch_private import watching
 
-_WRITES = re.compile(r"[a-z_0-9]*[a-z0-9]_|__i[a-z]+__|__setitem__|__set__")
-_NEVER_WRITES = ("__iter__", "__int__", "__index__", "__invert__")
-_RANDOM = re.compile(r"rand|dropout|bernoulli|normal_?$|multinomial|gumbel|uniform|rrelu|poisson$")
-_READS = ("item", "__float__", "__format__", "isfinite", "isnan", "isinf")
 _LONGEST_EVALUATION = 16  # module calls without a gradient that stay on the tape
 
 
@@ -39,8 +33,8 @@ class Forward:
     again: bool = False  # set by a rule that has repaired the module, to repeat the call
 
 
-class Recorder(TorchFunctionMode):
-    """Fills the tape. As a TorchFunctionMode slows every op, it is left inside modules.
+class Recorder(BetweenModules):
+    """Fills the tape, and tells the rules of each outermost module's call.
 
     Args:
         names: Learns each module's name while the script's variables are at hand.
@@ -59,85 +53,12 @@ class Recorder(TorchFunctionMode):
         self.failure: tuple[BaseException, Node] | None = None  # the latest call that raised
         self.see_output: Callable[[nn.Module, Any], None] | None = None  # of inner modules too
         self.must_stay_awake = False
-        self._names, self._emit, self._observe = names, emit, observe
-        self._thread = threading.get_ident()
-        self._depth = 0  # of calls that are recorded whole, and of pauses
-        self._is_entered = self._is_handling = self._looks_inside = self._is_asleep = False
-        self._modes_below = 0
+        self._names, self.emit, self._observe = names, emit, observe
         self._running: Node | None = None
         self._calls_without_gradient = 0
         self._opened: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._facts: weakref.WeakKeyDictionary[nn.Module, _Facts] = weakref.WeakKeyDictionary()
         self._recent: collections.deque[tuple[range, Any]] = collections.deque(maxlen=256)
-
-    def start(self) -> None:
-        self._modes_below = watching.function_mode_count()
-        self._enter_or_leave_mode()
-        stop = weakref.WeakMethod(self.stop)
-        os.register_at_fork(after_in_child=lambda: (stop() or bool)())  # in a DataLoader's worker
-
-    def stop(self) -> None:
-        self._depth += 1
-        if self._is_entered and self.is_in_own_thread:
-            watching.remove_function_mode(self)
-        self._is_entered, self._thread = False, -1
-
-    @property
-    def is_in_own_thread(self) -> bool:
-        return threading.get_ident() == self._thread
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Record and observe nothing until the block ends."""
-        if not self.is_in_own_thread:
-            yield
-            return
-        looked_inside, self._looks_inside = self._looks_inside, False
-        self._depth += 1
-        self._enter_or_leave_mode()
-        try:
-            yield
-        finally:
-            self._depth -= 1
-            self._looks_inside = looked_inside
-            self._enter_or_leave_mode()
-
-    def sleep(self, is_asleep: bool = True) -> None:
-        """Skip the functions between modules, such as an optimiser's, until the next module."""
-        if self.is_in_own_thread:
-            self._is_asleep = is_asleep
-            self._enter_or_leave_mode()
-
-    def _enter_or_leave_mode(self) -> None:
-        if self._is_handling:  # torch has taken the mode off its stack, and will put it back
-            return
-        is_wanted = not self._is_asleep and (self._depth == 0 or self._looks_inside)
-        if self._is_entered and not is_wanted:
-            self._is_entered = not watching.pop_function_mode(self)
-            self._modes_below = watching.function_mode_count()
-            return
-        # Above a mode that the script has entered since, the script would leave ours instead.
-        if (
-            is_wanted
-            and not self._is_entered
-            and watching.function_mode_count() <= self._modes_below
-        ):
-            watching.push_function_mode(self)
-            self._is_entered = True
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self._is_handling or not self.is_in_own_thread:
-            return function(*args, **kwargs)
-        if self._depth and not self._looks_inside:
-            return function(*args, **kwargs)
-        self._is_handling = True
-        self._depth += 1
-        try:
-            return self._handle(function, args, kwargs)
-        finally:
-            self._depth -= 1
-            self._is_handling = False
 
     @torch.compiler.disable
     def _handle(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -146,56 +67,9 @@ class Recorder(TorchFunctionMode):
         if self._depth > 1 or name == "backward":
             result = function(*args, **kwargs)
         else:
-            result = self._call_function(function, name, args, kwargs)
+            result = call_function(self, function, name, args, kwargs)
         for see_result in waiting:
             see_result(result)
-        return result
-
-    def _call_function(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-        inputs = tensors_in((args, kwargs))
-        is_linked = any(x.requires_grad or x in self.tape.slots for x in inputs)
-        if _writes(name) or kwargs.get("inplace"):
-            return self._call_writing(function, args, kwargs, is_linked)
-        is_random = _is_random(name)
-        random_state = self._random_state() if is_random and is_linked else None
-        try:
-            result = function(*args, **kwargs)
-        except Exception as error:
-            self.failure = error, self._node(function, (args, kwargs))
-            raise
-        if name in _READS and inputs[0].numel() == 1 and (slot := self.tape.slot_of(inputs[0])):
-            self._emit("on_read", inputs[0], slot)
-        outputs = tensors_in(result)
-        is_half = any(x.dtype in HALF_DTYPES for x in outputs)
-        if is_random and not any(x.requires_grad for x in outputs):
-            return result  # noise is a constant, whichever generator made it
-        if outputs and (is_linked or (is_half and inputs)) and not _reads_gradient(function, name):
-            is_gradient = function is torch.autograd.grad
-            node = self._node(function, (args, kwargs), Role.GRADIENT if is_gradient else Role.CALL)
-            node.random_state = random_state
-            node.involves_half |= is_half
-            self.tape.add_results(node, outputs)
-        return result
-
-    def _call_writing(self, function: Any, args: Any, kwargs: Any, is_linked: bool) -> Any:
-        """Run an in-place op. One that updates a weight or an average is no part of a pass."""
-        target = args[0] if args else None
-        if not (is_linked and isinstance(target, Tensor)) or isinstance(target, nn.Parameter):
-            return function(*args, **kwargs)
-        if not torch.is_grad_enabled() and target not in self.tape.slots:
-            return function(*args, **kwargs)
-        node = self._node(function, (args, kwargs), Role.WRITE, copies=lambda x: x is target)
-        node.random_state = self._random_state() if _is_random(function.__name__) else None
-        try:
-            result = function(*args, **kwargs)
-        except Exception as error:
-            self.failure = error, node
-            raise
-        base = torch_private.view_base(target)
-        if base is not target and base in self.tape.slots:  # so the write is among its ancestors
-            self.tape.add_results(node, [target])
-            self.tape.add_results(self._node(_first, ((base, target), {})), [base])
-        self.tape.add_results(node, [target])
         return result
 
     def call_module(self, stock: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -248,11 +122,11 @@ class Recorder(TorchFunctionMode):
             facts = self._facts[module]
             self.device_type = facts.device_type or self.device_type
             is_copied = facts.writes_inputs or (is_new and facts.device_type is not None)
-            node = self._node(module, (args, kwargs), copies=lambda _: is_copied)
+            node = self.new_node(module, (args, kwargs), copies=lambda _: is_copied)
             node.modules.append(module)
-            node.random_state = self._random_state()
+            node.random_state = self.random_state()
             forward = Forward(module, node)
-            self._emit("before_forward", forward)
+            self.emit("before_forward", forward)
             return forward, facts, [(x, watching.version_of(x)) for x in tensors_in((args, kwargs))]
 
     @torch.compiler.disable
@@ -274,15 +148,15 @@ class Recorder(TorchFunctionMode):
                 self.tape.forget(lambda tensor, _: tensor.requires_grad)
             if has_gradient or node.parents or node.involves_half:  # else it only prepared data
                 self.tape.add_results(node, forward.outputs)
-            self._emit("after_forward", forward)
+            self.emit("after_forward", forward)
 
     def apply_function(self, stock: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Answer `autograd.Function.apply`."""
         if torch.compiler.is_compiling() or self._depth or not self.is_in_own_thread:
             return stock(cls, *args, **kwargs)
         with self.paused():
-            node = self._node(functools.partial(stock, cls), (args, kwargs))
-            node.random_state = self._random_state()
+            node = self.new_node(functools.partial(stock, cls), (args, kwargs))
+            node.random_state = self.random_state()
         result = self._run_whole(node, functools.partial(stock, cls, *args, **kwargs))
         with self.paused():
             node.sources |= set(node.modules)
@@ -338,11 +212,13 @@ class Recorder(TorchFunctionMode):
     def add_scaling(self, loss: Tensor, scaled: Tensor, scale: float) -> None:
         """Record a call of `GradScaler.scale`, which ran while paused."""
         if self.is_in_own_thread:
-            self.tape.add_results(self._node(torch.mul, ((loss, scale), {}), Role.SCALE), [scaled])
+            self.tape.add_results(
+                self.new_node(torch.mul, ((loss, scale), {}), Role.SCALE), [scaled]
+            )
 
     def slot_for(self, tensor: Tensor) -> Slot:
         """Return a tensor's place on the tape. One that is not there gets a node of its own."""
-        return self.tape.slot_of(tensor) or Slot(self._node(_first, ((tensor,), {})), 0)
+        return self.tape.slot_of(tensor) or Slot(self.new_node(first_of, ((tensor,), {})), 0)
 
     def open_up(self, unseen_nodes: list[int]) -> None:
         """From now on, record the inside of the modules that made these autograd nodes.
@@ -356,7 +232,7 @@ class Recorder(TorchFunctionMode):
         if self._running and isinstance(self._running.function, nn.Module):
             self._opened.add(self._running.function)  # it calls backward() itself
 
-    def _node(
+    def new_node(
         self,
         function: Any,
         arguments: Any,
@@ -380,7 +256,7 @@ class Recorder(TorchFunctionMode):
             tuple(user_autocast.open_blocks),
         )
 
-    def _random_state(self) -> list[Tensor]:
+    def random_state(self) -> list[Tensor]:
         states = [torch.get_rng_state()]
         if self.device_type != "cpu":
             states.append(torch.get_device_module(self.device_type).get_rng_state())
@@ -411,27 +287,10 @@ class _Facts:
         return cls(None if weight is None else weight.device.type, has_half_buffers)
 
 
-@functools.cache
-def _writes(name: str) -> bool:
-    return _WRITES.fullmatch(name) is not None and name not in _NEVER_WRITES
-
-
-@functools.cache
-def _is_random(name: str) -> bool:
-    return _RANDOM.search(name) is not None
-
-
-def _reads_gradient(function: Any, name: str) -> bool:
-    """Return whether a call only fetches a leaf's `.grad`, which a replay would not have."""
-    return name == "__get__" and function == Tensor.grad.__get__  # type: ignore[union-attr]
-
-
-def _first(tensor: Tensor, *others: Tensor) -> Tensor:
-    return tensor
-
-
 for _function in (
-    *(Recorder.__torch_function__, Recorder.call_module, Recorder.apply_function),
-    *(Recorder._call_outermost, Recorder._run_whole, Recorder._enter_or_leave_mode),
+    Recorder.call_module,
+    Recorder.apply_function,
+    Recorder._call_outermost,
+    Recorder._run_whole,
 ):
     watching.never_compile_on_its_own(_function)

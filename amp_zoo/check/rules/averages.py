@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import functools
 import math
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -177,17 +178,23 @@ class Averages(Rule):
         self._reported |= {line for line, _ in repeated}
         self._shadows.clear()
         self.recorder.must_stay_awake = False
+        line = users_line()
+        target = re.match(
+            r"(?:for .*: )?([\w.]+?)(?:\.data)?(?:\[|\.\w+_\(|\s*[-+]?=)", line.source
+        )
+        name = target[1] if target else "value"
         kind, what = "half_running_sum", "running sum"
-        cure = "total = total.float()  # when it is created\ntotal += value.float()"
+        cure = f"# Create {name} in fp32, and call .float() on what is added to it.\n"
+        cure += f"{name} = {name} + new.float()"
         if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
             kind, what = "half_weights_lose_updates", "weight"
             cure = "model.float()  # and run the forward pass under torch.autocast"
         elif any(op in _SCALES for _, op in repeated):
             kind, what = "half_ema", "moving average"
-            cure = "average = average.float()  # when it is created, and keep it so\n"
-            cure += "average.lerp_(value.float(), 1 - decay)"
+            cure = f"# Keep {name} in fp32: no .half() or .to(dtype) on it, or on its model.\n"
+            cure += f"{name}.lerp_(new.float(), 1 - decay)"
         detail = f"This {what} is kept in {dtype_name(tensor.dtype)}. {harm}"
-        self.journal.find(kind, users_line(), detail, cure)
+        self.journal.find(kind, line, detail, cure)
 
 
 def _harm(shadow: _Shadow, visits: _Visits, error: Tensor) -> str | None:

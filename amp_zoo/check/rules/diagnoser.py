@@ -26,6 +26,7 @@ from amp_zoo.precision.tensors import HALF_DTYPES
 from amp_zoo.precision.user_autocast import keep_fp32
 
 _LARGE_OUTPUT_ERROR = 0.3
+_FITTED = 0.05  # a cross-entropy at which a batch has little left to teach
 # After one of these the weights are wrecked, and whatever overflows next is only its effect.
 WRECKING_KINDS = (
     *("optimizer_step_bypasses_scaler", "optimizer_stepped_twice", "half_optimizer_state"),
@@ -85,6 +86,13 @@ class Diagnoser:
         elif report.status == "inconclusive":
             self.obstacle = report.symptom or report.notes[0]
         faults = [x for x in report.findings if x.kind != "half_weights"]
+        if faults and examination.loss < _FITTED and all(map(_rounds_probabilities, faults)):
+            text = (
+                f"The loss at {line} is only {examination.loss:.2g}. At so small a loss, half rounds "
+                "the probabilities coarsely. If it must fall further, call .float() on the logits."
+            )
+            self._journal.note("fitted", text)
+            return None
         by_line: dict[
             Any, list[tuple[Finding, Damage]]
         ] = {}  # one line in many layers is one fault
@@ -163,6 +171,10 @@ class Diagnoser:
                     module.float()  # frozen half weights cannot run in fp32
         self._fp32_sets.append(keep_fp32(replay.root, patterns))
         self.has_fixed = self._journal.is_fixed = True
+
+
+def _rounds_probabilities(finding: Finding) -> bool:
+    return finding.kind in ("rounding", "underflow") and "log_softmax" in finding.op
 
 
 def _cure_text(damage: Damage, report: Report, replay: Replay) -> str:

@@ -18,7 +18,7 @@ from amp_zoo.diagnosis.trace import is_dense
 from amp_zoo.precision.tensors import HALF_DTYPES
 from amp_zoo.precision.torch_private import copy_all, is_transformed
 
-_MOST_FIRST_LOOKS = 4
+_MOST_FIRST_LOOKS = 6
 _MOST_FAILURES, _MOST_FAILURES_WITH_FIX = 3, 32
 _LONGEST_FIRST_LOOK = 64  # calls
 _WITHOUT_GRADIENTS = "In a pass without gradients: "
@@ -45,7 +45,7 @@ class ForwardPasses(Rule):
             if self._examine_failure(node, lead) and self._diagnoser.has_fixed:
                 copy_all(_buffers(forward), self._saved_buffers)
                 forward.again = True
-        elif not is_training and forward.module in node.sources:
+        elif not is_training and node.sources and any(x.numel() > 1 for x in forward.outputs):
             self._take_first_look(node)
 
     def on_read(self, tensor: Tensor, slot: Slot) -> None:

@@ -11,7 +11,7 @@ from amp_zoo.diagnosis.subject import Outcome
 from amp_zoo.diagnosis.values import dtype_name
 
 _STEP_TO_JUDGE = 10  # by then each kind of pass has been seen
-_NO_GAIN, _NOTHING, _LITTLE_GAIN = 0.2, 0.01, 0.5
+_NO_GAIN, _NOTHING, _LITTLE_GAIN = 0.2, 0.1, 0.5
 
 
 class HalfFlops(Rule):
@@ -21,6 +21,12 @@ class HalfFlops(Rule):
         # The forward FLOPs in fp32, by line and by whether autocast was on there.
         self._fp32: collections.Counter[tuple[Line, bool]] = collections.Counter()
         self._layers: dict[int, str] = {}  # each layer's output dtype, by its id
+        self._disabled_block: Line | None = None
+        self._has_doubles = False
+
+    def on_autocast_disabled(self, line: Line) -> None:
+        if "autocast" in line.source:  # and not an fp32 set's, or a library's
+            self._disabled_block = self._disabled_block or line
 
     def add(self, examination: Examination, outcome: Outcome, backward: Backward) -> None:
         """Count in a traced pass."""
@@ -34,6 +40,7 @@ class HalfFlops(Rule):
         for name, module in examination.replay.root.named_modules():
             if isinstance(module, LAYERS) and (dtypes := outcome.trace.output_dtypes.get(name)):
                 self._layers[id(module)] = dtype_name(dtypes[0])
+        self._has_doubles |= "float64" in self._layers.values()
         counts = collections.Counter(self._layers.values()).most_common()
         if counts:
             text = ", ".join(f"{dtype} in {count}" for dtype, count in counts)
@@ -67,13 +74,15 @@ class HalfFlops(Rule):
                 f'with torch.autocast("cuda"):\n    {line.source}\n    ...  # and the loss',
                 step=0,
             )
-        elif share < _NOTHING and not journal.is_fixed:
+        elif share < _NOTHING and self._has_doubles:
+            detail = f"This forward pass is in float64, which autocast leaves alone: {ran}."
+            journal.find("nothing_in_half", line, detail, "model.float()  # and its inputs", step=0)
+        elif share < _NOTHING and self._disabled_block:
             journal.find(
                 "nothing_in_half",
-                line,
-                f"This forward pass runs under autocast, but {ran}. Autocast leaves float64 alone, "
-                "and a disabled block inside the model switches it off.",
-                "model.float()  # and its inputs; keep only the fragile parts out of autocast",
+                self._disabled_block,
+                f"This switches autocast off for most of the forward pass at {line}: {ran}.",
+                "# Disable autocast only around the fragile ops, not around the large layers.",
                 step=0,
             )
         else:

@@ -174,7 +174,7 @@ def float_cure(variable: str, dtype: torch.dtype, needs_scaler: bool = True) -> 
     needs_scaler &= dtype == torch.float16
     scaler = "\n# ... and a GradScaler, as fp16 needs one" * needs_scaler
     return (
-        f"{variable}.float()  # trained weights stay fp32; frozen ones may be half\n"
+        f"{variable}.float()  # or leave the cast out: autocast makes the half copies\n"
         f'with torch.autocast("cuda", dtype={dtype}):\n'
         f"    ...  # the forward pass, on fp32 inputs{scaler}"
     )

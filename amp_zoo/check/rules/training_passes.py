@@ -186,7 +186,8 @@ class TrainingPasses(Rule):
         if backward.autocast and self._ranges.check_backward_autocast(examination, backward):
             examination.backward_autocast = None  # that fault is known, and would hide others
         has_half_weights = bool(examination.replay.half_weights(trained_only=True))
-        if lead or not has_half_weights:  # their harm to a working step shows in the update
+        # The harm of half weights to a working step shows in the update.
+        if (lead or not has_half_weights) and not self.journal.has_found(*WRECKING_KINDS):
             report = self._diagnoser.diagnose(examination, backward.line, lead)
             if report and report.healthy:
                 self.journal.checked[type(self).__name__] = (
