@@ -17,7 +17,7 @@ from amp_zoo.cli.allocator import keep_freed_memory
 from amp_zoo.errors import UserError
 from amp_zoo.precision.devices import find_device
 from amp_zoo.terminal import printing_log
-from benchmarks import counts, loading, measures, stand_in
+from benchmarks import counts, loading, measures, stand_in, watching
 from benchmarks.timing import Times, spread
 from benchmarks.workloads import DEFAULT_SIZE, FULL_SIZE, Workload
 
@@ -73,6 +73,13 @@ def measure_loading(options: argparse.Namespace, results: Results) -> None:
         print(line, flush=True)
 
 
+def measure_watch(options: argparse.Namespace, results: Results) -> None:
+    for name in watching.MODELS:
+        cost = results["watch"][name] = watching.watch_cost(name, max(options.rounds // 10, 1))
+        line = "{ratio:.3f} × a step of {step_seconds:.3f} s; the first: {first_step_seconds:.1f} s"
+        print(f"  {name:<22}{line.format(**cost)}", flush=True)
+
+
 def _workload_to_time(name: str, options: argparse.Namespace) -> Workload:
     is_full = options.full_size or options.device != "cpu"
     return Workload.build(name, (FULL_SIZE if is_full else DEFAULT_SIZE)[name], options.device)
@@ -99,10 +106,12 @@ OF_EACH_TASK = {
     "compiled": measure_compiled,
     "counts": measure_counts,
 }
+OF_NO_TASK = {"loading": measure_loading, "watch": measure_watch}
 HEADINGS = {
     "counts": "One amp step on the stand-in, which is not a GPU. It fuses nothing, so a compiled "
     "step's launches are those from before fusing.",
     "loading": "A worker's mean CPU time for a full-size batch of synthetic files, and its size.",
+    "watch": "The mean CPU time of a step under amp_zoo.watch(), with AMP emulated on one core.",
 }
 
 
@@ -120,8 +129,8 @@ def measure(options: argparse.Namespace) -> Results:
         "rounds": options.rounds,
     }
     print(HEADINGS.get(options.only, "Medians, with their quartiles."), flush=True)
-    if options.only == "loading":
-        measure_loading(options, results)
+    if options.only in OF_NO_TASK:
+        OF_NO_TASK[options.only](options, results)
         return results
     keep_freed_memory()  # for all contenders alike
     for name in options.tasks:
@@ -142,7 +151,7 @@ def run(options: argparse.Namespace) -> int:
         raise UserError("--rounds must be at least 1.")
     if options.only == "counts" and not stand_in.is_active():
         return stand_in.run_this_command_on_it()
-    device = {"counts": "cuda", "loading": "cpu"}.get(options.only, options.device)
+    device = {"counts": "cuda", "loading": "cpu", "watch": "cpu"}.get(options.only, options.device)
     options.device = str(find_device(device))
     if stand_in.is_active() and options.device != "cpu" and options.only != "counts":
         raise UserError("The stand-in has no speed to measure. Use --only counts, or --device cpu.")
@@ -156,7 +165,7 @@ def run(options: argparse.Namespace) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--only", choices=[*OF_EACH_TASK, "loading"], help="by default, time and memory")
+    add("--only", choices=[*OF_EACH_TASK, *OF_NO_TASK], help="by default, time and memory")
     add("--tasks", nargs="+", choices=DEFAULT_SIZE, default=list(DEFAULT_SIZE))
     add("--quick", action="store_true", help="few rounds, and memory at small sizes")
     add("--full-size", action="store_true", help="the recipes' sizes, also without a GPU")

@@ -83,6 +83,7 @@ class Subject:
         self.outsiders: set[str] = set()  # modules with weights that ran, but were not handed over
         self.is_evaluating = False  # its passes have no backward, and compare outputs
         self.sets_eval_mode = False
+        self.is_in_fp32 = False  # whether the running pass is a reference
         self._objective, self._variables = objective, variables or {}
         self._snapshot = Snapshot()
         self._snapshot.add_global_generators(self.device)
@@ -129,6 +130,7 @@ class Subject:
             upcast_weights: Whether half weights become fp32 where AMP needs that.
         """
         self.budget.start_pass()
+        self.is_in_fp32 = dtype is None and upcast_weights
         trace = Trace(handler or as_handler(), self.modules)
         outcome = Outcome(trace, scale)
         with contextlib.ExitStack() as undo:

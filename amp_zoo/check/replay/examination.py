@@ -106,7 +106,7 @@ class Examination:
         self._outside.restore()
         try:
             with autocast():
-                results = self.replay.run(self._note_start)
+                results = self.replay.run(self._note_start, self._subject.is_in_fp32)
             losses = LossesWithExtras()
             if self._outputs is not None and not self._outputs.modules:  # those are compared anyway
                 losses.extras = results[self._outputs]

@@ -39,6 +39,7 @@ class Replay:
         self.root = _nested({name: module for name, (_, module) in self.variables.items()})
         self.aliases: dict[int, nn.Parameter] = {}
         self.fp32_sets: list[Fp32Set] = []
+        self._upcasts_inputs = False
         # The diagnoser chooses the loss scale. But the script divides such gradients by its own.
         self._kept_scalings = set(ancestors(x for x in self.nodes if x.role is Role.GRADIENT))
 
@@ -73,8 +74,9 @@ class Replay:
         half = (x for x in weights if x.dtype in HALF_DTYPES)
         return [x for x in half if x.requires_grad or not trained_only]
 
-    def run(self, before_node: Callable[[Node], None] = lambda node: None) -> dict[Node, Any]:
+    def run(self, before_node: Callable[[Node], None], upcasts_inputs: bool) -> dict[Node, Any]:
         """Make the calls, each in the modes that it had, and return each one's tensors."""
+        self._upcasts_inputs = upcasts_inputs
         results: dict[Node, list[Tensor]] = {}
         copies: dict[int, Tensor] = {}
         for setting, nodes in itertools.groupby(self.nodes, key=lambda x: x.setting):
@@ -101,6 +103,9 @@ class Replay:
                 return results[leaf.node][leaf.index]
             if not isinstance(leaf, Tensor) or leaf.requires_grad:
                 return self.aliases.get(id(leaf), leaf)
+            if self._upcasts_inputs and leaf.dtype in HALF_DTYPES:
+                with torch_private.unobserved():
+                    return copies.setdefault(id(leaf), leaf.float())
             if node.role is Role.CALL and not node.modules and not leaf.is_inference():
                 return leaf
             with torch_private.unobserved():  # the call may write into it

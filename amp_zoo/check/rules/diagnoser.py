@@ -88,8 +88,8 @@ class Diagnoser:
         faults = [x for x in report.findings if x.kind != "half_weights"]
         if faults and examination.loss < _FITTED and all(map(_rounds_probabilities, faults)):
             text = (
-                f"The loss at {line} is only {examination.loss:.2g}. At so small a loss, half rounds "
-                "the probabilities coarsely. If it must fall further, call .float() on the logits."
+                f"The loss at {line} is only {examination.loss:.2g}. At so small a loss, half "
+                "rounds the probabilities coarsely. To go lower, call .float() on the logits."
             )
             self._journal.note("fitted", text)
             return None

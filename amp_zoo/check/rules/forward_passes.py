@@ -106,6 +106,9 @@ class ForwardPasses(Rule):
             self._diagnoser.diagnose(examination, users_line(), lead)
         if self._diagnoser.has_found_fault:
             self.journal.not_finite_step = self.journal.step
+        elif self._diagnoser.obstacle and not self.journal.findings:
+            text = f"A result at {users_line()} is not finite: {self._diagnoser.obstacle}"
+            self.journal.note("not_finite_output", f"{text.rstrip('.')}.")
         self._failures += 7 * (self._diagnoser.fixes and not self._diagnoser.has_fixed)
         return True
 

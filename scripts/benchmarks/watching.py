@@ -1,0 +1,85 @@
+"""What `amp_zoo.watch()` adds to a step of a plain AMP loop."""
+
+import contextlib
+import multiprocessing
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import nn
+
+import amp_zoo
+
+PERIOD = 37  # steps, in which `watch` makes each of its measurements once
+_WARM_UP = 6
+
+
+def _transformer() -> nn.Module:
+    layers = [nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(12)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 48, 10))
+
+
+# Each takes about 100 ms a step on one CPU core. Many small modules are the dearest to watch.
+MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
+    "shufflenet": (lambda: torchvision.models.shufflenet_v2_x0_5(num_classes=10), (16, 3, 64, 64)),
+    "transformer": (_transformer, (8, 48, 64)),
+}
+
+
+def _train(name: str, connection: Connection) -> None:
+    """Take a step for each message, and answer with its CPU time. "watch" starts watching first."""
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    build, shape = MODELS[name]
+    model = build()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    with contextlib.ExitStack() as stack:
+        while message := connection.recv():
+            if message == "watch":
+                stack.enter_context(amp_zoo.watch())
+            start = time.process_time()
+            optimizer.zero_grad()
+            with amp_zoo.autocast(model):
+                loss = F.cross_entropy(model(torch.randn(shape)), torch.randint(10, shape[:1]))
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            connection.send(time.process_time() - start)
+
+
+def watch_cost(name: str, periods: int) -> dict[str, float]:
+    """Let two processes take steps in turn, at first both unwatched, and then one watched.
+
+    The first half shows how far the two differ anyway, which the ratio leaves out.
+    """
+    context = multiprocessing.get_context("spawn")
+    pipes = [context.Pipe() for _ in range(2)]
+    workers = [context.Process(target=_train, args=(name, end), daemon=True) for _, end in pipes]
+    for worker in workers:
+        worker.start()
+    plain, other = (pipe for pipe, _ in pipes)
+
+    def step(pipe: Connection, message: str = "step") -> float:
+        pipe.send(message)
+        return pipe.recv()
+
+    def seconds(steps: int) -> list[float]:
+        pairs = [(step(plain), step(other)) for _ in range(steps)]
+        return [sum(times) / steps for times in zip(*pairs, strict=True)]
+
+    seconds(_WARM_UP)
+    before = seconds(periods * PERIOD)
+    first_step = step(other, "watch")
+    seconds(_WARM_UP)
+    after = seconds(periods * PERIOD)
+    for pipe, worker in zip((plain, other), workers, strict=True):
+        pipe.send(None)
+        worker.join()
+    ratio = (after[1] / after[0]) / (before[1] / before[0])
+    return {"step_seconds": after[0], "ratio": ratio, "first_step_seconds": first_step}
