@@ -1,6 +1,7 @@
 """`python -m amp_zoo.check` runs a script as Python would, stops it safely, and reports."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 
 from amp_zoo.check.options import parse
 from amp_zoo.errors import UserError
-from tests.check.helpers import write
+from tests.check.helpers import watch_script, write
 
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
@@ -138,3 +139,14 @@ def test_bad_arguments_are_refused_before_anything_runs():
     command = [sys.executable, "-m", "amp_zoo.check", "trian.py"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 2 and result.stderr.endswith("train.py'?\n")
+
+
+def test_the_readme_shows_the_report_that_its_example_gets():
+    root = Path(__file__).parents[2]
+    shown = re.search(r"```text\n(.*?)```", (root / "README.md").read_text(), re.DOTALL)[1]
+    report, _ = watch_script(root / "examples/faulty_script.py")
+
+    def without_measurements(text):  # their last digits differ from one CPU to another
+        return re.sub(r"(?<![:\d])\d[\d.,e+-]*", "#", " ".join(text.split()))
+
+    assert without_measurements(repr(report)).startswith(without_measurements(shown))
