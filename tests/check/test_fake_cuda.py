@@ -73,6 +73,7 @@ def test_a_script_ends_on_the_weights_that_cudas_dispatch_gives():
     path, _ = write(
         """
         import sys
+        torch.manual_seed(1)  # on CUDA, the lines above have drawn from another generator
         x = torch.randn(4, 3, 8, 8).cuda()
         model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.Softplus()).cuda()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
