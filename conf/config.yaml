@@ -39,6 +39,9 @@ trainer:
   cuda_graphs: false     # compile, and replay the kernels as CUDA graphs; for tasks of static shapes
   skip_broken_files: false  # leave out and count the files that cannot be read, and go on
 
+export:
+  format: state_dict  # what mode=export writes: state_dict, onnx or pt2
+
 hydra:  # amp_zoo writes the config and the log itself
   output_subdir: null
   run:

@@ -2,6 +2,9 @@
 
 import logging
 
+import torch
+
+from amp_zoo.callbacks.early_warnings import EarlyWarnings
 from amp_zoo.callbacks.memory import Memory
 from amp_zoo.callbacks.progress import ProgressDisplay
 from amp_zoo.callbacks.repair import Repair
@@ -35,4 +38,6 @@ def standard_callbacks(config: RunConfig, infer: Inference, had_failed: bool) ->
         callbacks.append(ShadowSteps(period, memory, tensorboard))
     elif period:
         log.info("precision=%s has no autocast, so it takes no shadow steps.", policy.name)
+    if policy.precision.half_dtype == torch.float16:
+        callbacks.append(EarlyWarnings())  # last, so that it measures no shadow step
     return callbacks

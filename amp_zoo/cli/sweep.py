@@ -31,7 +31,7 @@ from amp_zoo.cli.yaml_files import GROUPS
 from amp_zoo.compare.files import require_no_foreign_report
 from amp_zoo.errors import UserError, first_line
 from amp_zoo.runs.folder import OUTPUTS, RunFolder, make_folder, new_folder
-from amp_zoo.runs.storage import atomic_write
+from amp_zoo.runs.storage import DiskFull, atomic_write
 from amp_zoo.terminal import printing_log, python_command, say, short_path
 
 log = logging.getLogger(__name__)
@@ -106,6 +106,9 @@ def _run_in(job: Job, folder: RunFolder) -> _Outcome:
         summary, _ = run_job(job, folder.path)
     except UserError as error:
         code, message = REFUSED, str(error)
+        log.error("%s", message)
+    except DiskFull as error:
+        code, message = FAILED, str(error)
         log.error("%s", message)
     except Exception as error:
         code, message = FAILED, f"Stopped by {type(error).__name__}: {error}"

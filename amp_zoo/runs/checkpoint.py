@@ -29,7 +29,7 @@ _STATE_FIELDS = (
 # Those under "optional_state". A checkpoint may lack them, and a reader may ignore them.
 _OPTIONAL_STATE_FIELDS = (
     *("recompilations", "skipped_cuda_graphs", "set_requires_grad"),
-    *("data_listing", "sample_counts"),
+    *("data_listing", "sample_counts", "early_warnings"),
 )
 
 

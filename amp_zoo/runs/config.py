@@ -33,6 +33,10 @@ class TrainerConfig(Settings):
     skip_broken_files: bool = False
 
 
+class ExportConfig(Settings):
+    format: Literal["state_dict", "onnx", "pt2"] = "state_dict"
+
+
 class RunConfig(Settings):
     """The whole config of a run. It is stored in the run folder and in each checkpoint."""
 
@@ -44,6 +48,7 @@ class RunConfig(Settings):
     input: AbsolutePath | None = None
     precision: PrecisionConfig = PrecisionConfig()
     trainer: TrainerConfig = TrainerConfig()
+    export: ExportConfig = ExportConfig()
     # The task checks these two against a schema of its own.
     task: dict[str, Any]
     data: dict[str, Any] = Field(default_factory=dict)

@@ -31,6 +31,7 @@ class RunState:
     batches_sha256: str = ""  # a running hash of all training batches
     config_changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     repairs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    early_warnings: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     skipped_files: list[str] = dataclasses.field(default_factory=list)  # each with its reason
     data_listing: str = ""  # the files on each side of the split; see data_record.py
     sample_counts: dict[str, int] = dataclasses.field(default_factory=dict)  # by data set

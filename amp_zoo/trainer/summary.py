@@ -38,6 +38,7 @@ def summarize(
         "stopped_early": state.stopped_early,
         "steps": state.steps,
         "skipped_steps": state.skipped_steps,
+        "early_warnings": state.early_warnings,
         "skipped_files": task.broken_file_log.reasons,
         # Its scores
         "primary_metric": state.primary_metric,

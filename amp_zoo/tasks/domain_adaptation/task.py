@@ -23,7 +23,7 @@ from amp_zoo.tasks.domain_adaptation.metrics import class_ious, confusion
 from amp_zoo.tasks.domain_adaptation.model import build_model, predicted_classes, resize_map
 from amp_zoo.tasks.domain_adaptation.predict import predict_files
 from amp_zoo.tasks.domain_adaptation.stages import Batch, TrainedStages
-from amp_zoo.tasks.domain_adaptation.visualise import label_colours
+from amp_zoo.tasks.domain_adaptation.visualise import label_colours, tensorboard_images
 
 log = logging.getLogger(__name__)
 
@@ -215,10 +215,7 @@ class DomainAdaptation(TrainedStages):
             for name, x in outputs.items()
         }
         target = resize_map(label_colours(batch["target"][0])[None], image.shape[1:])[0]
-        images = {"picture_found_true": torch.cat([image, colours.pop("student"), target], dim=2)}
-        if colours:
-            images["raw_and_rectified"] = torch.cat(list(colours.values()), dim=2)
-        return images
+        return tensorboard_images(image, colours, target)
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         return predict_files(source, folder, infer, self.config.data, self.broken_file_log)

@@ -2,18 +2,16 @@
 
 import colorsys
 import io
-import math
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 from torch import Tensor
-from torchvision.transforms.functional import to_tensor
 
+from amp_zoo.data.captions import side_by_side
 from amp_zoo.data.images import write_output
 
-_NARROWEST_PANEL = 128  # pixels, for a caption that can be read
 # Hues a golden ratio apart, in three shades. The last entry, for ignored pixels, is black.
 _PALETTE = torch.tensor(
     [colorsys.hsv_to_rgb((0.58 + 0.618 * n) % 1, 0.75, 1 - n % 3 / 5) for n in range(255)]
@@ -29,9 +27,9 @@ def tensorboard_images(
     `colours` has the `student`'s prediction, and in stage 1 the `raw` and `rectified` labels.
     """
     panels = {"image": image, "prediction": colours["student"], "truth": target}
-    images = {"picture_found_true": _side_by_side(panels)}
+    images = {"picture_found_true": side_by_side(panels)}
     if pseudo_labels := {f"{name} labels": x for name, x in colours.items() if name != "student"}:
-        images["raw_and_rectified"] = _side_by_side(pseudo_labels)
+        images["raw_and_rectified"] = side_by_side(pseudo_labels)
     return images
 
 
@@ -51,16 +49,3 @@ def write_labels(path: Path, labels: Tensor) -> None:
     image.putpalette((255 * _PALETTE).round().to(torch.uint8).flatten().tolist())
     image.save(content, "PNG")
     write_output(path, content.getvalue())
-
-
-def _side_by_side(panels: Mapping[str, Tensor]) -> Tensor:
-    """Join images (3, H, W) in [0, 1], each under its caption. Small ones are enlarged."""
-    row = torch.cat(list(panels.values()), dim=2)
-    zoom = math.ceil(_NARROWEST_PANEL * len(panels) / row.shape[2])
-    row = row.repeat_interleave(zoom, dim=1).repeat_interleave(zoom, dim=2)
-    width = row.shape[2] // len(panels)
-    size = width // 12
-    bar = Image.new("RGB", (row.shape[2], 3 * size // 2), "white")
-    for number, caption in enumerate(panels):
-        ImageDraw.Draw(bar).text((number * width + 2, size // 8), caption, "black", font_size=size)
-    return torch.cat([to_tensor(bar), row], dim=1)

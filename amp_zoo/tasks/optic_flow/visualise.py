@@ -1,19 +1,15 @@
 """Make the images for TensorBoard. Flow is shown as colour: hue is direction, white is at rest."""
 
 import math
-from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw
 from torch import Tensor
-from torchvision.transforms.functional import to_tensor
 from torchvision.utils import flow_to_image
 
+from amp_zoo.data.captions import side_by_side
 from amp_zoo.data.images import resize, to_float
 from amp_zoo.tasks.optic_flow.geometry import warp
-
-_NARROWEST_PANEL = 128  # pixels, for a caption that can be read
 
 
 def tensorboard_images(
@@ -28,9 +24,9 @@ def tensorboard_images(
     warped = warp(second[None], flow[None])[0]
     colours = {name: flow_colours(x, full_colour_at) for name, x in flows.items()}
     return {
-        "frames": _side_by_side({"first frame": first, "second frame": second}),
-        "flow": _side_by_side(colours),
-        "warped": _side_by_side({"first frame": first, "second, warped": warped}),
+        "frames": side_by_side({"first frame": first, "second frame": second}),
+        "flow": side_by_side(colours),
+        "warped": side_by_side({"first frame": first, "second, warped": warped}),
         "occlusion": _occlusion_image(visible, len(flows)),
     }
 
@@ -43,7 +39,7 @@ def _occlusion_image(visible: Tensor, flow_panels: int) -> Tensor:
     _, height, width = visible.shape
     small = resize(1 - visible, (math.ceil(height / 2), math.ceil(width / 2))).expand(3, -1, -1)
     padded = F.pad(small, (0, flow_panels * width - small.shape[2]), value=0.9)
-    return _side_by_side(dict(zip(["occluded (white)", ""], padded.split(width, 2), strict=False)))
+    return side_by_side(dict(zip(["occluded (white)", ""], padded.split(width, 2), strict=False)))
 
 
 def max_length(flow: Tensor) -> float:
@@ -63,16 +59,3 @@ def flow_colours(flow: Tensor, full_colour_at: float) -> Tensor:
     # torchvision scales by the longest vector that it is given: add a row of unit vectors.
     unit_row = torch.full_like(flow[:, :1], 0.5**0.5)
     return to_float(flow_to_image(torch.cat([flow, unit_row], dim=1))[:, :-1]) * known
-
-
-def _side_by_side(panels: Mapping[str, Tensor]) -> Tensor:
-    """Join images (3, H, W) in [0, 1], each under its caption. Small ones are enlarged."""
-    row = torch.cat(list(panels.values()), dim=2)
-    zoom = math.ceil(_NARROWEST_PANEL * len(panels) / row.shape[2])
-    row = row.repeat_interleave(zoom, dim=1).repeat_interleave(zoom, dim=2)
-    width = row.shape[2] // len(panels)
-    size = width // 12
-    bar = Image.new("RGB", (row.shape[2], 3 * size // 2), "white")
-    for number, caption in enumerate(panels):
-        ImageDraw.Draw(bar).text((number * width + 2, size // 8), caption, "black", font_size=size)
-    return torch.cat([to_tensor(bar), row], dim=1)

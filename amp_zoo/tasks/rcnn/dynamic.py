@@ -44,7 +44,8 @@ class CoarsestLevel(LastLevelMaxPool):
     def forward(
         self, levels: list[Tensor], inputs: list[Tensor], names: list[str]
     ) -> tuple[list[Tensor], list[str]]:
-        coarsest = levels[-1][..., ::2, ::2].clone(memory_format=torch.channels_last)
+        # Channels-last by hand: asked for that format, torch 2.11 would compile for the size.
+        coarsest = levels[-1].permute(0, 2, 3, 1)[:, ::2, ::2].contiguous().permute(0, 3, 1, 2)
         return [*levels, coarsest], [*names, "pool"]
 
 
