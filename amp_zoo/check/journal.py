@@ -35,7 +35,6 @@ class Journal:
         self.explained_error: BaseException | None = None  # one that a finding accounts for
         self.failed_backward: tuple[Exception, Any] | None = None  # with its `Backward`
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.unexplained: str | None = None  # a failed step whose cause was not found
         self._unannounced: list[str] = []
         self._announce, self._period, self._first_steps = announce, period, first_steps
 

@@ -190,8 +190,8 @@ class Watcher:
         if not journal.backward_passes:
             return "the script ran no backward pass in this process, so there was no training."
         if journal.learning_ended:
-            cause = f" First, {journal.unexplained.rstrip('.')}." if journal.unexplained else ""
-            return f"{journal.learning_ended}, and no fault of mixed precision explains it.{cause}"
+            cause = journal.notes.get("unexplained", "")
+            return f"{journal.learning_ended}, and no fault explains it. {cause}".strip()
         return None
 
 

@@ -51,6 +51,7 @@ class Diagnoser:
         self.has_found_fault = self.has_fixed = False
         self._journal, self._names = journal, names
         self._cure: list[str] = []
+        self._fixed: list[str] = []
         self._fp32_sets: list[Fp32Set] = []
 
     def remove_fixes(self) -> None:
@@ -109,7 +110,7 @@ class Diagnoser:
             for note in (x for x in report.notes if x.startswith(_ADVICE)):
                 self._journal.note(note[:16], note.replace(" (precision=amp_bf16 for a task)", ""))
         if faults and report.cured:
-            self._cure = report.keep_fp32
+            self._cure = [x for x in report.keep_fp32 if x not in self._fixed]
             known = self._journal.keep_fp32
             known += [x for x in report.keep_fp32 if x not in known]
         return report
@@ -170,6 +171,7 @@ class Diagnoser:
                 if any(x.dtype in HALF_DTYPES for x in module.parameters()):
                     module.float()  # frozen half weights cannot run in fp32
         self._fp32_sets.append(keep_fp32(replay.root, patterns))
+        self._fixed += patterns
         self.has_fixed = self._journal.is_fixed = True
 
 

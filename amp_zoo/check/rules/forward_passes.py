@@ -19,7 +19,7 @@ from amp_zoo.precision.tensors import HALF_DTYPES
 from amp_zoo.precision.torch_private import copy_all, is_transformed
 
 _MOST_FIRST_LOOKS = 6
-_MOST_FAILURES, _MOST_FAILURES_WITH_FIX = 3, 32
+_MOST_FAILURES = 3  # that are diagnosed; those that a fix has cured do not count
 _LONGEST_FIRST_LOOK = 64  # calls
 _WITHOUT_GRADIENTS = "In a pass without gradients: "
 
@@ -97,10 +97,8 @@ class ForwardPasses(Rule):
 
     def _examine_failure(self, node: Node, lead: str) -> bool:
         """Diagnose a call whose result is not finite. Return whether that was done."""
-        most = _MOST_FAILURES_WITH_FIX if self._diagnoser.fixes else _MOST_FAILURES
-        if self._failures >= most or self.journal.has_found(*WRECKING_KINDS):
+        if self._failures >= _MOST_FAILURES or self.journal.has_found(*WRECKING_KINDS):
             return False
-        self._failures += 1
         with self._diagnoser.examining(self._replay(node), outputs=node) as examination:
             examination.as_run()
             self._diagnoser.diagnose(examination, users_line(), lead)
@@ -109,7 +107,7 @@ class ForwardPasses(Rule):
         elif self._diagnoser.obstacle and not self.journal.findings:
             text = f"A result at {users_line()} is not finite: {self._diagnoser.obstacle}"
             self.journal.note("not_finite_output", f"{text.rstrip('.')}.")
-        self._failures += 7 * (self._diagnoser.fixes and not self._diagnoser.has_fixed)
+        self._failures += not self._diagnoser.has_fixed
         return True
 
 

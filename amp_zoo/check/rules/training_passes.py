@@ -23,7 +23,7 @@ from amp_zoo.precision.torch_private import watching
 
 _MOST_KINDS = 6  # of passes: a GAN has two, and a lazy penalty makes a third
 _MOST_TRIES = 8
-_MOST_FAILURES, _MOST_FAILURES_WITH_FIX = 4, 32
+_MOST_FAILURES = 6  # that are diagnosed; those that a fix has cured do not count
 _PASSES_KEPT = 8
 _SKIPS_TO_DIAGNOSE = (4, 16, 32)  # in a row
 _FALL_TO_DIAGNOSE = 16  # of the scale, where steps are skipped only now and then
@@ -123,8 +123,7 @@ class TrainingPasses(Rule):
                 return
 
     def _may_examine_failure(self) -> bool:
-        most = _MOST_FAILURES_WITH_FIX if self._diagnoser.fixes else _MOST_FAILURES
-        return self._failures < most and not self.journal.has_found(*WRECKING_KINDS)
+        return self._failures < _MOST_FAILURES and not self.journal.has_found(*WRECKING_KINDS)
 
     def _examine_failure(
         self, backward: Backward, lead: str, is_repeat_skipped: bool = True
@@ -139,11 +138,11 @@ class TrainingPasses(Rule):
             self._failed_step = step
             return
         self._failed_step = step
-        self._failures += not replay.unseen_nodes or self._failures < _MOST_FAILURES - 1
         self._examine(backward, lead)
+        self._failures += not self._diagnoser.has_fixed
         if not self._diagnoser.has_found_fault and (obstacle := self._diagnoser.obstacle):
-            self.journal.unexplained = f"at step {step}, {lead[0].lower()}{lead[1:-2]}: {obstacle}"
-            self.journal.note("not_finite", f"At{self.journal.unexplained[2:].rstrip('.')}.")
+            text = f"Step {step}: {lead}No cause was found, as {obstacle.rstrip('.')}."
+            self.journal.note("unexplained", text)
 
     def _replay(self, backward: Backward) -> Replay:
         nodes = [slot.node for slot, _ in backward.roots]
