@@ -1,5 +1,6 @@
 """What is known of the watched run so far. The rules read it, and write their results into it."""
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from amp_zoo.check.report import Finding
 from amp_zoo.diagnosis.source import Line
 
+_FIRST_LOSSES = 2
 _LONGEST_SEARCH = 40  # skipped steps at the start, while the loss scale comes down
 
 
@@ -22,6 +24,7 @@ class Journal:
     def __init__(self, announce: Callable[[str], None], period: int, first_steps: int) -> None:
         self.step = 0  # the running one, from 0
         self.steps = self.skipped_steps = self.backward_passes = 0
+        self.gradient_calls = 0  # the backward passes, and the other calls of autograd.grad
         self.findings: list[Finding] = []
         self.notes: dict[str, str] = {}
         self.checked: dict[str, str] = {}
@@ -31,6 +34,8 @@ class Journal:
         self.is_fixed = False
         self.learning_ended: str | None = None  # why, if it has
         self.uses_autocast = self.uses_scaler = False
+        self.losses: list[float] = []  # the first few, and the latest two
+        self.is_undiagnosed = False  # a step failed, and could not be examined
         self.not_finite_step: int | None = None  # the latest with a loss or output that was not
         self.explained_error: BaseException | None = None  # one that a finding accounts for
         self.failed_backward: tuple[Exception, Any] | None = None  # with its `Backward`
@@ -42,6 +47,17 @@ class Journal:
     def is_measured_step(self) -> bool:
         is_early = self.step - min(self.skipped_steps, _LONGEST_SEARCH) < self._first_steps
         return is_early or self.step % self._period == 0
+
+    def add_loss(self, value: float) -> None:
+        self.losses = [*self.losses[:_FIRST_LOSSES], *self.losses[_FIRST_LOSSES:][-1:], value]
+
+    @property
+    def had_diverged(self) -> bool:
+        """Whether the loss before the latest was finite, and far above the first ones."""
+        first = max((abs(x) for x in self.losses[:_FIRST_LOSSES] if math.isfinite(x)), default=0)
+        return (
+            len(self.losses) > _FIRST_LOSSES + 1 and 0 < 1000 * first < self.losses[-2] < math.inf
+        )
 
     def find(
         self,

@@ -29,12 +29,13 @@ class StepCounter:
         self._limits = limits if limits and limits.steps else None
         self._stepped: set[int] = set()  # the ids of the optimisers in the running step
         self._is_skipped = False
-        self._passes_at_step = 0
+        self._passes_at_step = self._calls_at_step = 0
         self._start: float | None = None
 
     def before_backward(self) -> None:
         journal = self._journal
         journal.backward_passes += 1
+        journal.gradient_calls += 1
         if self._limits is None:
             return
         if journal.learning_ended:
@@ -45,7 +46,7 @@ class StepCounter:
     def before_step(self, optimizer: Optimizer) -> None:
         """Begin a new step, if this optimiser has had its turn in the last one."""
         journal = self._journal
-        has_new_gradients = journal.backward_passes > self._passes_at_step
+        has_new_gradients = journal.gradient_calls > self._calls_at_step
         is_new = optimizer not in journal.optimizers
         journal.optimizers.add(optimizer)
         # One that is new after the first steps is a new phase, as after resuming.
@@ -55,7 +56,7 @@ class StepCounter:
             journal.steps += 1
             self._stepped, self._is_skipped = set(), False
         self._stepped.add(id(optimizer))
-        self._passes_at_step = journal.backward_passes
+        self._passes_at_step, self._calls_at_step = journal.backward_passes, journal.gradient_calls
         journal.step = journal.steps - 1
 
     def after_step(self, is_skipped: bool) -> None:

@@ -54,6 +54,7 @@ class Taps:
         recorder = self._recorder
         yield wrapped(nn.Module, "__call__", recorder.call_module)
         yield wrapped_class_method(torch.autograd.Function, "apply", recorder.apply_function)
+        yield wrapped(torch.jit.ScriptFunction, "__call__", recorder.apply_function)
         yield self._tap(torch.autocast, "__enter__", self._enter_autocast)
         yield self._tap(torch.autocast, "__exit__", self._exit_autocast)
         yield self._tap(torch, "clear_autocast_cache", self._clear_cache)
@@ -124,11 +125,18 @@ class Taps:
         self, stock: Stock, outputs: Any, gradients: Any, *args: Any, **kw: Any
     ) -> Any:
         is_nested = torch_private.IN_BACKWARD  # as under reentrant checkpointing
-        if is_nested or not kw["accumulate_grad"] or not all(map(torch.is_tensor, outputs)):
+        retains_graph, _, inputs = args[:3]
+        # A loop may take its weights' gradients from autograd.grad, and assign them itself.
+        is_for_weights = len(inputs) > 1 and all(isinstance(x, nn.Parameter) for x in inputs)
+        trains = kw["accumulate_grad"] or (is_for_weights and not retains_graph)
+        if is_nested or not trains or not all(map(torch.is_tensor, outputs)):
+            self._journal.gradient_calls += not is_nested
             return stock(outputs, gradients, *args, **kw)
         self._counter.before_backward()
+        self._recorder.move_to_this_thread()
         with self._recorder.paused():
             backward = self._describe_backward(outputs, gradients)
+            backward.leaves = backward.leaves if kw["accumulate_grad"] else None
             self._emit("before_backward", backward)
             try:
                 result = stock(outputs, gradients, *args, **kw)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable
 from types import TracebackType
@@ -93,7 +94,6 @@ class Watcher:
         plain = (
             Scaling,
             ScalerErrors,
-            Penalty,
             StaleCasts,
             Schedule,
             Resuming,
@@ -102,6 +102,7 @@ class Watcher:
         )
         for rule in (
             *(rule_class(*context) for rule_class in plain),
+            Penalty(*context, diagnoser=self._diagnoser),
             TrainingPasses(*context, diagnoser=self._diagnoser, flops=flops, ranges=ranges),
             ForwardPasses(*context, diagnoser=self._diagnoser),
             *(ranges, flops, SpoiledBuffers(*context), Speed(*context)),
@@ -189,9 +190,11 @@ class Watcher:
             return None
         if not journal.backward_passes:
             return "the script ran no backward pass in this process, so there was no training."
-        if journal.learning_ended:
+        ends_in_nan = bool(journal.losses) and math.isnan(journal.losses[-1])
+        failure = journal.learning_ended or ("the last loss is not finite" if ends_in_nan else None)
+        if failure or journal.is_undiagnosed:
             cause = journal.notes.get("unexplained", "")
-            return f"{journal.learning_ended}, and no fault explains it. {cause}".strip()
+            return f"{failure or 'a step failed'}, and no fault explains it. {cause}".strip()
         return None
 
 

@@ -44,6 +44,8 @@ class Budget:
             print(
                 f"diagnose: {seconds:.0f} s, pass {self.passes}: {self.activity}", file=sys.stderr
             )
+            if self._quiet_for > 0:  # unasked, it prints a line every few seconds at most
+                self._quiet_for = seconds + _QUIET_SECONDS
 
     def check_time(self) -> None:
         if self.time_limit is not None and time.monotonic() - self._start > self.time_limit:

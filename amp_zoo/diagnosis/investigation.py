@@ -12,7 +12,7 @@ from amp_zoo.diagnosis.budget import OutOfTime
 from amp_zoo.diagnosis.cure import Cure, find_cure
 from amp_zoo.diagnosis.half_weights import explain_half_weights, trained_half_weights
 from amp_zoo.diagnosis.locate import Damage, require_kernel
-from amp_zoo.diagnosis.measure import WHOLE_GRADIENT, Comparison, Reference
+from amp_zoo.diagnosis.measure import WHOLE_GRADIENT, Comparison, Reference, Symptom
 from amp_zoo.diagnosis.report import LARGE_ERROR, Finding, Report
 from amp_zoo.diagnosis.search import Cause, Search
 from amp_zoo.diagnosis.subject import Subject, error_text
@@ -45,6 +45,7 @@ class Investigation:
         self._notes: list[str] = []
         self._examined: list[str] = []
         self._not_examined: list[str] = []
+        self.symptom: Symptom | None = None  # of the first half pass
         self._status = "inconclusive"
         self._exponent = 0  # of the loss scale in the latest plain pass
 
@@ -164,7 +165,7 @@ class Investigation:
             f"the loss, each parameter's gradient and {outputs} output{'s' * (outputs != 1)}"
         )
         require_kernel(trials, first)
-        symptom = first.symptom
+        symptom = self.symptom = first.symptom
         if symptom and symptom.kind in ("exception", "inaccurate"):
             plain = self._plain_pass(trials, [], first)
             self._record_plain_error(plain)

@@ -54,6 +54,8 @@ class Snapshot:
             self._add_all(value.values() if isinstance(value, dict) else value, depth - 1)
         elif isinstance(value, torch.Generator):
             self._later(value.set_state, value.get_state())
+        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            self._later(value.setstate, value.getstate())
         elif isinstance(value, np.random.Generator):
             self._later(setattr, value.bit_generator, "state", value.bit_generator.state)
         elif isinstance(value, np.random.RandomState):
@@ -64,6 +66,11 @@ class Snapshot:
         if id(container) not in self._seen:
             self._seen[id(container)] = container
             self._later(_restore_container, container, _contents(container))
+
+    def add_names(self, owner: Any, names: Iterable[str]) -> None:
+        """Add what some attributes of a class or a Python module are bound to."""
+        for name in names:
+            self._later(_rebind, owner, name, vars(owner)[name])
 
     def save_values(self, tensor: Tensor) -> None:
         """Copy the values of a tensor that is about to be written, unless that has been done."""
@@ -117,6 +124,11 @@ class Snapshot:
         self._seen[id(tensor)] = tensor
         if is_dense(tensor) and tensor.is_leaf and not tensor.is_inference():
             self._later(_restore_tensor, tensor, tensor.data, tensor.requires_grad, tensor.grad)
+
+
+def _rebind(owner: Any, name: str, value: Any) -> None:
+    if vars(owner).get(name) is not value:
+        setattr(owner, name, value)
 
 
 def _restore_values(tensor: Tensor, values: Tensor) -> None:

@@ -19,6 +19,8 @@ SPELLINGS = [
     "torch.ones(2).pin_memory().to(device=torch.device('cuda:0'), dtype=torch.float32)",
     "torch.ones(2, pin_memory=True).type('torch.cuda.FloatTensor')",
     "torch.cuda.FloatTensor(2).fill_(1)",
+    "torch.cuda.FloatTensor([1, 1], device='cuda').type(torch.cuda.FloatTensor)",
+    "nn.parallel.data_parallel(nn.Identity(), torch.ones(2).cuda(), [0])",
     "torch.tensor([1.0, 1.0], device='cuda')",
     "torch.zeros(2).new_ones(2, device=torch.cuda.current_device())",
     "torch.ones_like(torch.zeros(2), device='cuda')",
@@ -51,6 +53,26 @@ def test_the_script_sees_a_gpu_and_torch_sees_none():
         torch.cuda.current_stream().wait_stream(torch.cuda.Stream())
         assert start.elapsed_time(end) > 0 and torch.cuda.max_memory_allocated() == 0
     assert not torch.cuda.is_available() and not x.is_cuda
+
+
+def test_what_is_fetched_from_the_device_is_a_copy():
+    with fake_cuda():
+        weight = torch.zeros(2).cuda()
+        snapshots = weight.cpu(), weight.to("cpu")
+        weight += 1
+        assert not any(x.is_cuda or x.any() for x in snapshots) and weight.get_device() == 0
+        snapshots[0].cuda().add_(1)
+        assert snapshots[0].cpu() is snapshots[0] and not snapshots[0].any()
+
+
+def test_options_that_only_cuda_has_are_put_up_with():
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    with fake_cuda(), torch.random.fork_rng([0]), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        x = torch.ones(1, 1, 2, 8, device="cuda", requires_grad=True)
+        nn.functional.scaled_dot_product_attention(x, x, x).sum().backward()
+        torch.optim.AdamW([x], capturable=True).step()
+    assert (x < 1).all()
 
 
 def test_code_that_knows_torchs_own_functions_still_works():

@@ -70,6 +70,13 @@ FAULTY = {
             scaler.scale(loss_of()).backward()
             optimizer.step()  # here
     """,
+    "optimizer_step_bypasses_scaler-by_hand": """
+        for _ in range(2):
+            model.zero_grad()
+            scaler.scale(1e-3 * loss_of()).backward()
+            for p in model.parameters():
+                p.data.add_(p.grad, alpha=-0.1)  # here
+    """,
     "optimizer_stepped_twice-after": """
         for _ in range(3):
             step(loss_of())
@@ -299,6 +306,38 @@ HEALTHY = {
             inverse = 1 / scaler.get_scale()
             step(loss + sum((g * inverse).square().sum() for g in slopes).sqrt())
     """,
+    "scale_that_cancels": """
+        x.requires_grad_()
+        for _ in range(3):
+            (slope,) = torch.autograd.grad(scaler.scale(loss_of()), x)
+            with torch.autocast("cuda"):
+                loss = F.mse_loss(model(x + 0.1 * slope.sign()), y)
+            step(loss)
+    """,
+    "gradients_assigned_by_hand": """
+        for _ in range(3):
+            weights = list(model.parameters())
+            for p, gradient in zip(weights, torch.autograd.grad(scaler.scale(loss_of()), weights)):
+                p.grad = gradient
+            scaler.step(optimizer)
+            scaler.update()
+    """,
+    "norm_logged_then_averaged": """
+        for _ in range(3):
+            optimizer.zero_grad()
+            scaler.scale(loss_of()).backward()
+            for p in model.parameters():
+                p.grad.norm()
+                p.grad.div_(32)
+            scaler.step(optimizer)
+            scaler.update()
+    """,
+    "in_a_thread": """
+        import threading
+        thread = threading.Thread(target=lambda: [step(loss_of()) for _ in range(4)])
+        thread.start()
+        thread.join()
+    """,
     "open_block_without_a_cache": """
         with torch.autocast("cuda", cache_enabled=False):
             for _ in range(6):
@@ -408,3 +447,10 @@ def test_the_cure_has_the_scripts_own_names():
 
 def test_optimisers_that_take_turns_make_one_step():
     assert faults_of(HEALTHY["gan"]).steps == 4
+
+
+def test_the_cure_scales_the_whole_expression():
+    (finding,) = faults_of(
+        "(loss_of() / 2).mean().backward()  # here\nscaler.step(optimizer)"
+    ).findings
+    assert finding.cure == "scaler.scale((loss_of() / 2).mean()).backward()"

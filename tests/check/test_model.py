@@ -1,5 +1,7 @@
 """The model is replayed and diagnosed, however the script calls it."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -80,6 +82,14 @@ STYLES = {
         network = torch.compile(nn.Sequential(model[0], norm, model[2]))
         for _ in range(3):
             step(loss_of(network))
+    """,
+    "torchscript": """
+        head = torch.jit.script(model[2])
+        gate = torch.jit.trace(lambda x: x * x.sigmoid(), x)
+        for _ in range(3):
+            with torch.autocast("cuda"):
+                loss = F.mse_loss(head(gate(norm(model[0](x)))), y)
+            step(loss)
     """,
     "recurrent": """
         gru = nn.GRU(16, 16).cuda()
@@ -253,6 +263,20 @@ def test_another_error_is_not(line):
 def test_a_nan_that_fp32_has_too_is_no_finding():
     report, _ = watch_script(write("y[0] = torch.nan\nfor _ in range(12): step(loss_of())")[0])
     assert report.status == "not_checked" and "fails in fp32 too" in report.reason
+
+
+def test_an_overflow_after_divergence_is_not_blamed_on_half():
+    path, _ = write("optimizer.param_groups[0]['lr'] = 1.5\nfor _ in range(60): step(loss_of())")
+    report, _ = watch_script(path)
+    assert not report.findings and "diverged first" in " ".join(report.notes)
+
+
+def test_a_single_lost_gradient_is_a_note_at_first_and_a_fault_if_it_lasts():
+    code = (Path(__file__).parent / "scripts/symptoms/faint_loss_term.py").read_text()
+    short, _ = watch_script(write(code.replace("range(121)", "range(10)"), prelude="")[0])
+    assert short.healthy and "gradient of model.strain_head" in short.notes[0]
+    longer, _ = watch_script(write(code.replace("range(121)", "range(20)"), prelude="")[0])
+    assert [(x.kind, x.step) for x in longer.findings] == [("underflow", 16)]
 
 
 def test_a_wrong_evaluation_is_found_although_it_is_finite():

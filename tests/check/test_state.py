@@ -74,6 +74,13 @@ FAULTY = {
         for _ in range(60):
             step(loss_of(network))
     """,
+    "half_ema-averaged_model": """
+        decay = lambda old, new, count: 0.999 * old + 0.001 * new
+        ema = torch.optim.swa_utils.AveragedModel(model, avg_fn=decay).bfloat16()
+        for _ in range(60):
+            step(loss_of())
+            ema.update_parameters(model)  # here
+    """,
     "half_model_in_evaluation": """
         class Energy(nn.Module):
             def forward(self, x):

@@ -13,6 +13,7 @@ from amp_zoo.precision.torch_private import watching
 
 def patches() -> Iterator[contextlib.AbstractContextManager[Any]]:
     yield wrapped(nn.DataParallel, "__init__", _without_devices)
+    yield wrapped(nn.parallel, "data_parallel", _call_on_one_device)
     if not dist.is_available():
         return
     yield wrapped(dist, "is_nccl_available", lambda stock: True)
@@ -22,6 +23,11 @@ def patches() -> Iterator[contextlib.AbstractContextManager[Any]]:
     yield wrapped(nn.parallel.DistributedDataParallel, "__init__", _without_devices)
     yield replaced(*watching.SYNC_BATCH_NORM_SETUP, lambda *_: None)  # it refuses a CPU
     yield wrapped(nn.SyncBatchNorm, "forward", _normalise_alone)
+
+
+def _call_on_one_device(stock: Any, module: nn.Module, inputs: Any, *_: Any, **kwargs: Any) -> Any:
+    inputs = inputs if isinstance(inputs, tuple) else (inputs,)
+    return module(*inputs, **kwargs.get("module_kwargs") or {})
 
 
 def _init_on_gloo(stock: Callable[..., Any], backend: Any = None, *args: Any, **kwargs: Any) -> Any:

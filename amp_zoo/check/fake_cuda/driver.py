@@ -13,6 +13,7 @@ import torch
 from amp_zoo.check.callers import calling_file
 from amp_zoo.check.patching import replaced, wrapped
 from amp_zoo.diagnosis.source import is_model_code
+from amp_zoo.precision.torch_private import watching
 
 _MEMORY = 16 << 30  # what scripts that size their batch by it are told
 _CARD = types.SimpleNamespace(
@@ -24,6 +25,7 @@ _CARD = types.SimpleNamespace(
     is_integrated=False,
     uuid="emulated",
 )
+_PRESENCE = ("is_available", "is_initialized", "device_count")  # torch is told the truth of these
 _DO_NOTHING = """
     init set_device synchronize empty_cache ipc_collect set_stream set_per_process_memory_fraction
     reset_peak_memory_stats reset_accumulated_memory_stats reset_max_memory_allocated
@@ -86,7 +88,9 @@ def patches() -> Iterator[contextlib.AbstractContextManager[Any]]:
     for name, answer in _cuda_answers().items():
         for owner in (torch.cuda, torch.cuda.memory, torch.cuda.random):
             if hasattr(owner, name):
-                yield wrapped(owner, name, _for_outsiders(answer))
+                yield wrapped(
+                    owner, name, _for_outsiders(answer) if name in _PRESENCE else _always(answer)
+                )
     for name, answer in _accelerator_answers().items():
         if hasattr(torch.accelerator, name):
             yield wrapped(torch.accelerator, name, _for_outsiders(answer))
@@ -94,6 +98,9 @@ def patches() -> Iterator[contextlib.AbstractContextManager[Any]]:
         yield wrapped(torch.cuda.nvtx, name, lambda *_, **__: None)
     for name, fake in (("Event", Event), ("Stream", Stream), ("device", _Context)):
         yield replaced(torch.cuda, name, fake)
+    yield replaced(torch.cuda, "default_generators", (torch.Generator(),) * _device_count())
+    # A script may allow only an attention kernel that the CPU lacks.
+    yield wrapped(*watching.MATH_ATTENTION_SWITCH, lambda stock, _: stock(True))
     yield wrapped(torch, "get_autocast_gpu_dtype", lambda stock: _autocast_dtype())
     yield wrapped(torch, "get_autocast_dtype", _answer_autocast_dtype)
 
@@ -131,6 +138,10 @@ def _accelerator_answers() -> dict[str, Callable[[], Any]]:
         "set_device_index": lambda: None,
         "device_index": _Context,
     }
+
+
+def _always(answer: Callable[[], Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: answer()
 
 
 def _for_outsiders(answer: Callable[[], Any]) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import linecache
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,9 @@ from torch import Tensor, nn
 from amp_zoo.check.callers import calling_file, is_users
 from amp_zoo.check.fake_cuda.driver import current_device
 from amp_zoo.check.patching import replaced, wrapped
+from amp_zoo.diagnosis.source import is_model_code
+from amp_zoo.diagnosis.trace import is_dense
+from amp_zoo.precision import torch_private
 from amp_zoo.precision.torch_private import watching
 
 _CPU = torch.device("cpu")
@@ -36,12 +40,16 @@ class Placement:
 
     def __init__(self) -> None:
         self._has_used_cuda = False
+        self._on_host: weakref.WeakSet[Any] = weakref.WeakSet()  # the memory that `cpu()` gave
 
     def patches(self) -> Iterator[Patch]:
         for owner, name in _factories():
             yield wrapped(owner, name, self._make)
-        for owner in (Tensor, nn.Module):
-            yield wrapped(owner, "to", self._move)
+        yield wrapped(nn.Module, "to", self._move)
+        yield wrapped(Tensor, "to", self._move_tensor)
+        yield wrapped(
+            Tensor, "cpu", lambda stock, x, **kwargs: self._fetched(stock(x, **kwargs), x)
+        )
         yield wrapped(Tensor, "type", self._move)
         yield wrapped(Tensor, "cuda", self._stay)
         for owner in (torch.UntypedStorage, torch.TypedStorage):
@@ -50,8 +58,10 @@ class Placement:
         yield wrapped(Tensor, "record_stream", lambda *_: None)
         yield replaced(Tensor, "device", self._as_on_cuda(Tensor.device, _cuda_device))
         yield replaced(Tensor, "is_cuda", self._as_on_cuda(Tensor.is_cuda, lambda: True))
-        for kind in _TENSOR_TYPES.split():
-            yield replaced(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
+        yield wrapped(Tensor, "get_device", self._get_device)
+        for name in (f"{kind}Tensor" for kind in _TENSOR_TYPES.split()):
+            yield replaced(torch.cuda, name, _TensorType(name, (), {"stock": getattr(torch, name)}))
+        yield wrapped(torch.optim.Optimizer, "__init__", _never_capturable)
         yield wrapped(torch, "set_default_tensor_type", lambda stock, x: stock(self._on_cpu(x)))
         yield wrapped(*watching.DEFAULT_DEVICE, self._move)
         yield wrapped(torch.serialization, "default_restore_location", self._restore)
@@ -61,6 +71,9 @@ class Placement:
 
     def _on_cpu(self, device: Any) -> Any:
         """Map a device, or a type name like "torch.cuda.HalfTensor". All else stays as it is."""
+        if isinstance(device, _TensorType):
+            self._has_used_cuda = True
+            return device.stock
         if isinstance(device, str) and device.startswith("torch.cuda."):
             self._has_used_cuda = True
             return device.replace(".cuda", "")
@@ -82,11 +95,41 @@ class Placement:
             args = (self._on_cpu(args[0]), *args[1:])
         return self._make(stock, subject, *args, **kwargs)
 
+    def _move_tensor(
+        self, stock: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        device = kwargs.get("device", args[0] if args else None)
+        result = self._move(stock, x, *args, **kwargs)
+        if isinstance(device, str | torch.device) and str(device) == "cpu":
+            # A library is told that all is on the CPU, so its `to(x.device)` means to stay.
+            return self._fetched(result, x) if is_users(calling_file()) else result
+        is_sent = result is x and self._on_cpu(device) is _CPU and self._is_on_host(x)
+        return x.clone() if is_sent else result
+
     def _stay(self, stock: Any, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._has_used_cuda = True
+        subject = subject.clone() if self._is_on_host(subject) else subject
         if "memory_format" in kwargs:
             return subject.to(memory_format=kwargs["memory_format"])
         return subject
+
+    def _fetched(self, result: Tensor, x: Tensor) -> Tensor:
+        """Copy what is fetched from the device. A snapshot of the weights must not follow them."""
+        if not (self._has_used_cuda and is_model_code(calling_file()) and is_dense(x)):
+            return result
+        if result is x and not self._is_on_host(x):
+            result = x.clone()
+        if not torch_private.is_transformed(result):
+            self._on_host.add(result.untyped_storage())
+        return result
+
+    def _is_on_host(self, x: Any) -> bool:
+        if not (self._on_host and isinstance(x, Tensor) and is_dense(x)):
+            return False
+        return not torch_private.is_transformed(x) and x.untyped_storage() in self._on_host
+
+    def _get_device(self, stock: Callable[..., int], x: Tensor) -> int:
+        return current_device() if self._has_used_cuda and is_users(calling_file()) else stock(x)
 
     def _restore(self, stock: Callable[..., Any], storage: Any, location: str) -> Any:
         return stock(storage, str(self._on_cpu(location)))
@@ -94,7 +137,8 @@ class Placement:
     def _as_on_cuda(self, stock: Any, answer: Callable[[], Any]) -> property:
         def get(tensor: Tensor) -> Any:
             is_told = self._has_used_cuda and is_users(sys._getframe(1).f_code.co_filename)
-            return answer() if is_told and tensor.is_cpu else stock.__get__(tensor)
+            is_told = is_told and tensor.is_cpu and not self._is_on_host(tensor)
+            return answer() if is_told else stock.__get__(tensor)
 
         return property(get)
 
@@ -128,6 +172,32 @@ class Placement:
                 return stock(on_cpu(device))
 
         return Generator
+
+
+class _TensorType(type):
+    """Stands in for an old tensor class like `torch.cuda.FloatTensor`."""
+
+    stock: Any
+
+    def __call__(cls, *args: Any, device: Any = None) -> Any:
+        return cls.stock(*args)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls.stock)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.stock, name)
+
+
+def _never_capturable(
+    stock: Callable[..., Any], optimizer: Any, params: Any, defaults: Any
+) -> None:
+    """Only CUDA graphs need `capturable`, and a CPU refuses it."""
+    stock(
+        optimizer,
+        params,
+        defaults | {"capturable": False} if "capturable" in defaults else defaults,
+    )
 
 
 def _factories() -> Iterator[tuple[Any, str]]:

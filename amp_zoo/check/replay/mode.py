@@ -30,9 +30,15 @@ class BetweenModules(TorchFunctionMode):
 
     def stop(self) -> None:
         self._depth += 1
-        if self._is_entered and self.is_in_own_thread:
-            watching.remove_function_mode(self)
+        watching.remove_function_mode(self)
         self._is_entered, self._thread = False, -1
+
+    def move_to_this_thread(self) -> None:
+        """Follow the thread that trains. In the one before, the mode then hands on every call."""
+        if not self.is_in_own_thread and self._depth == 0:
+            self._thread, self._is_entered = threading.get_ident(), False
+            watching.remove_function_mode(self)
+            self.start()
 
     @property
     def is_in_own_thread(self) -> bool:

@@ -53,6 +53,7 @@ class Recorder(BetweenModules):
         self.failure: tuple[BaseException, Node] | None = None  # the latest call that raised
         self.see_output: Callable[[nn.Module, Any], None] | None = None  # of inner modules too
         self.must_stay_awake = False
+        self.has_gaps = False  # a loss has come from code that cannot be recorded
         self._names, self.emit, self._observe = names, emit, observe
         self._running: Node | None = None
         self._calls_without_gradient = 0
@@ -151,7 +152,7 @@ class Recorder(BetweenModules):
             self.emit("after_forward", forward)
 
     def apply_function(self, stock: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Answer `autograd.Function.apply`."""
+        """Answer `autograd.Function.apply`, or the call of a TorchScript function."""
         if torch.compiler.is_compiling() or self._depth or not self.is_in_own_thread:
             return stock(cls, *args, **kwargs)
         with self.paused():
@@ -229,6 +230,7 @@ class Recorder(BetweenModules):
             makers = [module() for made, module in self._recent if number in made]
             self._opened.update(x for x in makers if x is not None)
             self.must_stay_awake |= not makers
+            self.has_gaps |= not makers
         if self._running and isinstance(self._running.function, nn.Module):
             self._opened.add(self._running.function)  # it calls backward() itself
 
@@ -241,7 +243,11 @@ class Recorder(BetweenModules):
     ) -> Node:
         setting = self.setting()
         node = Node(function, nearest_line(), setting, torch.is_grad_enabled(), role)
-        self.tape.link(node, arguments, copies)
+        try:
+            self.tape.link(node, arguments, copies)
+        except Exception:  # a container that cannot be copied must not stop the script
+            self.tape.link(node, ((), {}), copies)
+            node.unseen_nodes.append(-1)
         node.involves_half |= setting.autocast is not None
         return node
 

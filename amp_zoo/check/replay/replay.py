@@ -30,6 +30,7 @@ class Replay:
         variables: By name in `root`, the script's expression for each module, and the module.
         root: A parent of these modules, so that a layer's name is like "model.head".
         aliases: By a parameter's id, what to use in its place.
+        scale_factor: Multiplies the loss scale of the outputs that go into `autograd.grad`.
         fp32_sets: Those of the script's `amp_zoo.autocast` blocks. Remove them after backward.
     """
 
@@ -39,6 +40,7 @@ class Replay:
         self.root = _nested({name: module for name, (_, module) in self.variables.items()})
         self.aliases: dict[int, nn.Parameter] = {}
         self.fp32_sets: list[Fp32Set] = []
+        self.scale_factor = 1.0
         self._upcasts_inputs = False
         # The diagnoser chooses the loss scale. But the script divides such gradients by its own.
         self._kept_scalings = set(ancestors(x for x in self.nodes if x.role is Role.GRADIENT))
@@ -112,8 +114,9 @@ class Replay:
                 return copies.setdefault(id(leaf), leaf.clone())
 
         args, kwargs = rebuilt(node.arguments, to_value)
-        if node.role is Role.SCALE and node not in self._kept_scalings:
-            return [args[0]]
+        if node.role is Role.SCALE:
+            is_kept = node in self._kept_scalings
+            return [args[0] * (args[1] * self.scale_factor) if is_kept else args[0]]
         function = node.function
         while (
             isinstance(function, nn.Module)

@@ -1,15 +1,19 @@
 """Keep a replay from touching the script: its gradients, its hooks' lists and its other ranks."""
 
 import contextlib
+import inspect
 import io
+import random
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from amp_zoo.check.callers import is_users
 from amp_zoo.check.patching import replaced
 from amp_zoo.check.replay.replay import Replay
 from amp_zoo.diagnosis.diagnose import neutral_state
@@ -19,6 +23,7 @@ from amp_zoo.precision.cpu.emulation import emulation
 from amp_zoo.precision.torch_private import watching
 
 _DEPTH, _MOST_ITEMS = 4, 1000
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _COLLECTIVES = """
     allreduce allgather _allgather_base broadcast reduce reduce_scatter _reduce_scatter_base
     alltoall alltoall_base gather scatter barrier send recv
@@ -64,25 +69,51 @@ def _refuse_collective(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _outside_state(replay: Replay) -> Snapshot:
-    """Save what hooks write into, and the objects among the arguments, such as a cache."""
-    objects = replay.constants
-    for module in replay.root.modules():
-        for hook in watching.hooks_of(module):
-            objects += [getattr(hook, "__self__", hook), *variables_of(hook).values()]
-        # A plain object that a module holds, such as a meter. Its own lists are restored anyway.
-        objects += [x for x in vars(module).values() if _is_users_object(x)]
-    snapshot = Snapshot()
+    """Save what a forward pass may change outside its module: globals, a hook's list, a cache."""
+    snapshot, objects = Snapshot(), replay.constants
+    modules = list(replay.root.modules())
+    functions = [hook for module in modules for hook in watching.hooks_of(module)]
+    objects += [x.__self__ for x in functions if hasattr(x, "__self__")]
+    # A plain object that a module holds, such as a meter. Its own lists are restored anyway.
+    objects += [x for module in modules for x in vars(module).values() if _is_users(type(x))]
+    for cls in filter(_is_users, {x for module in modules for x in type(module).__mro__}):
+        members = {name: x for name, x in vars(cls).items() if not name.startswith("__")}
+        snapshot.add_names(cls, members)
+        functions += members.values()
+        objects += members.values()
+    seen = set()
+    while functions:
+        function = functions.pop()
+        variables = variables_of(function) if callable(function) else {}
+        function = inspect.unwrap(getattr(function, "__func__", function))
+        if id(function) in seen:
+            continue
+        seen.add(id(function))
+        objects += variables.values()
+        if inspect.isfunction(function) and is_users(function.__code__.co_filename):
+            own = function.__globals__
+            snapshot.add_names(_Namespace(own), own.keys() & variables.keys())
+            functions += filter(inspect.isfunction, variables.values())
     _add_all(snapshot, objects, _DEPTH)
     return snapshot
 
 
-def _is_users_object(value: Any) -> bool:
-    return type(value).__module__ == "__main__"
+class _Namespace:
+    """An object whose attributes are the entries of a dict, such as a script's globals."""
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        self.__dict__ = entries
+
+
+def _is_users(cls: type) -> bool:
+    methods = [x for x in vars(cls).values() if inspect.isfunction(x)]
+    codes = [getattr(inspect.unwrap(x), "__code__", x.__code__) for x in methods[:3]]
+    return any(is_users(x.co_filename) for x in codes)
 
 
 def _add_all(snapshot: Snapshot, values: Iterable[Any], depth: int) -> None:
     for value in values:
-        if isinstance(value, torch.Generator):
+        if isinstance(value, _GENERATORS):
             snapshot.add(value)
         if depth == 0 or isinstance(value, Tensor | nn.Module | type | type(torch)):
             continue

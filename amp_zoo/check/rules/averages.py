@@ -54,7 +54,7 @@ class _Shadow:
 
     @property
     def visits(self) -> int:
-        return max((x.count for x in self.history.values()), default=0)
+        return sum(x.count for x in self.history.values())
 
 
 class Averages(Rule):
@@ -186,13 +186,13 @@ class Averages(Rule):
         kind, what = "half_running_sum", "running sum"
         cure = f"# Create {name} in fp32, and call .float() on what is added to it.\n"
         cure += f"{name} = {name} + new.float()"
-        if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+        if isinstance(tensor, nn.Parameter) and tensor.grad is not None:
             kind, what = "half_weights_lose_updates", "weight"
             cure = "model.float()  # and run the forward pass under torch.autocast"
         elif any(op in _SCALES for _, op in repeated):
             kind, what = "half_ema", "moving average"
-            cure = f"# Keep {name} in fp32: no .half() or .to(dtype) on it, or on its model.\n"
-            cure += f"{name}.lerp_(new.float(), 1 - decay)"
+            cure = "# Keep the average in fp32: no .half() or .to(dtype) on it, or on its model."
+            cure += f"\n{name}.lerp_(new.float(), 1 - decay)" * bool(target)
         detail = f"This {what} is kept in {dtype_name(tensor.dtype)}. {harm}"
         self.journal.find(kind, line, detail, cure)
 

@@ -1,6 +1,7 @@
 """Write the cures for a loop's faults as code, in the script's own names."""
 
-import re
+import ast
+import contextlib
 from typing import Any
 
 from amp_zoo.check.names import name_of
@@ -19,9 +20,14 @@ class Words:
 
     def scaled_backward(self, line: Line) -> str:
         """Return the script's `backward()` call with its loss scaled."""
-        match = re.match(r"([\w.\[\]'\"]+|\([^()]*\))\.(backward\(.*\))", line.source)
-        loss, call = match.groups() if match else ("loss", "backward()")
-        return f"{self.scaler}.scale({loss.removeprefix('(').removesuffix(')')}).{call}"
+        with contextlib.suppress(SyntaxError):
+            for call in ast.walk(ast.parse(line.source)):
+                method = call.func if isinstance(call, ast.Call) else None
+                if isinstance(method, ast.Attribute) and method.attr == "backward":
+                    loss = ast.unparse(method.value).replace(f"{self.scaler}.scale", "")
+                    method.value = ast.Name(f"{self.scaler}.scale({loss})")
+                    return ast.unparse(call)
+        return f"{self.scaler}.scale(loss).backward()"
 
 
 def statement(line: Line, default: str) -> str:

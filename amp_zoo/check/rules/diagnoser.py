@@ -26,6 +26,7 @@ from amp_zoo.precision.tensors import HALF_DTYPES
 from amp_zoo.precision.user_autocast import keep_fp32
 
 _LARGE_OUTPUT_ERROR = 0.3
+_LOST_GRADIENT = 0.5  # the error of one weight tensor's
 _FITTED = 0.05  # a cross-entropy at which a batch has little left to teach
 # After one of these the weights are wrecked, and whatever overflows next is only its effect.
 WRECKING_KINDS = (
@@ -43,12 +44,15 @@ class Diagnoser:
         obstacle: Why the latest examination came to no verdict, if it did not.
         has_found_fault: Whether the latest one found a fault, new or known.
         has_fixed: Whether it extended the fp32 set.
+        fails_in_fp32: Whether its obstacle was that the pass fails in fp32 too.
+        wants_second_look: Whether it saw a fault that may pass by itself.
     """
 
     def __init__(self, journal: Journal, names: ModuleNames, fixes: bool) -> None:
         self.fixes = fixes
         self.obstacle: str | None = None
         self.has_found_fault = self.has_fixed = False
+        self.fails_in_fp32 = self.wants_second_look = False
         self._journal, self._names = journal, names
         self._cure: list[str] = []
         self._fixed: list[str] = []
@@ -64,6 +68,7 @@ class Diagnoser:
     ) -> Iterator[Examination]:
         """Yield an examination. If it fails, `obstacle` says why. A fix is applied afterwards."""
         self.obstacle, self._cure, self.has_found_fault, self.has_fixed = None, [], False, False
+        self.fails_in_fp32 = self.wants_second_look = False
         with examine(replay, roots, outputs) as examination:
             try:
                 yield examination
@@ -72,7 +77,9 @@ class Diagnoser:
         if self.fixes and self._cure:
             self._apply(replay, self._cure)
 
-    def diagnose(self, examination: Examination, line: Line, lead: str = "") -> Report | None:
+    def diagnose(
+        self, examination: Examination, line: Line, lead: str = "", is_second_look: bool = False
+    ) -> Report | None:
         """Compare the pass with fp32, and add its faults. `line` is the script's, around it."""
         replay = examination.replay
         # Under autocast, frozen half weights are as they should be.
@@ -83,6 +90,7 @@ class Diagnoser:
         investigation = examination.investigation()
         report = investigation.report()
         if report.status == "broken_in_fp32":
+            self.fails_in_fp32 = True
             self.obstacle = f"it fails in fp32 too. {report.notes[-1].partition('. Look')[0]}"
         elif report.status == "inconclusive":
             self.obstacle = report.symptom or report.notes[0]
@@ -94,6 +102,20 @@ class Diagnoser:
             )
             self._journal.note("fitted", text)
             return None
+        symptom = investigation.symptom
+        if (
+            faults
+            and symptom
+            and symptom.kind == "inaccurate"
+            and symptom.quantity[0] == "parameter"
+        ):
+            # At initialisation a layer often gets next to no gradient, which soon changes.
+            is_lost = symptom.error > _LOST_GRADIENT
+            if not (is_lost and is_second_look):
+                self.wants_second_look = is_lost
+                text = f"At step {self._journal.step}, {symptom.text}. The whole gradient is right."
+                self._journal.note(faults[0].kind, text)
+                return None
         by_line: dict[
             Any, list[tuple[Finding, Damage]]
         ] = {}  # one line in many layers is one fault
@@ -138,7 +160,7 @@ class Diagnoser:
         """Say where a pass with half weights fails, if it does and fp32 does not."""
         replay, dtype = examination.replay, weight.dtype
         if (half := examination.with_half_weights(dtype)) is None:
-            self.obstacle = "it fails in fp32 too"
+            self.obstacle, self.fails_in_fp32 = "it fails in fp32 too", True
             return
         symptom, call = half.comparison.fatal, half.call
         is_evaluation = examination.is_forward_only and not replay.nodes[-1].grad_enabled

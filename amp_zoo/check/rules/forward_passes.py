@@ -20,6 +20,7 @@ from amp_zoo.precision.torch_private import copy_all, is_transformed
 
 _MOST_FIRST_LOOKS = 6
 _MOST_FAILURES = 3  # that are diagnosed; those that a fix has cured do not count
+_MANY_LAYERS, _FEW_BATCHES = 10, 30
 _LONGEST_FIRST_LOOK = 64  # calls
 _WITHOUT_GRADIENTS = "In a pass without gradients: "
 
@@ -38,9 +39,18 @@ class ForwardPasses(Rule):
 
     def after_forward(self, forward: Forward) -> None:
         node, is_training = forward.node, any(x.requires_grad for x in forward.outputs)
-        if not node.involves_half or (is_training and not self._diagnoser.fixes):
+        # A training pass is diagnosed with its loss, unless that is too late or cannot be done.
+        checks_training = self._diagnoser.fixes or self.recorder.has_gaps
+        if not node.involves_half or (is_training and not checks_training):
             return
-        if not all(map(_is_finite, forward.outputs)):
+        if (
+            not is_training
+            and self.journal.step < _FEW_BATCHES
+            and _has_young_statistics(forward.module)
+        ):
+            text = "An early evaluation was not examined, as BatchNorm had seen too few batches."
+            self.journal.note("young_statistics", text)
+        elif not all(map(_is_finite, forward.outputs)):
             lead = "The output is not finite. " if is_training else _WITHOUT_GRADIENTS
             if self._examine_failure(node, lead) and self._diagnoser.has_fixed:
                 copy_all(_buffers(forward), self._saved_buffers)
@@ -109,6 +119,14 @@ class ForwardPasses(Rule):
             self.journal.note("not_finite_output", f"{text.rstrip('.')}.")
         self._failures += not self._diagnoser.has_fixed
         return True
+
+
+def _has_young_statistics(model: torch.nn.Module) -> bool:
+    """Return whether many BatchNorms in a row are far off yet, which multiplies any output."""
+    if model.training:
+        return False
+    counts = [x for name, x in model.named_buffers() if name.endswith("num_batches_tracked")]
+    return len(counts) >= _MANY_LAYERS and 0 < int(counts[0]) < _FEW_BATCHES
 
 
 def _buffers(forward: Forward) -> list[Tensor]:

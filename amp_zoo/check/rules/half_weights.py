@@ -151,7 +151,7 @@ class HalfWeights(Rule):
             )
 
     def _describe(self, optimizer: Optimizer, trained: list[Tensor]) -> None:
-        if self.journal.step > 1 or not trained:
+        if self.journal.step - self.journal.skipped_steps > 1 or not trained:
             return
         self.journal.dtypes["trained weights"] = _dtypes(trained)
         state = [x for x in tensors_in(list(optimizer.state.values())) if x.ndim]

@@ -4,15 +4,22 @@ import math
 from typing import Any
 
 from amp_zoo.check.events import Backward, Rule
+from amp_zoo.check.replay.replay import Replay
 from amp_zoo.check.replay.tape import Node, Role, ancestors, numbers_in
 from amp_zoo.check.rules.cures import Words, times
+from amp_zoo.check.rules.diagnoser import Diagnoser
+from amp_zoo.diagnosis.source import Line
+from amp_zoo.diagnosis.values import ratio
 
 _LEAST_SCALE = 4
+_HARMFUL_CHANGE = 0.05
 
 
 class Penalty(Rule):
-    def __init__(self, *context: Any) -> None:
+    def __init__(self, *context: Any, diagnoser: Diagnoser) -> None:
         super().__init__(*context)
+        self._diagnoser = diagnoser
+        self._judged: set[Line] = set()
         self._scaler: Any = None
         self._has_read_scale = False
 
@@ -32,15 +39,34 @@ class Penalty(Rule):
             later = _descendants(gradient, nodes)
             if scale < _LEAST_SCALE or any(_unscales(x, scale, has_read_scale) for x in later):
                 continue
+            if gradient.line in self._judged or (change := self._dependence(backward)) is None:
+                continue
+            self._judged.add(gradient.line)
+            if change < _HARMFUL_CHANGE:  # the scale cancels, as in a sign or a normalised vector
+                continue
             self.journal.find(
                 "penalty_on_scaled_gradients",
                 gradient.line,
                 "These gradients are those of a scaled output, and go into the loss at "
                 f"{backward.line} without being divided by the scale. So they are {times(scale)} "
-                "too large, and the scaler unscales only the parameters' gradients.",
+                "too large, and the scaler unscales only the parameters' gradients. The loss "
+                f"should not depend on the scale, but changes by {change:.0%} at a quarter of it.",
                 f"inverse_scale = 1 / {Words(self._scaler).scaler}.get_scale()\n"
                 "gradients = [x * inverse_scale for x in gradients]  # before the penalty",
             )
+
+    def _dependence(self, backward: Backward) -> float | None:
+        """Return by how much the loss changes with the scale, or None if that cannot be told."""
+        nodes = [slot.node for slot, _ in backward.roots]
+        replay, losses = Replay(nodes, self.names, self.recorder.device_type), []
+        with self._diagnoser.examining(replay, backward.roots) as examination:
+            for factor in (1.0, 0.25):
+                replay.scale_factor = factor
+                examination.as_run()
+                losses.append(examination.loss)
+        if len(losses) < 2 or not all(map(math.isfinite, losses)):
+            return None
+        return ratio(losses[0] - losses[1], max(map(abs, losses)))
 
 
 def scaled_gradients(nodes: list[Node]) -> list[tuple[Node, float]]:

@@ -25,10 +25,10 @@ class ScalerErrors(Rule):
         self._backward_line = backward.line
 
     def before_unscale(self, *_: Any) -> None:
-        self._passes_at_call = self.journal.backward_passes
+        self._passes_at_call = self.journal.gradient_calls
 
     def after_step(self, update: Update) -> None:
-        self._last_step, self._passes_at_call = update, self.journal.backward_passes
+        self._last_step, self._passes_at_call = update, self.journal.gradient_calls
 
     def on_scaler_update(self, *_: Any) -> None:
         self._last_step = None
@@ -44,7 +44,7 @@ class ScalerErrors(Rule):
 
     def _explain(self, message: str, words: Words) -> _Explanation | None:
         line, step = users_line(), self._last_step
-        has_new_gradients = self.journal.backward_passes > self._passes_at_call
+        has_new_gradients = self.journal.gradient_calls > self._passes_at_call
         is_repeat = "already been called" in message or "being called after step()" in message
         step_and_update = f"{words.step}\n{words.update}"
         if is_repeat and step and has_new_gradients:

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
@@ -14,13 +14,16 @@ from amp_zoo.check.events import Backward, Rule, Update, norm_of, parameters_of,
 from amp_zoo.check.replay.tape import Role, numbers_in
 from amp_zoo.check.rules.cures import Words, statement, times
 from amp_zoo.diagnosis.source import Line
-from amp_zoo.precision.torch_private import watching
+from amp_zoo.diagnosis.trace import is_dense
+from amp_zoo.precision.torch_private import is_transformed, watching
 
 _CLIPS = re.compile(r"clamp|clip")
 _MEASURES = re.compile(r"norm|pow|square|dot|abs")
-_SHRINKS = re.compile(r"(_foreach_)?(mul|div|true_divide|copy)_|__set__")
+_SHRINKS = re.compile(r"mul|div")
+_UPDATES = re.compile(r"(_foreach_)?(add|sub)_")
 _HARMFUL = 4  # the factor by which a gradient must be off
 _HARMFUL_IF_SCALE_WAS_READ = 1000  # the script may have multiplied its threshold by the scale
+_LARGEST_COUNT = 4096
 _MOST_PASSES = 16
 
 
@@ -41,7 +44,10 @@ class Scaling(Rule):
         self._scaler: GradScaler | None = None  # the latest that unscaled or was built
         self._update_line = UNKNOWN
         self._clip_line: Line | None = None  # since the last backward pass
-        self._has_measured = self._has_read_scale = False
+        self._has_measured = self._has_read_scale = self._has_unscaled = False
+        self._gradient_memory: set[int | None] = set()  # of the last pass, in a measured step
+        self._weight_memory: set[int | None] = set()
+        self._scale = 1.0  # of that pass
         self._last_updates: dict[int, tuple[Update, int]] = {}  # with the number of passes by then
 
     def on_scaler_built(self, scaler: GradScaler, line: Line) -> None:
@@ -67,23 +73,49 @@ class Scaling(Rule):
 
     def after_backward(self, backward: Backward) -> None:
         self._clip_line, self._has_measured, self._has_read_scale = None, False, False
+        self._gradient_memory, self._weight_memory = set(), set()
         if not self.journal.uses_scaler:
             return
         for leaf in backward.leaves or ():
             if leaf.grad is not None:
                 self._gradients[id(leaf)].norm = norm_of(leaf.grad)
+                self._gradient_memory.add(_memory_of(leaf.grad))
+                self._weight_memory.add(_memory_of(leaf))
+        self._scale = backward.scale
 
     def before_op(self, function: Any, name: str, args: Any, kwargs: Any) -> None:
-        """Notice clipping, by torch or by hand: a clamp, or a norm and then a multiplication."""
-        if not (self._gradients and self.journal.uses_scaler):
+        """Notice what the script itself does to scaled gradients: it clips, or it updates."""
+        if not (self._gradient_memory and args and name != "__get__"):
             return
-        self._has_measured |= bool(_MEASURES.search(name))
-        if _CLIPS.search(name) or (self._has_measured and _SHRINKS.fullmatch(name)):
-            is_on_gradients = self._clip_line is None or not name.startswith("clamp")
-            self._clip_line = users_line() if is_on_gradients else self._clip_line
+        memory = _memory_of(
+            args[0][0] if isinstance(args[0], list | tuple) and args[0] else args[0]
+        )
+        if memory is None:
+            return
+        if memory in self._gradient_memory:
+            # Clipping, by torch or by hand, is a clamp, or a norm and then a multiplication.
+            self._has_measured |= bool(_MEASURES.search(name))
+            if _CLIPS.search(name) or (self._has_measured and _SHRINKS.search(name)):
+                self._clip_line = users_line()
+        elif memory in self._weight_memory and _UPDATES.fullmatch(name):
+            self._check_update_by_hand()
+
+    def _check_update_by_hand(self) -> None:
+        journal = self.journal
+        has_no_optimizer = journal.steps == 0 and journal.backward_passes > 1
+        is_scaled = self._scale >= _HARMFUL and not (self._has_read_scale or self._has_unscaled)
+        if has_no_optimizer and is_scaled and not self._has_measured:
+            words = Words(self._scaler)
+            journal.find(
+                "optimizer_step_bypasses_scaler",
+                users_line(),
+                "The weights are updated by hand, from gradients that are still scaled, and so "
+                f"{times(self._scale)} too large.",
+                f"optimizer = torch.optim.SGD(...)  # once\n{words.step}\n{words.update}",
+            )
 
     def before_unscale(self, scaler: GradScaler, optimizer: Optimizer, line: Line) -> None:
-        self._scaler = scaler
+        self._scaler, self._has_unscaled = scaler, True
         self.journal.checked[type(self).__name__] = (
             "The loop: each backward pass is scaled once, and the gradients are unscaled once, "
             "before clipping and before each optimiser's step."
@@ -155,6 +187,8 @@ class Scaling(Rule):
         scale: float,
         optimizer: Optimizer,
     ) -> None:
+        if shrinkage < _LARGEST_COUNT and math.isclose(shrinkage, round(shrinkage), abs_tol=1e-3):
+            return  # a mean over micro-batches or ranks
         if shrinkage < (_HARMFUL_IF_SCALE_WAS_READ if self._has_read_scale else _HARMFUL):
             if shrinkage > 1.001 and not self._has_read_scale:
                 text = f"The gradients are clipped at {line} while scaled, so far only slightly."
@@ -177,13 +211,13 @@ class Scaling(Rule):
         if not self.journal.uses_scaler:
             return
         last, passes = self._last_updates.get(id(update.optimizer), (None, -1))
-        if last and passes == self.journal.backward_passes and (last.scaler or update.scaler):
+        if last and passes == self.journal.gradient_calls and (last.scaler or update.scaler):
             self._check_second_step(last, update)
         elif update.scaler is None:
             self._check_direct_step(update)
 
     def after_step(self, update: Update) -> None:
-        self._last_updates[id(update.optimizer)] = update, self.journal.backward_passes
+        self._last_updates[id(update.optimizer)] = update, self.journal.gradient_calls
         for gradient in self._gradients_of(update.optimizer):
             self._gradients.pop(id(gradient.parameter), None)
 
@@ -245,6 +279,12 @@ def accumulation_cure(words: Words) -> str:
         f"    {words.update}\n"
         f"    {words.optimizer}.zero_grad()"
     )
+
+
+def _memory_of(value: Any) -> int | None:
+    """Return what a tensor has in common with its `.data` and its views, or else None."""
+    is_plain = type(value) in (Tensor, nn.Parameter) and is_dense(value)
+    return value.untyped_storage().data_ptr() if is_plain and not is_transformed(value) else None
 
 
 def _passes_in(gradients: list[_Gradient]) -> list[Backward]:

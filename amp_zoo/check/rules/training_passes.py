@@ -23,6 +23,7 @@ from amp_zoo.precision.torch_private import watching
 
 _MOST_KINDS = 6  # of passes: a GAN has two, and a lazy penalty makes a third
 _MOST_TRIES = 8
+_STEPS_TO_SECOND_LOOK = 16
 _MOST_FAILURES = 6  # that are diagnosed; those that a fix has cured do not count
 _PASSES_KEPT = 8
 _SKIPS_TO_DIAGNOSE = (4, 16, 32)  # in a row
@@ -37,6 +38,7 @@ class TrainingPasses(Rule):
         self._diagnoser, self._flops, self._ranges = diagnoser, flops, ranges
         self._tries: collections.Counter[Any] = collections.Counter()  # by kind of pass
         self._examined: set[Any] = set()
+        self._second_looks: dict[Any, int] = {}  # the step at which to confirm a doubtful fault
         self._passes: list[Backward] = []  # the latest of this step
         self._has_stepped = False
         self._failures, self._failed_step = 0, -2
@@ -48,10 +50,12 @@ class TrainingPasses(Rule):
         earlier = [] if self._has_stepped else self._passes[-_PASSES_KEPT + 1 :]
         self._passes, self._has_stepped = [*earlier, backward], False
         kind = _kind_of(backward)
+        self.journal.add_loss(backward.value if backward.is_finite else math.nan)
         if not backward.is_finite:
             self._examine_failure(backward, "The loss is not finite. ")
         elif kind not in self._examined:
-            if self._tries[kind] < _MOST_TRIES and len(self._examined) < _MOST_KINDS:
+            is_due = self.journal.step >= self._second_looks.get(kind, 0)
+            if is_due and self._tries[kind] < _MOST_TRIES and len(self._examined) < _MOST_KINDS:
                 self._tries[kind] += 1
                 self._examine(backward)
         elif self._ranges.is_due(backward):
@@ -138,11 +142,20 @@ class TrainingPasses(Rule):
             self._failed_step = step
             return
         self._failed_step = step
+        if self.journal.had_diverged and not self.journal.findings:
+            self._failures = _MOST_FAILURES  # whatever overflows from now on is an effect
+            text = (
+                f"Step {step}: {lead}But the loss had grown to {self.journal.losses[-2]:.3g}, "
+                "so training diverged first. Try a lower learning rate."
+            )
+            self.journal.note("unexplained", text)
+            return
         self._examine(backward, lead)
         self._failures += not self._diagnoser.has_fixed
         if not self._diagnoser.has_found_fault and (obstacle := self._diagnoser.obstacle):
             text = f"Step {step}: {lead}No cause was found, as {obstacle.rstrip('.')}."
             self.journal.note("unexplained", text)
+            self.journal.is_undiagnosed |= not self._diagnoser.fails_in_fp32
 
     def _replay(self, backward: Backward) -> Replay:
         nodes = [slot.node for slot, _ in backward.roots]
@@ -154,8 +167,8 @@ class TrainingPasses(Rule):
         is_same_rules = replay.device_type != "cpu" or emulation.is_on
         if replay.unseen_nodes:
             self.recorder.open_up(replay.unseen_nodes)
-            diagnoser.obstacle = "a part of it was not recorded, as in a compiled function"
-            diagnoser.has_found_fault = diagnoser.has_fixed = False
+            diagnoser.obstacle = "a part of it was not recorded, as in compiled code"
+            diagnoser.has_found_fault = diagnoser.has_fixed = diagnoser.fails_in_fp32 = False
         else:
             with diagnoser.examining(replay, backward.roots) as examination:
                 examination.backward_autocast = backward.autocast
@@ -164,7 +177,10 @@ class TrainingPasses(Rule):
                     diagnoser.obstacle = obstacle
                 else:
                     self._measure(examination, outcome, backward, lead)
-                    self._examined.add(kind)
+                    if diagnoser.wants_second_look:
+                        self._second_looks[kind] = self.journal.step + _STEPS_TO_SECOND_LOOK
+                    else:
+                        self._examined.add(kind)
         if diagnoser.obstacle and not lead:
             text = f"The model was not diagnosed at {backward.line}: {diagnoser.obstacle}"
             self.journal.note(f"pass at {backward.line}", f"{text.rstrip('.')}.")
@@ -174,20 +190,22 @@ class TrainingPasses(Rule):
     def _measure(
         self, examination: Examination, outcome: Outcome, backward: Backward, lead: str
     ) -> None:
-        is_first = _kind_of(backward) not in self._examined
+        is_second = _kind_of(backward) in self._second_looks
+        is_first = _kind_of(backward) not in self._examined and not is_second
         if is_first and outcome.error is None:
             self._flops.add(examination, outcome, backward)
         self._learn_lines(examination.replay, outcome)
         if not any(call.makes_half for call in outcome.trace.calls) and outcome.error is None:
             if lead:
                 self._diagnoser.obstacle = "nothing in it runs in half, so that is not the cause"
+                self._diagnoser.fails_in_fp32 = True
             return
         if backward.autocast and self._ranges.check_backward_autocast(examination, backward):
             examination.backward_autocast = None  # that fault is known, and would hide others
         has_half_weights = bool(examination.replay.half_weights(trained_only=True))
         # The harm of half weights to a working step shows in the update.
         if (lead or not has_half_weights) and not self.journal.has_found(*WRECKING_KINDS):
-            report = self._diagnoser.diagnose(examination, backward.line, lead)
+            report = self._diagnoser.diagnose(examination, backward.line, lead, is_second)
             if report and report.healthy:
                 self.journal.checked[type(self).__name__] = (
                     "The model: on its first batch the loss, the outputs and the gradients agree "

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.amp import GradScaler
 
 from amp_zoo.check.events import Rule, Update, parameters_of, total_norm
+from amp_zoo.diagnosis import advice
 from amp_zoo.precision.early_warnings import Headroom, SinkingScale
 
 _SKIPS_IN_A_ROW = 40  # that takes the scale from 65536 to 6e-8
@@ -28,6 +29,8 @@ class EarlyWarnings(Rule):
             scale = self._scales.setdefault(update.scaler, SinkingScale())
             warnings.append(scale.warning(update.scale, not update.is_skipped))
             self.journal.dtypes["loss scale"] = f"{update.scale:g} at the end"
+            if update.scale < 1 and not update.is_skipped:
+                self.journal.note("low_scale", advice.on_the_loss_scale(update.scale))
         for warning in filter(None, warnings):
             self.journal.warn(warning)
         self._begin_step(self.journal.steps)

@@ -16,6 +16,7 @@ from torch.utils.data import dataloader
 AUTOGRAD_ENGINE = (torch.autograd, "_engine_run_backward")  # for backward() and autograd.grad()
 MODULE_CONVERSION = (nn.Module, "_apply")  # for half(), to() and the like
 NEXT_BATCH = (dataloader._BaseDataLoaderIter, "__next__")
+MATH_ATTENTION_SWITCH = (torch._C, "_set_sdp_use_math")
 SYNC_BATCH_NORM_SETUP = (nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle")
 DEFAULT_DEVICE = (_device.DeviceContext, "__init__")  # for `with torch.device(...)`
 
@@ -119,7 +120,7 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
     """Return the module inside DataParallel, DistributedDataParallel or `torch.compile`."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return module.module
-    return vars(module).get("_modules", {}).get("_orig_mod")
+    return next((x for name, x in module.named_children() if name == "_orig_mod"), None)
 
 
 @contextlib.contextmanager
