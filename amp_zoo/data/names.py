@@ -1,11 +1,13 @@
 """Look names up whose spelling has changed between operating systems.
 
 Windows and macOS ignore case, so a wrong one goes unnoticed there. macOS may also store é as an e
-and an accent, where the others store one character.
+and an accent, where the others store one character. Windows allows no colon, and its archives
+may leave names on Linux that are not UTF-8.
 """
 
 import functools
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,6 +18,11 @@ from amp_zoo.errors import UserError
 
 T = TypeVar("T")
 
+_NOT_UTF_8 = re.compile("[\udc80-\udcff]")  # Python's stand-ins for such bytes
+_NOT_ON_WINDOWS = re.compile('[:*?"<>|]')
+# Roboflow exports cat.png as cat_png.rf.<hash>.jpg, and each augmented copy under another hash.
+_SUFFIX = re.compile(r"(_[a-z]{3,4}\.rf\.[0-9a-f]+)?\.(3g[p2]|[a-z]\w{1,3})$")
+
 
 def composed(name: str) -> str:
     """Return a name with each accent and its letter as one character."""
@@ -24,7 +31,13 @@ def composed(name: str) -> str:
 
 def folded(name: str) -> str:
     """Return what all spellings of a name have in common."""
-    return composed(composed(name).casefold())
+    name = _NOT_UTF_8.sub(lambda byte: os.fsencode(byte[0]).decode("cp1252", "replace"), name)
+    return _NOT_ON_WINDOWS.sub("_", composed(composed(name).casefold()))
+
+
+def origin(name: str) -> str:
+    """Return what stays of an image's name when it is converted to another format."""
+    return _SUFFIX.sub("", folded(name))
 
 
 class Spellings(Generic[T]):

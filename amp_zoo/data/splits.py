@@ -4,6 +4,7 @@ A sample is recognised by its name and by its image's content, never by its posi
 """
 
 import dataclasses
+import functools
 import logging
 import random
 from collections import defaultdict
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from amp_zoo.data.fingerprints import fingerprint, fingerprints
-from amp_zoo.data.names import composed
+from amp_zoo.data.names import composed, origin
 from amp_zoo.data_record import DataRecord, Listing, Stamps, short_form
 from amp_zoo.errors import UserError, first_few
 
@@ -77,6 +78,13 @@ class Splitter:
         self._held_out = earlier.held_out() if earlier else set()
         # The checkpoint's listing, if its split is to be kept.
         self.kept: Listing | None = earlier if earlier and earlier.rule == self.rule else None
+
+    @functools.cached_property
+    def _sides_by_origin(self) -> dict[str, bool]:
+        """Whether each of the checkpoint's files was held out, for those converted since."""
+        assert self.kept is not None
+        held_out = dict.fromkeys(map(origin, self.kept.validation), True)
+        return held_out | dict.fromkeys(map(origin, self.kept.train), False)
 
     def hold_out(self, samples: Sequence[Sample], choose: Callable[[int], set[int]]) -> Indices:
         """Split samples. `choose(count)` gives the positions to hold out, of `count` images.
@@ -169,18 +177,21 @@ class Splitter:
 
     def _is_other_data(self, samples: Sequence[Sample], images: Sequence[str]) -> bool:
         assert self.kept is not None
-        known_images, known_names = self._trained | self._held_out, {*self.kept.train}
-        known_names.update(self.kept.validation)
+        known_images = self._trained | self._held_out
         if any(_among(image, known_images) for image in images):
             return False
-        if 2 * sum(composed(sample.name) in known_names for sample in samples) > len(samples):
+        if 2 * sum(origin(x.name) in self._sides_by_origin for x in samples) > len(samples):
             return False
         if self.record.purpose == "resume" and str(self.root) == self.kept.root:
             raise UserError(
                 f"The files in {self.root} are not those that the run began with, so it is unknown "
                 "which were held out. Restore them, or start a new run with checkpoint=."
             )
-        log.info("The checkpoint knows none of these files, so they are split afresh.")
+        log.log(
+            logging.INFO if self.record.purpose == "start" else logging.WARNING,
+            "The checkpoint knows none of these files, so they are split afresh. If they are its "
+            "own images, renamed and encoded again, some that it was trained on are now scored.",
+        )
         return True
 
     def _was_held_out(self, name: str, image: str) -> bool | None:
@@ -193,7 +204,7 @@ class Splitter:
             return False
         if _among(image, self._held_out) or name in self.kept.validation:
             return True
-        return False if name in self.kept.train else None
+        return False if name in self.kept.train else self._sides_by_origin.get(origin(name))
 
     def _finish(
         self, samples: Sequence[Sample], images: list[str], train: list[int], validation: list[int]
@@ -216,10 +227,24 @@ def _among(image: str, known: Collection[str]) -> bool:
 
 
 def _copies(samples: Sequence[Sample], images: Sequence[str]) -> list[list[int]]:
-    """Group the samples' indices by image, in the order of first occurrence."""
-    groups = defaultdict(list)
-    for index, image in enumerate(images):
-        groups[image or samples[index].name].append(index)
+    """Group the indices of samples that have one content, or one name but for the format."""
+    copy_of = list(range(len(samples)))  # each points to an earlier copy, or to itself
+
+    def first_copy(index: int) -> int:
+        while copy_of[index] != index:
+            index = copy_of[index]
+        return index
+
+    contents = [image or sample.name for sample, image in zip(samples, images, strict=True)]
+    for keys in (contents, [origin(sample.name) for sample in samples]):
+        first_with: dict[str, int] = {}
+        for index, key in enumerate(keys):
+            if (other := first_with.setdefault(key, index)) != index:
+                earlier, later = sorted((first_copy(index), first_copy(other)))
+                copy_of[later] = earlier
+    groups = defaultdict(list)  # in the order of first occurrence
+    for index in range(len(samples)):
+        groups[first_copy(index)].append(index)
     return list(groups.values())
 
 
@@ -242,12 +267,13 @@ def _in_order(
     if list(dict.fromkeys(names.values())) == list(earlier):  # repeated entries keep their places
         return indices
     by_name = {name: place for place, name in enumerate(earlier)}
+    by_origin = {origin(name): place for name, place in by_name.items()}
     by_image = {short_form(image): place for place, (image, _) in enumerate(earlier.values())}
 
     def place(index: int) -> int:
         name, image = names[index], images[index]
         if name in earlier and _among(image, earlier[name][:1]):
             return by_name[name]
-        return by_image.get(short_form(image), by_name.get(name, len(earlier)))
+        return by_image.get(short_form(image), by_origin.get(origin(name), len(earlier)))
 
     return sorted(indices, key=place)

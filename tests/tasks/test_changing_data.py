@@ -1,6 +1,7 @@
 """In every task, the split survives changes to the files, and no image is on both of its sides."""
 
 import json
+import os
 import shutil
 import unicodedata
 from pathlib import Path
@@ -17,6 +18,7 @@ from amp_zoo.errors import UserError
 from amp_zoo.tasks.domain_adaptation.data import datasets as adaptation
 from amp_zoo.tasks.optic_flow.data import datasets as flow
 from amp_zoo.tasks.perceptual.data import datasets as perceptual
+from amp_zoo.tasks.rcnn.data.coco_layout import find_listed
 from amp_zoo.tasks.rcnn.data.datasets import DataSource
 from amp_zoo.tasks.rcnn.data.scenes import Classes
 from tests.data.image_files import stored_as
@@ -155,6 +157,7 @@ def test_a_split_that_cannot_be_kept_is_refused_and_another_one_is_warned_of(lay
     with pytest.raises(UserError, match="not those that the run began with"):
         load(layout, purpose="resume", stored=record.stored)
     assert len(load(layout, purpose="evaluate", stored=record.stored)[1]) == 4
+    assert "some that it was trained on are now scored" in caplog.text
 
 
 def test_a_run_of_the_release_keeps_its_split_when_a_listed_image_is_gone(load, caplog):
@@ -282,3 +285,61 @@ def test_all_orientations_follow_what_the_quarter_turns_prove(
     assert "EXIF orientation" not in caplog.text
     assert are_as_labelled() == [True] + [tool_applies_exif] * 7
     assert "2.png has the EXIF orientation 2" in caplog.text
+
+
+def relist(rename):
+    content = json.loads(Path("d/a.json").read_text())
+    for image in content["images"]:
+        image["file_name"] = rename(image["file_name"])
+    Path("d/a.json").write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    ("layout", "ending"),
+    [*((x, ".BMP") for x in SPLIT), ("images", "_png.rf.0a1b.tif"), ("coco", "_png.rf.0a1b.tif")],
+)
+def test_files_that_were_converted_to_another_format_keep_their_sides(layout, ending, load):
+    lay_out(EVERY)
+    train, validation, record = load(layout)
+    lay_out({f"{level}": level for level in reversed(range(20)) if level not in train[:6]})
+    for path in [*Path("d/images").iterdir(), *Path("d/PNGImages").iterdir()]:
+        Image.open(path).save(path.with_name(path.stem + ending))
+        path.unlink()
+    relist(lambda name: name.replace(".png", ending))
+    assert load(layout, purpose="resume", stored=record.stored)[:2] == (train[6:], validation)
+
+
+def test_an_image_in_two_formats_and_its_copy_stay_on_one_side(load):
+    lay_out({f"{level}": level for level in range(10)})
+    for level in range(10):
+        Image.open(f"d/images/{level}.png").save(f"d/images/{level}.bmp")
+        shutil.copy(f"d/images/{level}.png", f"d/images/0 copy {level}.png")
+    train, validation, _ = load("images")
+    assert (len(train), len(validation), set(train) & set(validation)) == (24, 6, set())
+
+
+def test_training_files_that_are_listed_in_another_spelling_are_not_needed_to_evaluate(load):
+    lay_out({f"Photo {level}": level for level in range(20)})
+    relist(lambda name: "C:\\export\\" + name.upper().replace(" ", "%20"))
+    train, validation, record = load("coco")
+    for level in train:
+        Path(f"d/images/Photo {level}.png").unlink()
+    assert load("coco", purpose="evaluate", stored=record.stored)[1] == validation
+
+
+def test_names_that_passed_through_windows_are_found_but_never_twice(load):
+    lay_out({"12:30": 1, "café": 2, "a": 3, "A": 4})
+    lay_out({"other": 5}, "v")
+    Path("d/images/12:30.png").rename("d/images/12_30.png")
+    Path("d/images/café.png").rename(os.fsdecode("d/images/café.png".encode("cp1252")))
+    assert load("coco", *GIVEN["coco"])[0] == [1, 2, 3, 4]
+    Path("d/images/A.png").replace("d/images/a.png")  # as a disk that ignores case does
+    with pytest.raises(UserError, match=r"a\.png and A\.png would both be read from"):
+        load("coco", *GIVEN["coco"])
+
+
+def test_predictions_keep_a_files_ids_when_it_has_gained_a_class():
+    lay_out({"1": 1})
+    config, image = job(*LAYOUTS["coco"]).task_config.data, Path("d/images/1.png").resolve()
+    listed = find_listed(config, "mask", Classes([7], ["other"]), [image], ImageReader())
+    assert [images.coco.image_id(number) for images, number in listed.values()] == [0]

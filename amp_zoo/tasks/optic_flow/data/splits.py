@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from amp_zoo.data.clips import Clip
-from amp_zoo.data.names import composed
+from amp_zoo.data.names import origin
 from amp_zoo.data.reader import ImageReader
 from amp_zoo.data.splits import Sample, Splitter, sample_of, stamps
 from amp_zoo.data_record import DataRecord, short_form
@@ -90,7 +90,7 @@ def _hold_out_ends(
             ]
         else:
             sample, image = next(files)
-            cut = earlier_cuts.get(short_form(image), earlier_cuts.get(composed(sample.name), cut))
+            cut = earlier_cuts.get(short_form(image), earlier_cuts.get(origin(sample.name), cut))
             pieces += _start_and_end(clip, min(cut, len(clip)), sample, image)
 
     samples, images = [x.sample for x in pieces], [x.image for x in pieces]
@@ -119,7 +119,7 @@ def _earlier_cuts(splitter: Splitter) -> dict[str, int]:
     return {
         key: int(length)
         for name, (image, length) in trained.items()
-        for key in (name, short_form(image))
+        for key in (origin(name), short_form(image))
         if length
     }
 

@@ -82,9 +82,12 @@ class CocoFile:
         """Add up one value for each annotation to one for each image."""
         return np.bincount(self.annotations["image"], values, len(self))
 
-    def for_classes(self, classes: Classes) -> Self:
-        """Return the file with the labels of a model that has these classes."""
-        used = set(np.unique(self.annotations["label"]).tolist())
+    def for_classes(self, classes: Classes, needs_annotations: bool = True) -> Self:
+        """Return the file with the labels of a model that has these classes.
+
+        With `needs_annotations`, the model must have the class of each annotation.
+        """
+        used = set(np.unique(self.annotations["label"]).tolist()) if needs_annotations else set()
         labels = match_labels(self.classes, classes, used, self.path)
         table = np.array([labels.get(label, 0) for label in range(len(self.classes.ids) + 1)])
         annotations = self.annotations.copy()

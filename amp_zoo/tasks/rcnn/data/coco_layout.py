@@ -74,7 +74,7 @@ class CocoImages:
         for image in self.found():
             name = self.coco.file_names[image]
             first = listed_as.setdefault(self.names[image], name)
-            if first != name and _parts(folded(first)) != _parts(folded(name)):
+            if first != name and _parts(composed(first)) != _parts(composed(name)):
                 raise UserError(
                     f"{key}: {first} and {name} would both be read from {self.path(image)}."
                 )
@@ -124,9 +124,9 @@ def split_by_seed(
     if record.needs_training_data or not listed:
         images.require(images.missing(), "data.root")
     elif not record.is_unlisted:
-        unneeded = splitter.unneeded()
+        unneeded = set(map(folded, splitter.unneeded()))
         images.require(
-            (x for x in missing if unneeded.isdisjoint(_endings(composed(coco.file_names[x])))),
+            (x for x in missing if unneeded.isdisjoint(_folded_paths(coco.file_names[x]))),
             "data.root",
         )
     sides = splitter.hold_out(
@@ -224,7 +224,8 @@ def find_listed(
     ):
         wanted = {file for file in files if root and file.is_relative_to(root)} - set(listed)
         if root and path and path.exists() and wanted:
-            images = CocoImages(read_coco(path, head).for_classes(classes), root, reader, config)
+            coco = read_coco(path, head).for_classes(classes, needs_annotations=False)
+            images = CocoImages(coco, root, reader, config)
             listed |= {
                 images.path(x): (images, x) for x in images.found() if images.path(x) in wanted
             }
@@ -232,24 +233,24 @@ def find_listed(
 
 
 def _find(file_name: str, finder: FileFinder) -> str | None:
-    """Return the path of a listed file below the root, or None.
+    """Return the path of a listed file below the root, or None."""
+    return next(filter(None, map(finder.find, _possible_paths(file_name))), None)
 
-    Exports keep folders of the labeller's machine, so leading ones are dropped until a file exists.
+
+def _possible_paths(file_name: str) -> Iterator[list[str]]:
+    """Yield the parts of each path below the root that a listed name could mean, the best first.
+
+    Exports keep folders of the labeller's machine, so leading ones are dropped in turn.
     Label Studio writes a URL, in which the path may follow a "?d=", and a space is "%20".
     """
     for spelling in dict.fromkeys((file_name, unquote(file_name.rpartition("?d=")[2]))):
         parts = _parts(spelling.replace("\\", "/"))
-        for start in range(len(parts)):
-            if found := finder.find(parts[start:]):
-                return found
-    return None
+        yield from (parts[start:] for start in range(len(parts)))
+
+
+def _folded_paths(file_name: str) -> list[str]:
+    return [folded("/".join(parts)) for parts in _possible_paths(file_name)]
 
 
 def _parts(file_name: str) -> list[str]:
     return [part for part in file_name.split("/") if part not in ("", ".")]
-
-
-def _endings(file_name: str) -> list[str]:
-    """Return a name with none, one or more of its leading folders dropped."""
-    parts = _parts(file_name)
-    return ["/".join(parts[start:]) for start in range(len(parts))]
