@@ -36,6 +36,7 @@ class LabelMapReader:
     is_binary: bool
     label_values: LabelValues | None = None
     _first_use: dict[tuple[int, bytes], Path] = dataclasses.field(default_factory=dict)
+    _first_taken_as: dict[LabelValues, Path] = dataclasses.field(default_factory=dict)
 
     def read(self, path: Path) -> np.ndarray:
         """Return the ids (H, W), upright, in their stored dtype, which is quick to look up."""
@@ -47,34 +48,63 @@ class LabelMapReader:
         colours = raster.palette[used]
         if self.label_values == "greys" and not _is_grey(colours):
             raise UserError(f"{path} has a palette of colours, but data.label_values=greys.")
-        if self.label_values is None and not _is_grey(raster.palette):
-            self._require_one_order(path, used, colours)
-            return ids
-        if self.label_values or self._greys_are_ids(path, used, raster.palette[:, 0]):
+        if (self.label_values or self._choose(path, used, raster.palette)) == "greys":
             return raster.palette[:, 0].take(ids, mode="clip")
         return ids
 
-    def _greys_are_ids(self, path: Path, used: np.ndarray, levels: np.ndarray) -> bool:
-        greys = levels[used]
-        if np.array_equal(greys, used) or not self.is_id[greys].all():
-            return False
-        if self.is_id.take(used, mode="clip").all() and set(greys.tolist()) <= {0, 255}:
+    def _choose(self, path: Path, used: np.ndarray, palette: np.ndarray) -> LabelValues:
+        """Decide which of a palette's two numbers are the ids. `used` are the map's indices."""
+        levels, greys = palette[:, 0], palette[used, 0]
+        # Nobody would show a class in a grey so dark that it is an id.
+        has_id_as_grey = (self.is_id[greys] & (greys != used) & ~np.isin(greys, (0, 255))).any()
+        if not _is_grey(palette):
+            if has_id_as_grey and _is_grey(palette[used]):
+                self._warn_unclear(path, used, greys, "indices")
+            self._require_one_order(path, used, palette[used])
+            return "indices"
+        if np.array_equal(greys, used):
+            return "indices"
+        indices_fit, greys_fit = self.is_id.take(used, mode="clip").all(), self.is_id[greys].all()
+        if indices_fit and set(greys.tolist()) <= {0, 255} and greys_fit:
             if not self.is_id[levels].all():  # the other entries show that it is for display
-                return False
-            choice = "indices" if self.is_binary else "grey levels"
+                return "indices"
+            return self._warn_unclear(path, used, greys, "indices" if self.is_binary else "greys")
+        is_for_display = indices_fit and _is_ramp(levels) and not self.is_id[levels].all()
+        if greys_fit and not is_for_display:
+            self._require_one_choice(path, "greys")
             self.images.warn_once(
-                "unclear palette",
-                f"{path} is unclear: its palette shows the indices {used.tolist()} as the greys "
-                f"{greys.tolist()}, and either could be its ids. In such files the {choice} are "
-                f"taken. {_HOW_TO_CHOOSE}",
+                "grey palette",
+                f"{path} is a grey map that is stored with a palette. In such files the grey "
+                "levels are taken as ids. If the indices are meant, set data.label_values=indices.",
             )
-            return not self.is_binary
+            return "greys"
+        if greys_fit or (has_id_as_grey and not is_for_display):
+            self._warn_unclear(path, used, greys, "indices")
+        self._require_one_choice(path, "indices")
+        self._require_one_order(path, used, palette[used])
+        return "indices"
+
+    def _warn_unclear(
+        self, path: Path, used: np.ndarray, greys: np.ndarray, choice: LabelValues
+    ) -> LabelValues:
         self.images.warn_once(
-            "grey palette",
-            f"{path} is a grey map that is stored with a palette. In such files the grey levels "
-            "are taken as ids. If the indices are meant, set data.label_values=indices.",
+            f"unclear palette, {choice}",
+            f"{path} is unclear: its palette shows the indices {used.tolist()} as the greys "
+            f"{greys.tolist()}, and either could be its ids. In such files the {choice} are "
+            f"taken. {_HOW_TO_CHOOSE}",
         )
-        return True
+        return choice
+
+    def _require_one_choice(self, path: Path, choice: LabelValues) -> None:
+        """Refuse grey palettes of both kinds: one of them is likely a grey map with a stray id."""
+        first = self._first_taken_as
+        if first and choice not in first:
+            ((other, other_path),) = first.items()
+            raise UserError(
+                f"{path} seems to have its ids in its palette's {choice}, but {other_path} in the "
+                f"{other}. {_HOW_TO_CHOOSE}"
+            )
+        first.setdefault(choice, path)
 
     def _require_one_order(self, path: Path, used: np.ndarray, colours: np.ndarray) -> None:
         """Refuse a map whose palette has the colours of an earlier map at other indices."""
@@ -134,3 +164,9 @@ def _used_indices(raster: Raster) -> np.ndarray:
 
 def _is_grey(colours: np.ndarray) -> bool:
     return bool((colours == colours[:, :1]).all())
+
+
+def _is_ramp(levels: np.ndarray) -> bool:
+    """Return whether greys are evenly spaced from dark to bright, but for black that pads them."""
+    steps = np.diff(np.trim_zeros(levels, "b").astype(int))
+    return len(steps) > 1 and np.ptp(steps) <= 1 and np.ptp(levels) > 127

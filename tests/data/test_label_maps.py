@@ -37,7 +37,7 @@ def test_a_grey_map_that_an_optimiser_gave_a_palette_keeps_its_ids(greys, name, 
 
 
 @pytest.mark.parametrize(
-    "palette", [COLOURS, [0, 127, 255], [0, 1, 2], [1, 0, 2, (9, 0, 0)], range(255, -1, -1)]
+    "palette", [COLOURS, [0, 127, 255], [0, 1, 2], [0, 1, 2, (9, 0, 0)], range(255, -1, -1)]
 )
 def test_a_palette_for_display_leaves_the_indices_as_ids(palette, caplog):
     assert np.array_equal(reader().read(with_palette(palette)), INDICES)
@@ -90,3 +90,30 @@ def test_the_background_of_an_instance_map_is_black(palette, caplog):
     assert np.array_equal(ids == 0, np.array(is_black) == 0)
     assert len(np.unique(ids)) == 3
     assert ("a.png is unclear" in caplog.text) == bool(np.any(palette[0]))
+
+
+@pytest.mark.parametrize("palette", [[2, 254, 1], [1, 2, 3], [1, 0, 2, (9, 0, 0)]])
+def test_a_palette_that_is_partly_a_grey_maps_is_named(palette, caplog):
+    assert np.array_equal(reader().read(with_palette(palette)), INDICES)
+    assert "a.png is unclear" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        ([2, 0, 1], [2, 254, 1], "in its palette's indices, but a.png in the greys"),
+        ([0, 127, 255], [255, 0, 127], "so the indices are not ids"),
+    ],
+)
+def test_grey_palettes_that_contradict_each_other_are_refused(first, second, cause):
+    maps = reader()
+    maps.read(with_palette(first))
+    with pytest.raises(UserError, match=f"b.png .*{cause}"):
+        maps.read(with_palette(second, name="b.png"))
+
+
+def test_a_ramp_for_display_keeps_its_indices_where_a_grey_happens_to_be_an_id(caplog):
+    ramp, maps = np.linspace(0, 255, 19).round().astype(int), reader(19)
+    for indices in (INDICES, INDICES % 2):  # index 1 is shown as 14
+        assert np.array_equal(maps.read(with_palette(ramp, indices)), indices)
+    assert "a.png is unclear" in caplog.text
