@@ -1,4 +1,4 @@
-"""Decode a TIFF of any layout with tifffile. Pillow and FFmpeg supply the codecs that it lacks."""
+"""Decode a TIFF of any layout with tifffile. Pillow supplies the codecs that it lacks."""
 
 import contextlib
 import dataclasses
@@ -15,10 +15,10 @@ import tifffile
 from PIL import ExifTags, Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
+from amp_zoo.data import tiff_segments
 from amp_zoo.data.raster import (
     Header,
     Raster,
-    decode_16_bits,
     from_pillow,
     grey_palette,
     require_pixel_limit,
@@ -41,6 +41,7 @@ _CHANNELS = {
     PHOTOMETRIC.SEPARATED: 4,
 }
 _LOSSY = (COMPRESSION.JPEG, COMPRESSION.OJPEG)
+_FAX = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4)
 
 
 def is_tiff(path: Path) -> bool:
@@ -173,20 +174,12 @@ def _with_tifffile(file: Any, page: Any, number: int) -> np.ndarray:
 
 
 def _without_imagecodecs(file: Any, page: Any, path: Path) -> Raster:
-    """Decode what tifffile alone cannot: LZW, JPEG, fax codes, and packed bits."""
-    is_swapped = file.byteorder == ">" and page.dtype != np.uint16  # Pillow would swap it twice
-    with contextlib.suppress(Image.UnidentifiedImageError):
-        if _bits(page) <= 8 and page.dtype.kind != "i":
+    """Decode what tifffile alone cannot: LZW, Zstandard, JPEG, fax codes, and packed bits."""
+    if tiff_segments.can_read(page):
+        return _interpret(tiff_segments.read_samples(file, page, path), page, path)
+    if page.compression in (*_LOSSY, *_FAX) and _bits(page) <= 8:
+        with contextlib.suppress(Image.UnidentifiedImageError):
             return _undo_inversion(_with_pillow(path, page.index, _bits(page)), page)
-        if page.samplesperpixel == 1 and not is_swapped:
-            values = _with_pillow(path, page.index).values.astype(page.dtype)
-            return _interpret(values[..., None], page, path)
-    is_rgb = page.photometric == PHOTOMETRIC.RGB and page.dtype == np.uint16
-    if is_rgb and _bits(page) == 16 and not (page.is_tiled or file.is_bigtiff):
-        content = bytearray(path.read_bytes())
-        # FFmpeg decodes the page that the header points to.
-        content[4:8] = page.offset.to_bytes(4, "big" if file.byteorder == ">" else "little")
-        return _interpret(decode_16_bits(bytes(content), "tiff"), page, path)
     raise UserError(f"{path} is compressed in a way that needs `pip install imagecodecs`.")
 
 

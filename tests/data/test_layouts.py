@@ -1,6 +1,5 @@
 """Each layout that TIFF, PNG and Netpbm allow gives the values that were written."""
 
-import importlib.util
 import itertools
 import pickle
 import zlib
@@ -102,9 +101,9 @@ def test_tiff_with_packed_bits(bits):
     assert_shows(read_image(TIFF), values / (2**bits - 1))
 
 
-def lzw(values):
-    """Compress an array's bytes, as the one strip of a TIFF that Pillow writes."""
-    Image.fromarray(np.frombuffer(values.tobytes(), np.uint8)[None]).save(
+def lzw(content):
+    """Compress bytes, as the one strip of a TIFF that Pillow writes."""
+    Image.fromarray(np.frombuffer(content, np.uint8)[None]).save(
         "strip.tif", compression="tiff_lzw"
     )
     with tifffile.TiffFile("strip.tif") as file:
@@ -112,32 +111,50 @@ def lzw(values):
     return Path("strip.tif").read_bytes()[start : start + size]
 
 
-@pytest.mark.parametrize("order", "<>")
-@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32"])
+def with_lzw(name):
+    """Write a TIFF again, with each of its strips or tiles in LZW in place of zlib."""
+    content = Path(name).read_bytes()
+    with tifffile.TiffFile(name) as file:
+        page = file.pages[0]
+        places = zip(page.dataoffsets, page.databytecounts, strict=True)
+        segments = [lzw(zlib.decompress(content[x : x + size])) for x, size in places]
+    sizes, kind = list(map(len, segments)), "Tile" if page.is_tiled else "Strip"
+    Path(name).write_bytes(content + b"".join(segments))
+    offsets = list(itertools.accumulate(sizes[:-1], initial=len(content)))
+    set_tags(Compression=5, **{f"{kind}Offsets": offsets, f"{kind}ByteCounts": sizes})
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float16", "float32"])
 @pytest.mark.parametrize("layout", ["grey", "contig", "separate"])
-def test_lzw_is_read_rightly_or_asks_for_imagecodecs(layout, dtype, order):
+def test_lzw_in_any_layout(layout, dtype):
     values, white = quantised(dtype)
     values = values[..., 0] if layout == "grey" else values
     stored = np.moveaxis(values, 2, 0) if layout == "separate" else values
-    stored = stored.astype(values.dtype.newbyteorder(order))
-    strips = map(lzw, stored if layout == "separate" else [stored])
-    options = {} if layout == "grey" else {"photometric": "rgb", "planarconfig": layout}
-    tifffile.imwrite(
-        TIFF,
-        strips,
-        shape=stored.shape,
-        dtype=dtype,
-        byteorder=order,
-        compression="zlib",
-        **options,
-    )
-    set_tags(Compression=5)
-    is_rare = dtype == "float32" and (layout, order) != ("grey", "<")
-    if is_rare and not importlib.util.find_spec("imagecodecs"):
-        with pytest.raises(UserError, match=r"a\.tif.*pip install imagecodecs"):
-            read_image(TIFF)
-    else:
-        assert_shows(read_image(TIFF), values / white)
+    colour = {} if layout == "grey" else {"photometric": "rgb", "planarconfig": layout}
+    pieces = [{"rowsperstrip": 8}, {"tile": (16, 16), "predictor": white > 1}, {"bigtiff": True}]
+    for order, options in itertools.product("<>", pieces):
+        tifffile.imwrite(TIFF, stored, byteorder=order, compression="zlib", **colour, **options)
+        with_lzw(TIFF)
+        assert_shows(read_image(TIFF), values.astype(float) / white)
+
+
+def test_floats_with_the_predictor_that_libtiff_writes():
+    cv2 = pytest.importorskip("cv2")
+    values = quantised("float32")[0]
+    options = [cv2.IMWRITE_TIFF_COMPRESSION, 5, cv2.IMWRITE_TIFF_PREDICTOR, 3]
+    for samples in (values[..., 0], values):
+        cv2.imwrite(str(TIFF), samples[..., ::-1] if samples.ndim == 3 else samples, options)
+        with tifffile.TiffFile(TIFF) as file:
+            assert (file.pages[0].compression, file.pages[0].predictor) == (5, 3)
+        assert_shows(read_image(TIFF), samples)
+
+
+def test_damaged_lzw_is_named():
+    tifffile.imwrite(TIFF, quantised("uint16")[0], compression="zlib")
+    with_lzw(TIFF)
+    set_tags(StripByteCounts=100)
+    with pytest.raises(UserError, match=r"Cannot read a\.tif"):
+        read_image(TIFF)
 
 
 @pytest.mark.parametrize("suffix", ["tif", "png", "pnm"])
