@@ -12,7 +12,12 @@ import numpy as np
 from av.sidedata.sidedata import Type as SideDataType
 
 from amp_zoo.data.raster import MAX_PIXELS, ORIENTATIONS, Raster, require_pixel_limit
-from amp_zoo.data.transport_stream import ends_within_a_frame, lacks_late_frames
+from amp_zoo.data.transport_stream import (
+    Ending,
+    find_ending,
+    lacks_late_frames,
+    last_frame_is_broken,
+)
 from amp_zoo.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -107,10 +112,30 @@ class Video:
     def _before_the_cut(self, timestamps: list[int], last: _Packet, stream_id: int) -> list[int]:
         """Drop the frames at a transport stream's cut, which a decoder would patch up unasked."""
         decoded_at = last.pts if last.dts is None else last.dts
-        is_cut = ends_within_a_frame(self.path, stream_id)
-        if not (is_cut or lacks_late_frames(timestamps, decoded_at)):
+        ending = find_ending(self.path, stream_id)
+        is_cut = ending is Ending.WITHIN_A_PACKET or lacks_late_frames(timestamps, decoded_at)
+        if not is_cut and ending is Ending.UNPADDED:
+            is_cut = self._last_frame_is_broken()
+            if not is_cut:
+                log.warning(
+                    "%s ends without the usual padding, as if it had been cut. Its last frame "
+                    "shows no damage, so all are kept.",
+                    self.path,
+                )
+        if not is_cut:
             return timestamps
         return [pts for pts in timestamps if pts <= decoded_at and pts != last.pts]
+
+    def _last_frame_is_broken(self) -> bool:
+        with self._open() as stream:
+            earlier: list[bytes] = []  # B-frames may refer to frames before their keyframe
+            latest: list[bytes] = []
+            for packet in _until_damaged(stream.container.demux(stream)):
+                if packet.is_keyframe:
+                    earlier, latest = latest, []
+                if packet.size:
+                    latest.append(bytes(packet))
+            return last_frame_is_broken(stream.codec_context, earlier + latest)
 
     def _count_by_decoding(self) -> int:
         log.warning(

@@ -179,3 +179,22 @@ def test_16_bit_video_keeps_its_levels_and_takes_a_white_level(tmp_path, caplog)
     assert "data.white_level=1023" in caplog.text
     (clip,) = find_clips(tmp_path, ImageReader(white_level=1023))
     np.testing.assert_allclose(clip.read(1, 1)[0, 0], levels / 1023, atol=1e-7)
+
+
+@pytest.mark.parametrize("codec", ["libx264", "mpeg2video"])
+def test_a_whole_transport_stream_keeps_its_frames_though_it_looks_cut(codec, tmp_path, caplog):
+    uneven = [n * n // 4 + n for n in range(20)]
+    path = write_video(tmp_path / "uneven.ts", moving_frames(20), codec, uneven, bf="2")
+    assert len(Video(path)) == 20
+
+    path = write_video(tmp_path / "a.ts", moving_frames(20), codec, g="12", bf="2")
+    whole, content = decode_all(path), path.read_bytes()
+    # Let the last frame fill its packet: the padding goes, and zeros, which codecs skip, follow.
+    header, payload = bytearray(content[-188:-184]), content[-183 + content[-184] :]
+    assert header[3] & 0x20
+    header[3] &= ~0x20
+    path.write_bytes(content[:-188] + header + payload.ljust(184, b"\0"))
+    clip = Clip(path, Video(path))
+    assert len(clip) == 20
+    assert_identical(clip.read(0, 20), whole)
+    assert "all are kept" in caplog.text
