@@ -36,6 +36,21 @@ class _Loader(get_yaml_loader()):  # type: ignore[misc]
         """Read 010 as ten, as YAML 1.2 does. PyYAML would take it for octal."""
         return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """Give a value that does not fit its tag a line. Built in depth, a cycle is noticed too."""
+        try:
+            return super().construct_object(node, deep=True)
+        except (KeyError, ValueError) as error:
+            problem = f"{node.value} is no {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from error
+
+    def scan_to_next_token(self) -> None:
+        """Take a tab as a space, as YAML does wherever it is no indent."""
+        super().scan_to_next_token()
+        while self.peek() == "\t" and (self.flow_level or not self.allow_simple_key):
+            self.forward()
+            super().scan_to_next_token()
+
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 
@@ -108,6 +123,8 @@ def _parse(path: Path, content: bytes) -> YamlFile:
 
 def _with_plain_spaces(text: str) -> str:
     """Mend white space that cannot be seen, and that PyYAML refuses or takes for part of a key."""
+    # A BOM ends up inside a file when a script puts a line before it.
+    text = re.sub("^[\ufeff\u200b]+", "", text, flags=re.MULTILINE)
     text = re.sub(r"[ \t]+(?=\r?$)", "", text, flags=re.MULTILINE)
     # Text from a web page has no-break spaces: in the indent, and after a key's colon.
     start = r"^[ \xa0-]*(?:[\w./@ ]+:[ \xa0]*)?"
