@@ -26,7 +26,7 @@ from amp_zoo.cli.jobs import FAILED, REFUSED, SIGNALLED, exit_code, run_job
 from amp_zoo.cli.keys import exists
 from amp_zoo.cli.plan import Plan
 from amp_zoo.cli.search import search_overrides
-from amp_zoo.cli.sweep_folders import SweepFolders
+from amp_zoo.cli.sweep_folders import SweepFolders, require_no_foreign_hydra_files
 from amp_zoo.cli.yaml_files import GROUPS
 from amp_zoo.compare.files import require_no_foreign_report
 from amp_zoo.errors import UserError, first_line
@@ -135,6 +135,7 @@ def sweep(plan: Plan, jobs: Sequence[Job]) -> int:
     if RunFolder(root).config_file.exists():
         raise UserError(f"{root} holds a single run. Give the sweep another output_dir.")
     require_no_foreign_report(root)
+    require_no_foreign_hydra_files(root)
     make_folder(root)
     overrides += [path_override("hydra.sweep.dir", root), "hydra.mode=MULTIRUN"]
 

@@ -19,6 +19,11 @@ from amp_zoo.runs.folder import RunFolder
 from amp_zoo.settings import changed_keys, flatten
 
 _LONGEST_NAME = 200  # a file system's limit is 255 bytes
+# What Hydra's sweepers write into the root, and a mark by which each file is known as theirs.
+_HYDRA_FILES = {
+    "multirun.yaml": b"\n  runtime:\n    version: ",
+    "optimization_results.yaml": b"name: optuna\n",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +77,16 @@ class SweepFolders:
 
 
 _DEFAULTS = flatten(RunConfig(task={}).to_dict())
+
+
+def require_no_foreign_hydra_files(root: Path) -> None:
+    """Refuse a root in which Hydra would overwrite a file of the user's."""
+    for name, mark in _HYDRA_FILES.items():
+        path = root / name
+        content = path.read_bytes() if path.is_file() else b""
+        # A full disk leaves Hydra's own file empty.
+        if content and mark not in content:
+            raise UserError(f"The sweep could overwrite {path}. Choose another output_dir.")
 
 
 def _fingerprint(config: RunConfig) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from amp_zoo.errors import UserError
-from amp_zoo.runs.storage import DiskFull, atomic_write
+from amp_zoo.runs.storage import WRITE_LISTENER
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,41 +22,49 @@ class Results:
     folder: Path
     paths: Sequence[Path]
 
-    def files(self) -> dict[str, list[int]]:
-        """Return the size and the time of the last change of each file that is there."""
+    def files(self) -> list[Path]:
+        """Return the files that are there now."""
         files = [x for x in self.paths if not x.is_dir() and os.path.lexists(x)]
         for path in self.paths:
             for parent, subfolders, names in os.walk(path):
                 links = [name for name in subfolders if Path(parent, name).is_symlink()]
                 files += [Path(parent, x) for x in (*names, *links) if not x.startswith(".")]
-        states = {file.relative_to(self.folder).as_posix(): file.lstat() for file in files}
-        return {name: [state.st_size, state.st_mtime_ns] for name, state in states.items()}
+        return files
 
     def refuse_foreign_files(self) -> None:
-        written = {}
-        with contextlib.suppress(OSError, ValueError):
-            written = json.loads(self._list_file.read_bytes())
-        for name, state in self.files().items():
-            if written.get(name) != state:
-                raise UserError(
-                    f"This run could overwrite {self.folder / name}, which it did not write, or "
-                    "which has been changed since. Choose another output_dir."
-                )
+        if foreign := self._unlisted():
+            raise UserError(
+                f"This run could overwrite {foreign[0]}, which it did not write, or which has been "
+                "changed since. Choose another output_dir."
+            )
 
     @contextlib.contextmanager
     def noted_as_written(self) -> Iterator[None]:
-        """List the files as this run's own when the block ends, however it does."""
+        """List each result as it is written, so that the list also outlives a killed process."""
+        token = WRITE_LISTENER.set(self._note)
         try:
             yield
         finally:
-            if files := self.files():
-                # Without the list, the same command is only refused.
-                with (
-                    contextlib.suppress(DiskFull, UserError),
-                    atomic_write(self._list_file) as file,
-                ):
-                    file.write(json.dumps(files).encode())
+            WRITE_LISTENER.reset(token)
+            for file in self._unlisted():  # a user's task writes its files as it likes
+                self._note(file, file.lstat())
+
+    def _note(self, file: Path, status: os.stat_result) -> None:
+        if any(file.is_relative_to(path) for path in self.paths):
+            # Without the entry, the same command is only refused.
+            with contextlib.suppress(OSError), self._list_file.open("ab") as entries:
+                entries.write(b"\n" + self._entry(file, status))  # the last may have been cut
+
+    def _unlisted(self) -> list[Path]:
+        entries = set()
+        with contextlib.suppress(OSError):
+            entries = set(self._list_file.read_bytes().splitlines())
+        return [file for file in self.files() if self._entry(file, file.lstat()) not in entries]
+
+    def _entry(self, file: Path, status: os.stat_result) -> bytes:
+        name = file.relative_to(self.folder).as_posix()
+        return json.dumps([name, status.st_size, status.st_mtime_ns]).encode()
 
     @property
     def _list_file(self) -> Path:
-        return self.folder / ".written.json"
+        return self.folder / ".written"

@@ -1,16 +1,21 @@
 """Write stored files atomically, and check their format version when they are read."""
 
 import contextlib
+import contextvars
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from amp_zoo.errors import UserError
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Told of each file just before `atomic_write` puts it in place.
+WRITE_LISTENER: contextvars.ContextVar[Callable[[Path, os.stat_result], None] | None] = (
+    contextvars.ContextVar("write_listener", default=None)
+)
 
 
 class DiskFull(OSError):
@@ -38,6 +43,8 @@ def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
             file.flush()
             if sync:
                 os.fsync(file.fileno())
+        if listener := WRITE_LISTENER.get():
+            listener(path, partial.stat())
         partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
         cause = error if isinstance(error, OSError) else error.__context__ or error

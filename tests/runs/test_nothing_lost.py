@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -90,10 +91,32 @@ def test_a_full_disk_exits_with_1_and_the_same_command_then_works(
     assert not list(Path("out").rglob("*.partial"))
     if mode == "evaluate":
         assert "photometric_error" in output.out
-    if mode == "predict":  # there was no room to note them as this run's own
+    if mode == "predict":
         assert sorted(x.name for x in Path("out/predictions").iterdir()) == ["0.flo", "0.png"]
-    else:
-        assert main(arguments) == 0
+    assert main(arguments) == 0
+
+
+def test_a_killed_prediction_may_be_repeated(modes, monkeypatch):
+    arguments, replace = modes["predict"][0], Path.replace
+
+    def keep_what_a_kill_would_leave(path, target):
+        replace(path, target)
+        if Path(target).name == "1.flo":
+            shutil.copytree("out", "killed")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", keep_what_a_kill_would_leave)
+        run(*arguments, folder="out")
+    assert not Path("killed/predictions/1.png").exists()
+    run(*arguments, folder="killed")
+    assert Path("killed/predictions/1.png").exists()
+
+
+@pytest.mark.parametrize("name", ["multirun.yaml", "optimization_results.yaml"])
+def test_a_sweep_spares_a_users_file_that_hydra_would_overwrite(name, modes, capsys):
+    Path(name).write_text(mine := "hydra:\n  mode: MULTIRUN\n")
+    assert name in refusal(capsys, "-m", *modes["train"][0], "seed=0,1", "output_dir=.")
+    assert Path(name).read_text() == mine
 
 
 def test_detections_so_far_outlive_an_error_and_spare_whole_results(tmp_path):
