@@ -1,6 +1,7 @@
 defaults:
   - _self_
   - precision: amp
+  - logger: tensorboard
   - data: null  # the task chooses its default
   - task: optic_flow
   - experiment: null
@@ -26,18 +27,26 @@ precision:
 
 trainer:
   steps: 1000            # attempts to update, skipped ones included, over all stages
+  epochs: null           # passes over the training data; if set, it replaces steps
   batch_size: 8          # samples in a micro-batch, on each rank
   accumulate: 1          # micro-batches in a step
   clip_norm: null        # the largest gradient norm, for each optimiser
+  patience: null         # end the run after this many evaluations in a row without a better score
+  ema: null              # the decay of a moving average of the weights, which is scored and exported; like 0.999
+  freeze: []             # names or globs of modules whose weights and BatchNorm statistics stay as they are
+  activation_checkpointing: []  # names or globs of modules to recompute in backward, which saves memory
   workers: 0             # processes that load data; null is the spare cores for a GPU, else 0; they change no result
   checkpoint_every: 100  # steps; 0 saves only at the end
   eval_every: 250        # steps; 0 evaluates only at the start and after each stage
-  log_every: 10          # steps between points in TensorBoard
+  log_every: 10          # steps between points in TensorBoard, metrics.jsonl and the logger
   shadow_every: 0        # steps between repeats of a batch in fp32, to measure AMP's error; 0 is never
   deterministic: false   # on a GPU, use deterministic kernels and name the ops that have none
   compile: false         # torch.compile networks and losses; a warning says so where that cannot be done
   cuda_graphs: false     # compile, and replay the kernels as CUDA graphs; for tasks of static shapes
   skip_broken_files: false  # leave out and count the files that cannot be read, and go on
+
+logger:
+  project: amp_zoo  # the project in Weights & Biases, or the experiment in MLflow
 
 export:
   format: state_dict  # what mode=export writes: state_dict, onnx or pt2

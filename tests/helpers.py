@@ -40,11 +40,21 @@ def refusal(capsys, *arguments):
     return error
 
 
-def read_summary(folder):
+def strict_json(text):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
 
-    return json.loads((Path(folder) / "summary.json").read_text(), parse_constant=refuse)
+    return json.loads(text, parse_constant=refuse)
+
+
+def read_summary(folder):
+    return strict_json((Path(folder) / "summary.json").read_text())
+
+
+def read_metrics(folder):
+    """Return the lines of metrics.jsonl, without their times."""
+    lines = map(strict_json, (Path(folder) / "metrics.jsonl").read_text().splitlines())
+    return [{tag: x for tag, x in line.items() if not tag.startswith("time/")} for line in lines]
 
 
 def read_checkpoint(folder, name="last"):

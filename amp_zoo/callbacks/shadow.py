@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from amp_zoo.callbacks.memory import Memory
-from amp_zoo.callbacks.tensorboard import TensorBoard
+from amp_zoo.callbacks.scalars import ScalarLogger
 from amp_zoo.diagnosis.choices import Choices
 from amp_zoo.engine import replay
 from amp_zoo.engine.callback import Callback, Run
@@ -28,8 +28,8 @@ class ShadowSteps(Callback):
     Both passes are extra, so the run ends on the weights that it would have without them.
     """
 
-    def __init__(self, period: int, memory: Memory, tensorboard: TensorBoard) -> None:
-        self._period, self._memory, self._tensorboard = period, memory, tensorboard
+    def __init__(self, period: int, memory: Memory, loggers: Sequence[ScalarLogger]) -> None:
+        self._period, self._memory, self._loggers = period, memory, loggers
 
     def before_step(self, run: Run, batches: Sequence[Any], progress: Progress) -> None:
         if (progress.step + 1) % self._period:
@@ -48,9 +48,8 @@ class ShadowSteps(Callback):
             for name, value in fp32.losses.items()
         }
         scalars = {f"shadow/loss_error/{name}": error for name, error in errors.items()}
-        self._tensorboard.write_scalars(
-            {"shadow/gradient_cosine": cosine, **scalars}, progress.step + 1
-        )
+        for logger in self._loggers:
+            logger.write_scalars({"shadow/gradient_cosine": cosine, **scalars}, progress.step + 1)
         log.info(
             "Shadow of step %d: gradient cosine %.4f; relative error of %s.",
             *(progress.step, cosine, ", ".join(f"{k} {x:.2g}" for k, x in errors.items())),

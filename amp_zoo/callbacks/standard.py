@@ -6,11 +6,13 @@ import torch
 
 from amp_zoo.callbacks.early_warnings import EarlyWarnings
 from amp_zoo.callbacks.memory import Memory
+from amp_zoo.callbacks.metrics_file import MetricsFile
 from amp_zoo.callbacks.progress import ProgressDisplay
 from amp_zoo.callbacks.repair import Repair
 from amp_zoo.callbacks.shadow import ShadowSteps
 from amp_zoo.callbacks.skips import SkippedSteps
 from amp_zoo.callbacks.tensorboard import TensorBoard
+from amp_zoo.callbacks.trackers import TRACKERS
 from amp_zoo.distributed import ranks
 from amp_zoo.engine.callback import Callback
 from amp_zoo.engine.inference import Inference
@@ -29,13 +31,15 @@ def standard_callbacks(config: RunConfig, infer: Inference, had_failed: bool) ->
         callbacks.append(Repair(memory, infer.check_for_stop, had_failed))
     elif config.precision.repair:
         log.info("precision=%s has no autocast, so no fp32 set to repair.", policy.name)
+    trackers = [TRACKERS[config.logger.name](config)] if config.logger.name in TRACKERS else []
+    callbacks += trackers
     if not ranks.is_main():
         return callbacks
 
-    tensorboard = TensorBoard(config)
-    callbacks += [tensorboard, ProgressDisplay()]
+    files = [TensorBoard(config), MetricsFile()]
+    callbacks += [*files, ProgressDisplay()]
     if period and has_autocast:
-        callbacks.append(ShadowSteps(period, memory, tensorboard))
+        callbacks.append(ShadowSteps(period, memory, [*files, *trackers]))
     elif period:
         log.info("precision=%s has no autocast, so it takes no shadow steps.", policy.name)
     if policy.precision.half_dtype == torch.float16:

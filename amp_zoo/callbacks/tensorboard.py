@@ -8,17 +8,16 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from amp_zoo.engine.callback import Callback, Run
+from amp_zoo.callbacks.scalars import ScalarLogger, evaluation_scalars
+from amp_zoo.engine.callback import Run
 from amp_zoo.engine.inference import Evaluation
-from amp_zoo.engine.step_result import StepResult
-from amp_zoo.engine.task import Progress
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.settings import flatten
 
 MAX_IMAGE_PIXELS = 300_000  # each evaluation adds its images to the event file, for good
 
 
-class TensorBoard(Callback):
+class TensorBoard(ScalarLogger):
     def __init__(self, config: RunConfig) -> None:
         self._config = config
 
@@ -27,20 +26,6 @@ class TensorBoard(Callback):
         purge_step = run.steps + 1 if run.is_resumed else None
         self._writer = SummaryWriter(str(run.folder), purge_step=purge_step, flush_secs=10)
         self._write_hparams(run.folder.name)
-
-    def after_step(self, run: Run, progress: Progress, result: StepResult) -> None:
-        if run.steps not in (1, run.total_steps) and run.steps % self._config.trainer.log_every:
-            return
-        scalars = {
-            "loss/total": sum(result.losses.values()),
-            **{f"loss/{name}": value for name, value in result.losses.items()},
-            **{f"learning_rate/{name}": x[0] for name, x in result.learning_rates.items()},
-            **{f"gradient_norm/{name}": norm for name, norm in result.gradient_norms.items()},
-            "amp/loss_scale": result.scale,
-            "amp/skipped_steps": run.skipped_steps,
-            "time/step_seconds": run.step_seconds,
-        }
-        self.write_scalars(scalars, run.steps)
 
     def after_evaluation(self, run: Run, evaluation: Evaluation) -> None:
         write_evaluation(self._writer, evaluation, run.task.primary_metric, run.steps)
@@ -70,10 +55,8 @@ def write_evaluation(
     writer: SummaryWriter, evaluation: Evaluation, primary_metric: str | None, step: int
 ) -> None:
     """Log an evaluation's metrics and images."""
-    if primary_metric in evaluation.metrics:  # capitals sort first, also among the HParams columns
-        writer.add_scalar(f"Score/{primary_metric}", evaluation.metrics[primary_metric], step)
-    for name, value in evaluation.metrics.items():
-        writer.add_scalar(f"metrics/{name}", value, step)
+    for tag, value in evaluation_scalars(evaluation, primary_metric).items():
+        writer.add_scalar(tag, value, step)
     for tag, image in evaluation.images.items():
         writer.add_image(tag, _bounded(image.nan_to_num()), step)
 

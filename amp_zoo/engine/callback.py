@@ -23,16 +23,21 @@ class Run:
         task: The task that is being trained.
         folder: The run folder.
         total_steps: The step count at which training will end.
+        logged: What the task gave to `Task.log` in the last step, by name. It is fetched from the
+            device in the steps that are logged (see `trainer.log_every`), and is else empty.
     """
 
     task: Task
     folder: Path
     total_steps: int
+    logged: dict[str, float] = dataclasses.field(default_factory=dict, kw_only=True)
     # These are the engine's, for its own callbacks. They are not public, and may change.
     state: RunState
     is_resumed: bool
     step: Step = dataclasses.field(init=False)  # the current stage's
     step_seconds: float = 0.0  # of the last step, without loading
+    is_logged_step: bool = False
+    has_finished: bool = False
 
     @property
     def steps(self) -> int:

@@ -20,12 +20,16 @@ from amp_zoo.engine import failure, hooks
 from amp_zoo.engine.batches import Batch
 from amp_zoo.engine.callback import Callback, Run
 from amp_zoo.engine.compiling import Compiled
+from amp_zoo.engine.ema import WeightAverage
+from amp_zoo.engine.freezing import Frozen
 from amp_zoo.engine.hashing import chain_sha256
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.kernels import autotuned_convolutions
 from amp_zoo.engine.optimizers import Optimizers
+from amp_zoo.engine.patience import Patience
+from amp_zoo.engine.recomputing import Recomputed
 from amp_zoo.engine.resume import record_data_changes, restore_optimizers
-from amp_zoo.engine.stages import batch_numbers, begin_stage, plan_stages, stage_batches
+from amp_zoo.engine.stages import batch_numbers, begin_stage, plan_run, stage_batches
 from amp_zoo.engine.step import Step
 from amp_zoo.engine.step_result import StepResult
 from amp_zoo.engine.task import Progress
@@ -43,7 +47,7 @@ _MOST_ATTEMPTS = 8  # at one step, if callbacks keep saying that they have repai
 
 
 class _StoppedEarly(Exception):
-    """A callback has called `run.stop()`."""
+    """A callback has called `run.stop()`, or `trainer.patience` is spent."""
 
 
 class Loop:
@@ -61,12 +65,18 @@ class Loop:
         self.task, self.policy, self.infer = infer.task, infer.policy, infer
         self.config, self.options = config, config.trainer
         self.folder, self.state, self.callbacks = folder, state, callbacks
-        self.plan = plan_stages(self.task.stages(), self.options.steps)
+        self.plan = plan_run(self.task, self.options, ranks.world_size())
         total_steps = max(steps.stop for steps in self.plan.values())
         self.run = Run(self.task, folder.path, total_steps, state, is_resumed=resumed is not None)
         self.validation = hooks.samples_of(self.task.validation_data(), "validation_data")
         self._sample_counts = {"validation": len(self.validation)}
         self.optimizers = Optimizers(self.task, {})  # each stage has its own
+        self.average = WeightAverage(self.task, [], None, state)  # likewise
+        self.frozen = Frozen(self.task, self.options.freeze)
+        self.recomputed = Recomputed(self.task, self.options.activation_checkpointing)
+        self.patience = Patience(
+            self.task, self.options, self.plan, state, has_validation=len(self.validation) > 0
+        )
         self.loss_scale = LossScale(
             self.policy.device,
             self.policy.precision.scales_loss,
@@ -108,13 +118,17 @@ class Loop:
                     self._save_after_failure()
                 return error
             self._save_last()
+            self.average.copy_to_task()  # the task ends with the weights that were scored
+            self.run.has_finished = True
         return None
 
     @contextlib.contextmanager
     def started(self) -> Iterator[None]:
-        """Compile the task and start the callbacks, and end both with the block."""
+        """Wrap and compile the task's modules and start the callbacks, until the block ends."""
         with contextlib.ExitStack() as undo:
             undo.callback(self._close_averager)
+            undo.enter_context(self.frozen.statistics_held())
+            undo.enter_context(self.recomputed.applied())
             undo.callback(self.compiled.close)
             self.compiled.start()
             for callback in self.callbacks:
@@ -134,17 +148,22 @@ class Loop:
             remaining = range(first_step - steps.start, len(steps))
             numbers = batch_numbers(remaining, self.options.accumulate)
             loader = self.batches.load(numbers, self.infer.workers, self.infer.pins_memory)
-            with contextlib.closing(loader):
+            with contextlib.closing(loader), self.frozen.parameters_held(self.optimizers):
                 for number in range(first_step, steps.stop):
                     self.take_step(
                         loader, Progress(number, stage, number - steps.start, len(steps))
                     )
                     if number == first_step and steps.stop == self.run.total_steps:
-                        self.policy.warn_of_idle_patterns()
+                        self._warn_of_idle_patterns()
                     self._evaluate_if_due()
                     if is_multiple(state.steps, self.options.checkpoint_every):
                         self._save_last()
         self._end_stage(stage)
+
+    def _warn_of_idle_patterns(self) -> None:
+        self.policy.warn_of_idle_patterns()
+        if not self.compiled.names:  # calls within a compiled graph are not counted
+            self.recomputed.warn_of_idle_patterns()
 
     def _begin_stage(self, stage: str) -> None:
         self._stop_if_asked(ranks.gather(lambda: self.state.stopped_early))
@@ -152,7 +171,10 @@ class Loop:
             log.info("Stage %s: %d steps.", stage, len(self.plan[stage]))
         self._can_save = False
         before = {name: x.requires_grad for name, x in self.task.named_parameters()}
-        begin_stage(self.infer, self.config.seed, stage)
+        self.average.copy_to_task()  # a stage begins from the weights that were scored
+        self.state.ema_total = 0.0
+        with self.frozen.warning_if_replaced(stage):
+            begin_stage(self.infer, self.config.seed, stage)
         for name, parameter in self.task.named_parameters():  # a state_dict does not hold this
             if parameter.requires_grad != before.get(name):
                 self.state.set_requires_grad[name] = parameter.requires_grad
@@ -168,15 +190,19 @@ class Loop:
         self._sample_counts.pop("training", None)
         if not self.plan[stage]:
             self.optimizers = Optimizers(self.task, {})
+            self.average = WeightAverage(self.task, [], None, self.state)
             return
         self.batches = stage_batches(self.task, self.config, stage)
         self._sample_counts["training"] = len(self.batches.samples)
         self.optimizers = Optimizers(self.task, hooks.optimizers_of(self.task.optimizers(stage)))
-        self.run.step = Step(
-            *(self.task, self.policy, self.optimizers, self.loss_scale, self.config.seed),
-            clip_norm=self.options.clip_norm,
-            before_backward=self._before_backward,
-        )
+        trained = self.optimizers.parameters()
+        self.average = WeightAverage(self.task, trained, self.options.ema, self.state)
+        with self.frozen.parameters_held(self.optimizers):  # so that they are not all-reduced
+            self.run.step = Step(
+                *(self.task, self.policy, self.optimizers, self.loss_scale, self.config.seed),
+                clip_norm=self.options.clip_norm,
+                before_backward=self._before_backward,
+            )
         self._averager = self.run.step.averager
 
     def _close_averager(self) -> None:
@@ -217,6 +243,7 @@ class Loop:
             for attempt in itertools.count(1):
                 self._can_save = False
                 self.compiled.prepare(run.step, batches, progress)
+                self.task.logged_values.clear()
                 started = time.perf_counter()
                 with self.compiled.stepping(progress):
                     result = run.step(batches, progress)
@@ -224,6 +251,8 @@ class Loop:
                 if result.finite or not self._repair_or_fail(batches, progress, result, attempt):
                     break
 
+        if result.finite:
+            self.average.update()
         state.steps += 1
         state.skipped_steps += not result.finite
         state.skips_in_a_row = 0 if result.finite else state.skips_in_a_row + 1
@@ -233,6 +262,9 @@ class Loop:
         state.training_seconds += waited + run.step_seconds
         self._step_seconds.append(run.step_seconds)
         self._can_save = True
+        is_first_or_last = state.steps in (1, run.total_steps)
+        run.is_logged_step = is_first_or_last or is_multiple(state.steps, self.options.log_every)
+        run.logged = self.task.logged_values.means() if run.is_logged_step else {}
         for callback in self.callbacks:
             callback.after_step(run, progress, result)
 
@@ -274,7 +306,7 @@ class Loop:
         If the run has stalled, and no callback repairs it, raise `Stalled`.
         """
         skips = self.state.skips_in_a_row + 1
-        reason = failure.stall_reason(self.task, result, skips, self.options.steps)
+        reason = failure.stall_reason(self.task, result, skips, self.run.total_steps)
         if reason is None:
             return False
         self.loss_scale.hold(result.scale)  # so that the checkpoint is of before this step
@@ -298,7 +330,8 @@ class Loop:
         state, metric = self.state, self.task.primary_metric
         if state.metrics_step == state.steps:
             return
-        evaluation = self.infer.evaluate(self.validation)
+        with self.average.swapped_in():
+            evaluation = self.infer.evaluate(self.validation)
         state.metrics, state.metrics_step = evaluation.metrics, state.steps
         if state.stage is None:
             state.initial_metrics = evaluation.metrics
@@ -310,6 +343,7 @@ class Loop:
             return
         value, sign = evaluation.metrics[metric], 1 if self.task.higher_is_better else -1
         log.info("After %d steps: %s %.4g", state.steps, metric, value)
+        self.patience.record(value)
         if math.isfinite(value) and (not state.best or sign * value > sign * state.best["value"]):
             state.best = {"step": state.steps, "value": value}
             self._save(self.folder.best_checkpoint, with_optimizers=False)
@@ -317,20 +351,32 @@ class Loop:
     # Checkpoints
 
     def _resume(self, checkpoint: Checkpoint) -> None:
-        state = self.state
+        state, total_steps = self.state, self.run.total_steps
+        if self.options.epochs is not None and total_steps < state.steps:
+            raise UserError(
+                f"trainer.epochs={self.options.epochs:g} is {total_steps} steps: "
+                f"{state.steps} are already done."
+            )
+        if state.steps == total_steps and any(
+            x["step"] == total_steps for x in state.config_changes
+        ):
+            state.metrics_step = None  # the closing metrics must be those of the new config
         if state.stage is not None:
             steps = self.plan.get(state.stage)
             if steps is None or not steps.start <= state.steps <= steps.stop:
                 raise UserError(
                     f"The checkpoint is at step {state.steps}, in stage {state.stage}. With the "
-                    "new trainer.steps or stages, that step would lie in another stage. Keep the "
-                    "old values, or start a new run with checkpoint=."
+                    "new trainer.steps, epochs or stages, that step would lie in another stage. "
+                    "Keep the old values, or start a new run with checkpoint=."
                 )
             for name, requires_grad in state.set_requires_grad.items():
                 self.task.get_parameter(name).requires_grad_(requires_grad)
             self.prepare_stage(state.stage)
             restore_optimizers(self.optimizers, self.config, checkpoint)
+            if state.ema_total:
+                self.average.load(checkpoint.model)
         record_data_changes(self.task, state, self._sample_counts)
+        self.patience.stop_if_spent()
         if state.has_stalled:
             log.info("The run had stalled, so the search for a loss scale starts afresh.")
             state.skips_in_a_row = 0
@@ -370,13 +416,15 @@ class Loop:
         for callback in self.callbacks:
             callback.before_save(self.run)
         if ranks.is_main():
+            weights, raw_weights = self.average.split(self.task.state_dict())
             Checkpoint(
                 config=self.config.to_dict(),
                 facts=self.task.facts(),
-                model=self.task.state_dict(),
+                model=weights,
                 optimizers=self.optimizers.state_dict() if with_optimizers else {},
                 scaler=self.loss_scale.state_dict(),
                 state=state,
+                raw_weights=raw_weights if with_optimizers else {},
             ).save(path)
 
 

@@ -36,7 +36,10 @@ def start(task: Task, config: RunConfig, checkpoint: Checkpoint | None) -> RunSt
     if checkpoint is None:
         pretrained = dict(task.load_pretrained())
     else:
-        _restore_weights(task, config, checkpoint)
+        uses_average = config.mode != "diagnose"  # that looks at a step as training takes it
+        _restore_weights(task, config, checkpoint, uses_average)
+        if uses_average and checkpoint.state.ema_total:
+            log.info("The weights are the run's moving average (trainer.ema).")
         trained = checkpoint.state
         pretrained = trained.pretrained
         if config.mode != "train":  # the summary then says how far these weights were trained
@@ -57,11 +60,14 @@ def start(task: Task, config: RunConfig, checkpoint: Checkpoint | None) -> RunSt
     )
 
 
-def _restore_weights(task: Task, config: RunConfig, checkpoint: Checkpoint) -> None:
+def _restore_weights(
+    task: Task, config: RunConfig, checkpoint: Checkpoint, uses_average: bool
+) -> None:
     changes = changed_keys(checkpoint.config, config.to_dict())
     if config.mode == "train":
         task.restore_facts(checkpoint.facts)
-    load_weights(task, checkpoint.model, _cannot_take(changes, "task.", "data."))
+    weights = checkpoint.model if uses_average else checkpoint.model | checkpoint.raw_weights
+    load_weights(task, weights, _cannot_take(changes, "task.", "data."))
 
 
 def resume(task: Task, config: RunConfig, checkpoint: Checkpoint) -> RunState:
@@ -70,7 +76,7 @@ def resume(task: Task, config: RunConfig, checkpoint: Checkpoint) -> RunState:
     changes = changed_keys(checkpoint.config, config.to_dict())
     if "seed" in changes:
         raise UserError(f"{_cannot_take(changes, 'seed')}: its batches came from the old seed.")
-    if config.trainer.steps < state.steps:
+    if config.trainer.epochs is None and config.trainer.steps < state.steps:
         raise UserError(f"trainer.steps={config.trainer.steps}: {state.steps} are already done.")
     task.broken_file_log.restore(state.skipped_files)
     if task.primary_metric != state.primary_metric:
@@ -78,7 +84,7 @@ def resume(task: Task, config: RunConfig, checkpoint: Checkpoint) -> RunState:
             f"{_cannot_take(changes, 'data.')}: its metric is {state.primary_metric}, not "
             f"{task.primary_metric}. Use checkpoint= to start a new run from its weights."
         )
-    _restore_weights(task, config, checkpoint)
+    _restore_weights(task, config, checkpoint, uses_average=False)
     log.info("Resuming at step %d.", state.steps)
     if state.ranks != ranks.world_size():
         changes["ranks"], state.ranks = (state.ranks, ranks.world_size()), ranks.world_size()
@@ -87,8 +93,8 @@ def resume(task: Task, config: RunConfig, checkpoint: Checkpoint) -> RunState:
         state.config_changes.append({"step": state.steps, "key": key, "old": old, "new": new})
     if any(key.startswith("data.") for key in changes):
         _forget_scores(state)
-    if changes and state.metrics_step == state.steps == config.trainer.steps:
-        state.metrics_step = None  # the closing metrics must be those of the new config
+    if config.trainer.ema is None and state.ema_total:
+        state.ema_total, state.metrics_step = 0.0, None  # the last score was the average's
     return state
 
 
@@ -111,7 +117,7 @@ def record_data_changes(task: Task, state: RunState, sample_counts: Mapping[str,
 def _forget_scores(state: RunState) -> None:
     if state.best or state.initial_metrics:
         log.info("The data has changed, so scores from before are not compared with later ones.")
-    state.best, state.initial_metrics = None, {}
+    state.best, state.initial_metrics, state.patience = None, {}, {}
 
 
 def restore_optimizers(optimizers: Optimizers, config: RunConfig, checkpoint: Checkpoint) -> None:

@@ -1,6 +1,8 @@
 """Divide a run's steps among its stages, begin a stage, and choose its batches."""
 
 import itertools
+import logging
+import math
 from collections.abc import Iterator, Mapping
 
 from amp_zoo.distributed import ranks
@@ -10,8 +12,42 @@ from amp_zoo.engine.batches import Batches
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.seeding import seed_generators
 from amp_zoo.engine.task import Task
-from amp_zoo.errors import UserError
-from amp_zoo.runs.config import RunConfig
+from amp_zoo.errors import UserError, first_line
+from amp_zoo.runs.config import RunConfig, TrainerConfig
+
+log = logging.getLogger(__name__)
+
+
+def plan_run(task: Task, options: TrainerConfig, rank_count: int) -> dict[str, range]:
+    """Return each stage's steps, from `trainer.epochs` if that is set, or else `trainer.steps`.
+
+    An epoch is one pass over the data of the first trained stage.
+    """
+    weights = task.stages()
+    trained = [name for name, weight in weights.items() if weight > 0]
+    if options.epochs is None or not trained:
+        return plan_stages(weights, options.steps)
+    count = _sample_count(task, trained[0])
+    per_step = options.batch_size * options.accumulate * rank_count
+    steps = max(1, math.ceil(round(options.epochs * count / per_step, 9)))  # 1.1 × 10 is over 11
+    meaning = f"trainer.epochs={options.epochs:g} of {count} samples is {steps} steps of {per_step}"
+    if steps < len(trained):
+        raise UserError(f"{meaning}, too few for {len(trained)} trained stages.")
+    log.info("%s. trainer.steps is not used.", meaning)
+    return plan_stages(weights, steps)
+
+
+def _sample_count(task: Task, stage: str) -> int:
+    try:
+        samples = task.train_data(stage)
+    except (AttributeError, LookupError, TypeError) as error:
+        if type(task).begin_stage is Task.begin_stage:
+            raise
+        raise UserError(
+            f"trainer.epochs counts the samples before any stage begins, but train_data('{stage}') "
+            f"then fails: {first_line(error)}. If it needs begin_stage, use trainer.steps."
+        ) from error
+    return len(hooks.samples_of(samples, "train_data"))
 
 
 def plan_stages(weights: Mapping[str, float], steps: int) -> dict[str, range]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import default_collate
@@ -15,6 +16,7 @@ from torch.utils.data import default_collate
 from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data_record import DataRecord
 from amp_zoo.distributed.replicas import from_all_ranks
+from amp_zoo.engine.logged_values import LoggedValues
 from amp_zoo.errors import UserError
 
 # Scalar loss terms by name, each already weighted. The engine logs each, and minimises their sum.
@@ -214,6 +216,16 @@ class Task(nn.Module):
         rank's batch count, combine `self.from_all_ranks(tensor)` here.
         """
 
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Log a number or scalar tensor of your own, from `losses` or `after_step`.
+
+        Its mean over the step's calls and the ranks goes to every logger as `task/<name>`, once
+        in `trainer.log_every` steps. Outside a training step, nothing is logged.
+        """
+        # A compiled graph ends here. Traced, the running sums would compile it again and again.
+        add = torch.compiler.disable(_add_logged) if torch.compiler.is_compiling() else _add_logged
+        add(self, name, value)
+
     # Evaluation and prediction
 
     def validation_data(self) -> Samples:
@@ -283,3 +295,12 @@ class Task(nn.Module):
     def broken_file_log(self) -> BrokenFiles:
         """The unreadable files left out so far. The trainer sets it, with the run's rule."""
         return BrokenFiles()
+
+    @functools.cached_property
+    def logged_values(self) -> LoggedValues:
+        """What `log` has been given in this step. The engine reads and clears it."""
+        return LoggedValues()
+
+
+def _add_logged(task: Task, name: str, value: Tensor | float) -> None:
+    task.logged_values.add(name, value)

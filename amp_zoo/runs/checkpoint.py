@@ -30,6 +30,7 @@ _STATE_FIELDS = (
 _OPTIONAL_STATE_FIELDS = (
     *("recompilations", "skipped_cuda_graphs", "set_requires_grad"),
     *("data_listing", "sample_counts", "early_warnings"),
+    *("patience", "ema_total", "metrics_bytes", "tracker_runs"),
 )
 
 
@@ -39,10 +40,12 @@ class Checkpoint:
 
     config: dict[str, Any]
     facts: dict[str, Any]
-    model: dict[str, Tensor]
+    model: dict[str, Tensor]  # the weights that are scored: with `trainer.ema`, the averages
     optimizers: dict[str, dict[str, Any]]  # by name; see engine/optimizers.py
     scaler: dict[str, Any]
     state: RunState
+    # The tensors that the averages replace in `model`, and from which training goes on.
+    raw_weights: dict[str, Tensor] = dataclasses.field(default_factory=dict)
 
     def save(self, path: Path) -> None:
         """Write the file atomically, with all tensors on the CPU so that it opens without a GPU."""
@@ -88,6 +91,7 @@ class Checkpoint:
                 f"{path} is damaged, or no amp_zoo checkpoint ({type(error).__name__})."
             ) from error
         content = require_format(content, CHECKPOINT_FORMAT, path, "checkpoint")
+        content.setdefault("raw_weights", {})
         try:
             fields = {field.name: content[field.name] for field in dataclasses.fields(cls)}
             state = {name: content["state"][name] for name in _STATE_FIELDS}

@@ -19,9 +19,14 @@ class PrecisionConfig(Settings):
 
 class TrainerConfig(Settings):
     steps: PositiveInt = 1000
+    epochs: PositiveFloat | None = None
     batch_size: PositiveInt = 8
     accumulate: PositiveInt = 1
     clip_norm: PositiveFloat | None = None
+    patience: PositiveInt | None = None
+    ema: float | None = Field(default=None, gt=0, lt=1)
+    freeze: ModulePatterns = ()
+    activation_checkpointing: ModulePatterns = ()
     workers: NonNegativeInt | None = 0
     checkpoint_every: NonNegativeInt = 100
     eval_every: NonNegativeInt = 250
@@ -31,6 +36,11 @@ class TrainerConfig(Settings):
     compile: bool = False
     cuda_graphs: bool = False
     skip_broken_files: bool = False
+
+
+class LoggerConfig(Settings):
+    name: Literal["tensorboard", "wandb", "mlflow"] = "tensorboard"
+    project: str = Field(default="amp_zoo", min_length=1)
 
 
 class ExportConfig(Settings):
@@ -48,6 +58,7 @@ class RunConfig(Settings):
     input: AbsolutePath | None = None
     precision: PrecisionConfig = PrecisionConfig()
     trainer: TrainerConfig = TrainerConfig()
+    logger: LoggerConfig = LoggerConfig()
     export: ExportConfig = ExportConfig()
     # The task checks these two against a schema of its own.
     task: dict[str, Any]

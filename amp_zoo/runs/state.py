@@ -19,7 +19,11 @@ class RunState:
     stage: str | None = None  # the last one begun
     set_requires_grad: dict[str, bool] = dataclasses.field(default_factory=dict)  # by begin_stage
     failure: dict[str, Any] | None = None
-    stopped_early: str | None = None  # the reason that a callback gave
+    stopped_early: str | None = None  # the reason that a callback or `trainer.patience` gave
+    patience: dict[str, float] = dataclasses.field(default_factory=dict)  # see engine/patience.py
+    ema_total: float = 0.0  # the sum of the factors in the EMA; see engine/ema.py
+    metrics_bytes: int | None = None  # the length of metrics.jsonl
+    tracker_runs: dict[str, str] = dataclasses.field(default_factory=dict)  # ids in wandb or MLflow
 
     # How it was run
     ranks: int = 1

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from amp_zoo.errors import UserError
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.folder import opened_for_all_ranks
 from amp_zoo.settings import absolute, parse
@@ -24,7 +25,8 @@ class Trainer:
     """Trains a `Task` in any precision, and writes a run folder, as the command line does.
 
     Args:
-        task: What to train. It is moved to the device, and trained in place.
+        task: What to train. It is moved to the device, and trained in place. With `ema`, it ends
+            with the averaged weights.
         output_dir: The run folder, for checkpoints, the log, TensorBoard and `summary.json`.
         precision: "fp32", "tf32", "amp", "amp_bf16", "amp_naive" or "half". Or a mapping of the
             `precision.` keys, such as `{"name": "amp", "keep_fp32": ["head"]}`.
@@ -32,7 +34,10 @@ class Trainer:
             weights, which `task` already has.
         device: "auto" (CUDA if there is one, else the CPU), or a name such as "cuda:1".
         callbacks: Your own `Callback`s. They are called after the built-in ones.
-        **options: The `trainer.` keys: `steps`, `batch_size`, `accumulate`, `clip_norm` and so on.
+        logger: "wandb" or "mlflow", to log there as well as to TensorBoard and `metrics.jsonl`.
+            Or a mapping of the `logger.` keys, such as `{"name": "wandb", "project": "flow"}`.
+        **options: The `trainer.` keys: `steps` or `epochs`, `batch_size`, `accumulate`, `patience`,
+            `ema`, `freeze`, `activation_checkpointing` and so on.
 
     Raises:
         UserError: If an option is unknown or has a wrong value.
@@ -52,8 +57,11 @@ class Trainer:
         seed: int = 0,
         device: str = "auto",
         callbacks: Iterable["Callback"] = (),
+        logger: str | Mapping[str, Any] = "tensorboard",
         **options: Any,
     ) -> None:
+        if "steps" in options and options.get("epochs") is not None:
+            raise UserError("Give steps or epochs, not both.")
         self._task, self._path = task, absolute(output_dir)
         self._callbacks, self._steps_back = list(callbacks), False
         values = {
@@ -62,6 +70,7 @@ class Trainer:
             "seed": seed,
             "device": str(device),
             "trainer": options,
+            "logger": {"name": logger} if isinstance(logger, str) else logger,
         }
         self._config = parse(RunConfig, values)
 

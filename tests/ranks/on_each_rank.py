@@ -75,6 +75,37 @@ class StopOnSecondRank(amp_zoo.Callback):
             run.stop("enough")
 
 
+class WithControls(InParts):
+    def measure(self, batch, outputs):
+        return {"error": outputs.mean(), "constant": 1.0}
+
+    def losses(self, batch, progress):
+        self.log("rank", ranks.rank())
+        if ranks.rank() == 1:
+            self.log("second_only", torch.tensor(7))
+        return super().losses(batch, progress)
+
+
+CONTROLS = {
+    "precision": "fp32",
+    "device": "cpu",
+    "batch_size": 2,
+    "log_every": 1,
+    "eval_every": 1,
+    "epochs": 3.6,
+    "ema": 0.8,
+    "freeze": ["body.0"],
+    "activation_checkpointing": ["body"],
+}
+
+
+def with_controls(folder, resume=False, **options):
+    task = WithControls()
+    task.primary_metric = "constant"
+    summary = amp_zoo.Trainer(task, folder, patience=3, **CONTROLS, **options).fit(resume)
+    return {"summary": summary, "state": task.state_dict()}
+
+
 def reaches_a_ddp_hook(task):
     """DDP's hook marks its parameter as used, which is the only in-place fill of this backward."""
     loss = sum(parameter.sum() for parameter in task.parameters() if parameter.requires_grad)
@@ -124,6 +155,9 @@ def toys(seen):
     task.train_data = lambda stage: BrokenSample(only_index=3)
     seen["skipping"] = fit(task, "skipping", skip_broken_files=True)
     seen["stopped"] = fit(Classifier(), "stopped_early", callbacks=[StopOnSecondRank()])
+    seen["controls"] = with_controls("controls")
+    with_controls("controls_resumed", callbacks=[StopOnSecondRank()])
+    seen["controls_resumed"] = with_controls("controls_resumed", resume=True)
 
 
 def tasks(seen):

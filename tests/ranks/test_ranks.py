@@ -10,8 +10,16 @@ import pytest
 import torch
 
 from tests.engine.toys import fit
-from tests.helpers import assert_identical, read_board, read_checkpoint, read_summary, refusal, run
-from tests.ranks.on_each_rank import BRIEF, FLOW, TASKS, InParts, Whole
+from tests.helpers import (
+    assert_identical,
+    read_board,
+    read_checkpoint,
+    read_metrics,
+    read_summary,
+    refusal,
+    run,
+)
+from tests.ranks.on_each_rank import BRIEF, FLOW, TASKS, InParts, Whole, with_controls
 
 ROOT = Path(__file__).parents[2]
 
@@ -59,6 +67,23 @@ def test_what_one_rank_spoils_is_skipped_by_both(seen, folder):
     assert all(tensor.isfinite().all() for tensor in first["state"].values())
     assert read_checkpoint(folder / "poisoned")["scaler"]["scale"] == 32
     assert [x.step for x in read_board(folder / "poisoned").Scalars("loss/total")] == [1, 9]
+
+
+def test_the_controls_act_on_two_ranks_as_on_one_that_accumulates(seen, folder):
+    alone = with_controls("alone", accumulate=2)
+    first, second = (rank["controls"] for rank in seen)
+    assert_identical(first["state"], second["state"])
+    for rank in seen:
+        assert rank["controls"]["summary"]["steps"] == alone["summary"]["steps"] == 7  # of 9
+        assert "patience" in rank["controls"]["summary"]["stopped_early"]
+        assert_identical(rank["controls_resumed"]["state"], first["state"])
+    for name in ("body.0.weight", "body.1.weight", "head.weight", "critic.weight"):
+        torch.testing.assert_close(first["state"][name], alone["state"][name])
+    assert_identical(first["state"]["body.0.weight"], InParts().body[0].weight)
+    lines = read_metrics(folder / "controls")
+    assert lines == read_metrics(folder / "controls_resumed")
+    logged = [(x["task/rank"], x["task/second_only"]) for x in lines if "loss/total" in x]
+    assert logged == [(0.5, 7)] * 7
 
 
 def test_a_file_that_one_rank_cannot_read_is_named_by_all(seen):

@@ -1,0 +1,2 @@
+# TensorBoard and metrics.jsonl alone. Every run writes these.
+name: tensorboard

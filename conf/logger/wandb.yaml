@@ -1,0 +1,2 @@
+# Also Weights & Biases. WANDB_MODE=offline needs no account.
+name: wandb
