@@ -138,11 +138,12 @@ def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tu
     """Map each dotted key that differs between two runs' configs to (old, new).
 
     A key that `old` merely predates is no change. One that the user added is: with `+`, or in a
-    section that has a `_target_` or was null.
+    section that has a `_target_` or was null. So is a later `trainer.` key that is turned on.
     """
     before, after = flatten(old), flatten(new)
     users = [*after.get("added_keys", ()), *before]
     users += [key.removesuffix("._target_") for key in after if key.endswith("._target_")]
+    users += [key for key, value in after.items() if is_within(key, "trainer") and value]
     added = [key for key in after if key not in before and any(is_within(key, x) for x in users)]
     return {
         key: (before.get(key), after.get(key))

@@ -128,6 +128,11 @@ def check_job(composition: Composition, number: int = 0) -> Job:
         hint = suggest(error.key, others) if str(error).endswith("is not a key.") else ""
         raise composition.located(f"{error}{hint}", error.key) from None
     _check_mode(config, composition.is_resume)
+    if config.trainer.epochs and composition.is_typed("trainer.steps"):
+        raise UserError(
+            f"trainer.steps has no effect beside trainer.epochs={config.trainer.epochs:g}. "
+            "Change that, or add trainer.epochs=null."
+        )
     return Job(config, task_class, task_config, output_dir, composition)
 
 

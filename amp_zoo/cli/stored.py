@@ -17,7 +17,7 @@ STORED_GROUP = "stored_run"
 # Only the user sets these. A stored config that has them was edited.
 _NEVER_INHERITED = ("trust_code", "output_dir", "resume", "hydra", "defaults", "outside_schema")
 # They describe one use of a checkpoint, and not the weights in it.
-_OF_ONE_USE = ("mode", "checkpoint", "input", "device", "precision.backend")
+_OF_ONE_USE = ("mode", "checkpoint", "input", "device", "precision.backend", "logger")
 _OF_THE_WEIGHTS = ("model", "network")  # under `task`
 
 

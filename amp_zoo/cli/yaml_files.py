@@ -23,8 +23,8 @@ from omegaconf.errors import OmegaConfBaseException
 from amp_zoo.errors import UserError, first_line
 from amp_zoo.settings import assign, flatten
 
-GROUPS = ("task", "precision", "data", "experiment")
-_SECTIONS = ("task", "precision", "data", "trainer")
+GROUPS = ("task", "precision", "data", "experiment", "logger")
+_SECTIONS = ("task", "precision", "data", "trainer", "logger")
 _GLOBAL = "_global_"
 _PACKAGE_LINE = re.compile(r"\s*#+\s*@\s*package[\s:]+([\w.]+)", re.IGNORECASE)
 

@@ -15,6 +15,7 @@ _WITHOUT_EFFECT = {
     "device",  # the summary says which one was really used
     *(f"trainer.{key}" for key in ("workers", "checkpoint_every", "eval_every", "log_every")),
     "trainer.shadow_every",
+    *("logger.name", "logger.project"),
     *KEY_LISTS,  # the keys that they name differ too
 }
 

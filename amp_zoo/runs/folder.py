@@ -35,6 +35,7 @@ class RunFolder:
         self.config_file = path / "config.yaml"
         self.summary_file = path / "summary.json"
         self.log_file = path / "run.log"
+        self.metrics_file = path / "metrics.jsonl"
         self.last_checkpoint = path / "checkpoints" / "last.pt"
         self.previous_checkpoint = path / "checkpoints" / "previous.pt"
         self.best_checkpoint = path / "checkpoints" / "best.pt"
@@ -182,6 +183,7 @@ class RunFolder:
         for path in (
             self.summary_file,
             self.log_file,
+            self.metrics_file,
             self.last_checkpoint,
             self.previous_checkpoint,
             self.best_checkpoint,
@@ -203,7 +205,7 @@ class RunFolder:
     def _remove_refused_run(self, earlier_events: set[Path]) -> None:
         """Remove the files of a run that was refused, so that the corrected command can run."""
         _remove(self.config_file, self.log_file, self._lock_file, self.best_checkpoint)
-        _remove(*set(self.path.glob(_EVENT_FILES)) - earlier_events)
+        _remove(self.metrics_file, *set(self.path.glob(_EVENT_FILES)) - earlier_events)
         for folder in (self.best_checkpoint.parent, self.path):
             with contextlib.suppress(OSError):  # it holds something else
                 folder.rmdir()

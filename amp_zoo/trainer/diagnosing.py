@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 from amp_zoo.callbacks.repair import diagnose_step
 from amp_zoo.engine import hooks
+from amp_zoo.engine.freezing import Frozen
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.optimizers import Optimizers
-from amp_zoo.engine.stages import begin_stage, plan_stages, stage_batches
+from amp_zoo.engine.stages import begin_stage, plan_run, stage_batches
 from amp_zoo.engine.step import Step
 from amp_zoo.engine.task import Progress
 from amp_zoo.errors import UserError
@@ -22,8 +23,8 @@ log = logging.getLogger(__name__)
 def diagnose_run(infer: Inference, config: RunConfig, folder: RunFolder, state: RunState) -> None:
     """Diagnose a step with the batches that training gives it, and write and log the report."""
     task, policy = infer.task, infer.policy
-    plan = plan_stages(task.stages(), config.trainer.steps)
-    progress, stages_to_begin = _choose_step(plan, state, config.trainer.steps)
+    plan = plan_run(task, config.trainer, state.ranks)
+    progress, stages_to_begin = _choose_step(plan, state, max(x.stop for x in plan.values()))
     for stage in stages_to_begin:
         begin_stage(infer, config.seed, stage)
 
@@ -36,7 +37,9 @@ def diagnose_run(infer: Inference, config: RunConfig, folder: RunFolder, state: 
     task.train()
 
     log.info("Diagnosing step %d.", progress.step)
-    report = diagnose_step(step, batches, progress, infer.check_for_stop)
+    frozen = Frozen(task, config.trainer.freeze)
+    with frozen.statistics_held(), frozen.parameters_held(optimizers):
+        report = diagnose_step(step, batches, progress, infer.check_for_stop)
     log.info("\n%s", report)  # first, so that a full disk does not take it away
     folder.write_diagnosis({"step": progress.step, **report.to_dict()}, report.table())
 

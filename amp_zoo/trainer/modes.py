@@ -9,6 +9,7 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 
 from amp_zoo.broken_files import BrokenFiles
+from amp_zoo.callbacks.metrics_file import write_metrics_file
 from amp_zoo.callbacks.standard import standard_callbacks
 from amp_zoo.callbacks.tensorboard import write_evaluation
 from amp_zoo.distributed import ranks
@@ -151,6 +152,7 @@ def _evaluate(infer: Inference, config: RunConfig, folder: RunFolder, state: Run
     if ranks.is_main():
         with SummaryWriter(str(folder.path)) as writer:
             write_evaluation(writer, evaluation, state.primary_metric, state.steps)
+        write_metrics_file(folder, evaluation, state)
 
 
 @torch.no_grad()
