@@ -4,6 +4,7 @@ import pytest
 import torch
 from PIL import ImageDraw
 
+from amp_zoo.compare import report
 from amp_zoo.tasks.domain_adaptation import visualise as segmentation
 from amp_zoo.tasks.optic_flow import visualise as flow
 from amp_zoo.tasks.perceptual import visualise as perceptual
@@ -36,9 +37,10 @@ def grey(level):
         ),
     ],
 )
-def test_each_caption_stands_over_its_panel(draw, captions):
-    panels = next(iter(draw(grey(0.0), grey(0.25), grey(0.5)).values()))
-    assert [panels[0, -1, captions[name]] for name in ("prediction", "truth")] == [0.25, 0.5]
+def test_the_data_is_shown_pixel_for_pixel_in_the_order_that_the_report_names(draw):
+    tag, panels = next(iter(draw(grey(0.0), grey(0.25), grey(0.5)).items()))
+    assert panels.equal(torch.cat([grey(0.0), grey(0.25), grey(0.5)], dim=2))
+    assert report._IMAGE_TITLES[tag].endswith("prediction and truth, from left to right")
 
 
 def test_flow_is_captioned_and_gets_more_room_than_the_occlusion_map(captions):

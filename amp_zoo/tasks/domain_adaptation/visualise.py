@@ -22,12 +22,12 @@ _PALETTE = torch.tensor(
 def tensorboard_images(
     image: Tensor, colours: Mapping[str, Tensor], target: Tensor
 ) -> dict[str, Tensor]:
-    """Return captioned images of one sample. All arguments are RGB (3, H, W) in [0, 1].
+    """Return named images of one sample. All arguments are RGB (3, H, W) in [0, 1].
 
     `colours` has the `student`'s prediction, and in stage 1 the `raw` and `rectified` labels.
     """
-    panels = {"image": image, "prediction": colours["student"], "truth": target}
-    images = {"picture_found_true": side_by_side(panels)}
+    # With no caption, so that it is the data pixel for pixel. The report labels it.
+    images = {"picture_found_true": torch.cat([image, colours["student"], target], dim=2)}
     if pseudo_labels := {f"{name} labels": x for name, x in colours.items() if name != "student"}:
         images["raw_and_rectified"] = side_by_side(pseudo_labels)
     return images

@@ -24,7 +24,7 @@ def tensorboard_images(
     warped = warp(second[None], flow[None])[0]
     colours = {name: flow_colours(x, full_colour_at) for name, x in flows.items()}
     return {
-        "frames": side_by_side({"first frame": first, "second frame": second}),
+        "frames": torch.cat([first, second], dim=2),  # pixel for pixel as they were read
         "flow": side_by_side(colours),
         "warped": side_by_side({"first frame": first, "second, warped": warped}),
         "occlusion": _occlusion_image(visible, len(flows)),
