@@ -2,6 +2,7 @@
 
 - `watch`, `diagnose`, `autocast` and `keep_fp32` work on any model, in a training loop of your own.
 - `Trainer` trains a `Task`, and calls each `Callback` as it goes.
+- `load` opens a trained run, to predict with it.
 - The rest are the types of their hooks, and `UserError`, which reports bad input.
 """
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from amp_zoo.engine.step_result import StepResult
     from amp_zoo.engine.task import Infer, Losses, Part, Progress, Samples, Task
     from amp_zoo.errors import UserError
+    from amp_zoo.loading.model import load
     from amp_zoo.precision.user_autocast import autocast, keep_fp32
     from amp_zoo.trainer.trainer import Trainer
 
@@ -35,6 +37,7 @@ __all__ = [
     "autocast",
     "diagnose",
     "keep_fp32",
+    "load",
     "watch",
 ]
 
@@ -55,6 +58,7 @@ _MODULES = {
     "autocast": "amp_zoo.precision.user_autocast",
     "diagnose": "amp_zoo.diagnosis.diagnose",
     "keep_fp32": "amp_zoo.precision.user_autocast",
+    "load": "amp_zoo.loading.model",
     "watch": "amp_zoo.check.watcher",
 }
 

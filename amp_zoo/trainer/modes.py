@@ -26,6 +26,7 @@ from amp_zoo.engine.seeding import generators_restored
 from amp_zoo.engine.task import Task
 from amp_zoo.engine.workers import count_workers
 from amp_zoo.errors import UserError, require_path
+from amp_zoo.export.graph import export_graph
 from amp_zoo.precision.cpu.small_maps import small_map_kernels
 from amp_zoo.precision.devices import find_device, warn_if_no_tensor_cores
 from amp_zoo.precision.policy import PRECISIONS, Policy
@@ -125,7 +126,9 @@ def precision_applied(
         cpu_kernels = []
         if config.precision.small_map_kernels and config.precision.backend != "native":
             cpu_kernels = stack.enter_context(small_map_kernels(task, policy.device))
-        stack.enter_context(policy.applied_to(task, task.keep_fp32))
+        # An export is all fp32, and its graph must not hold the set's casts.
+        fp32_set = () if config.mode == "export" else task.keep_fp32
+        stack.enter_context(policy.applied_to(task, fp32_set))
         stack.enter_context(deterministic_kernels(config.trainer.deterministic))
         if policy.precision.autocast_dtype:
             repaired = [name for repair in state.repairs for name in repair["keep_fp32"]]
@@ -162,6 +165,12 @@ def _predict(infer: Inference, config: RunConfig, folder: RunFolder, state: RunS
 
 
 def _export(infer: Inference, config: RunConfig, folder: RunFolder, state: RunState) -> None:
+    format = config.export.format
+    if format != "state_dict":
+        content = export_graph(infer.task, infer, format, config.export.size)
+        with atomic_write(folder.export_file(format)) as file:
+            file.write(content)
+        return
     # Not only tensors: a module's `_extra_state` is needed to load it.
     weights = dict(infer.task.exported().state_dict())
     for name, value in weights.items():

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchvision.models._utils import IntermediateLayerGetter
 from torchvision.ops import SqueezeExcitation
 
+from amp_zoo.networks.any_size import is_same_size
 from amp_zoo.networks.imagenet import Normalise, timm_source
 from amp_zoo.networks.weights import find_weights
 from amp_zoo.tasks.domain_adaptation.config import ModelConfig
@@ -125,7 +126,9 @@ def build_discriminator(class_count: int, width: int) -> nn.Sequential:
 
 def resize_map(values: Tensor, size: tuple[int, ...]) -> Tensor:
     """Resize (N, C, h, w) bilinearly to `size`."""
-    return values if values.shape[-2:] == size else F.interpolate(values, size, mode="bilinear")
+    if is_same_size(values.shape[-2:], size):
+        return values
+    return F.interpolate(values, size, mode="bilinear")
 
 
 def predicted_classes(scores: Tensor, size: tuple[int, ...]) -> Tensor:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from amp_zoo.data.names import composed
 from amp_zoo.engine.optim import build_optimizer, move_average, schedule_factor
+from amp_zoo.engine.predictor import Predictor
 from amp_zoo.engine.task import Infer, Progress, Samples
 from amp_zoo.errors import UserError, first_few
 from amp_zoo.tasks.domain_adaptation.batch_norm import averaging
@@ -21,7 +22,7 @@ from amp_zoo.tasks.domain_adaptation.data import datasets, transfer
 from amp_zoo.tasks.domain_adaptation.data.layouts import Domains
 from amp_zoo.tasks.domain_adaptation.metrics import class_ious, confusion
 from amp_zoo.tasks.domain_adaptation.model import build_model, predicted_classes, resize_map
-from amp_zoo.tasks.domain_adaptation.predict import predict_files
+from amp_zoo.tasks.domain_adaptation.predict import predict_classes, predict_files
 from amp_zoo.tasks.domain_adaptation.stages import Batch, TrainedStages
 from amp_zoo.tasks.domain_adaptation.visualise import label_colours, tensorboard_images
 
@@ -219,6 +220,17 @@ class DomainAdaptation(TrainedStages):
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         return predict_files(source, folder, infer, self.config.data, self.broken_file_log)
+
+    def predictor(self) -> Predictor:
+        return Predictor(
+            self.student,
+            lambda images, infer: predict_classes(images[0], infer, self.config.data),
+            inputs=["image"],
+            outputs=["classes"],
+            typical_size=self.config.data.size,
+            white_level=self.config.data.white_level,
+            class_names=self.class_names,
+        )
 
     def exported(self) -> nn.Module:
         return self.student

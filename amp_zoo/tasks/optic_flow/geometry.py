@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from amp_zoo.networks.any_size import is_same_size
+
 
 def destinations(flow: Tensor) -> tuple[Tensor, Tensor]:
     """Return where each pixel lands: x and y, each (N, H, W)."""
@@ -38,7 +40,7 @@ class Warp(nn.Module):
 def resize_flow(flow: Tensor, size: tuple[int, ...]) -> Tensor:
     """Resample a flow, and rescale its vectors to the new pixels."""
     height, width = flow.shape[-2:]
-    if (height, width) == tuple(size):
+    if is_same_size((height, width), size):
         return flow
     u, v = F.interpolate(flow, size, mode="bilinear").unbind(1)
     return torch.stack([u * (size[1] / width), v * (size[0] / height)], dim=1)

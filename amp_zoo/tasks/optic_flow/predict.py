@@ -1,22 +1,47 @@
-"""`mode=predict`: write the flow between consecutive frames of a user's videos and folders."""
+"""Predict the flow between consecutive frames: in memory, or of a user's videos and folders."""
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from amp_zoo.data.clips import Clip, find_clips
-from amp_zoo.data.images import to_float, write_png
+from amp_zoo.data.images import shrink, to_float, write_png
 from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.task import Infer
 from amp_zoo.errors import UserError
+from amp_zoo.networks.any_size import fit_long_side, is_symbolic, resize_antialiased, smaller
 from amp_zoo.tasks.optic_flow.data.formats import write_flo
 from amp_zoo.tasks.optic_flow.visualise import flow_colours, max_length
 
 log = logging.getLogger(__name__)
+
+
+def network_frames(frames: Tensor, max_side: int | None) -> Tensor:
+    """Shrink stacks (B, T, 3, H, W), if need be, until neither side is longer than `max_side`."""
+    size = frames.shape[-2:]
+    if max_side is None or not is_symbolic(size):
+        return shrink(frames, max_side)
+    shrunk = list(map(smaller, size, fit_long_side(size, max_side)))
+    return resize_antialiased(frames.flatten(0, 1), shrunk).unflatten(0, frames.shape[:2])
+
+
+def predict_stack(frames: Sequence[Tensor], infer: Infer, frame_count: int) -> Tensor:
+    """Return the flows (T − 1, 2, H, W) between T frames. The last fills up a short stack."""
+    padding = [frames[-1]] * (frame_count - len(frames))
+    image = torch.stack([to_float(frame) for frame in (*frames, *padding)])[None]
+    return infer({"image": image})["flow"][: len(frames) - 1]
+
+
+def predict_frames(frames: Sequence[Tensor], infer: Infer, frame_count: int) -> Tensor:
+    """Return the flow (2, H, W) between two frames, or the flows (T − 1, 2, H, W) between more."""
+    if len(frames) < frame_count:
+        log.warning("The network takes %d frames: the last is repeated.", frame_count)
+    flows = predict_stack(frames, infer, frame_count)
+    return flows[0] if len(frames) == 2 else flows
 
 
 def predict_files(
@@ -74,10 +99,6 @@ def _flows_from(clip: Clip, start: int, infer: Infer, frame_count: int) -> Itera
     stack = [next(frames)]
     while new_frames := list(itertools.islice(frames, frame_count - 1)):
         stack = (stack + new_frames)[-frame_count:]
-        padding = [stack[-1]] * (frame_count - len(stack))
-        if padding:
+        if len(stack) < frame_count:
             log.warning("%s has under %d frames: its last is repeated.", clip.path, frame_count)
-        image = torch.stack([to_float(frame) for frame in stack + padding])[None]
-        flows = infer({"image": image})["flow"]
-        unpadded = flows[: len(stack) - 1]
-        yield from unpadded[-len(new_frames) :]
+        yield from predict_stack(stack, infer, frame_count)[-len(new_frames) :]

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_zoo.data.crops import collate_crops
-from amp_zoo.data.images import shrink
 from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.optim import build_optimizer, schedule_factor
+from amp_zoo.engine.predictor import Predictor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.tasks.optic_flow.config import FlowConfig
 from amp_zoo.tasks.optic_flow.data.datasets import FlowData, load_data
@@ -22,7 +22,7 @@ from amp_zoo.tasks.optic_flow.losses import FlowLoss
 from amp_zoo.tasks.optic_flow.metrics import PairScore, score_pair, summarize_pairs
 from amp_zoo.tasks.optic_flow.model import build_model
 from amp_zoo.tasks.optic_flow.networks.base import split_pairs
-from amp_zoo.tasks.optic_flow.predict import predict_files
+from amp_zoo.tasks.optic_flow.predict import network_frames, predict_files, predict_frames
 from amp_zoo.tasks.optic_flow.visualise import tensorboard_images
 
 
@@ -91,7 +91,7 @@ class OpticFlow(Task):
         """Return each pair's `flow` at the frames' size, and when scoring its `reverse` too."""
         frames = batch["image"]
         both_ways = "pair" in batch  # only a batch to score has this key
-        finest = self.model(shrink(frames, self.config.data.max_side), both_ways)[0]
+        finest = self.model(network_frames(frames, self.config.data.max_side), both_ways)[0]
         flow = resize_flow(finest, frames.shape[-2:])
         if not both_ways:
             return {"flow": flow}
@@ -122,6 +122,17 @@ class OpticFlow(Task):
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         reader = ImageReader(self.broken_file_log, self.config.data.white_level)
         return predict_files(source, folder, infer, self.model.frame_count, reader)
+
+    def predictor(self) -> Predictor:
+        count = self.model.frame_count
+        return Predictor(
+            self.model,
+            functools.partial(predict_frames, frame_count=count),
+            inputs=["first", "second"] if count == 2 else [f"frame{n}" for n in range(count)],
+            outputs=["flow"],
+            typical_size=self.config.data.crop,
+            white_level=self.config.data.white_level,
+        )
 
     def exported(self) -> nn.Module:
         """Return the network. For RAFT that is torchvision's module, without our wrapper."""

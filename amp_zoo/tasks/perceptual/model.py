@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from amp_zoo.errors import UserError, nearest
+from amp_zoo.networks.any_size import round_up
 from amp_zoo.networks.imagenet import Normalise, timm_source
 from amp_zoo.networks.weights import HUB, find_weights
 from amp_zoo.settings import WEIGHTS_WORDS
@@ -35,7 +36,7 @@ class Restorer(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[-2:]
-        padding = [0, -width % _STRIDE, 0, -height % _STRIDE]
+        padding = [0, round_up(width, _STRIDE) - width, 0, round_up(height, _STRIDE) - height]
         padded = F.pad(self.normalise(images), padding, "replicate")
         return self.net(padded)[..., :height, :width]
 

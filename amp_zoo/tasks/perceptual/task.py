@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from amp_zoo.data.crops import collate_crops
 from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.optim import build_optimizer, schedule_factor
+from amp_zoo.engine.predictor import Predictor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.networks.imagenet import freeze_statistics
 from amp_zoo.tasks.perceptual.config import PerceptualConfig
@@ -19,7 +20,7 @@ from amp_zoo.tasks.perceptual.data.transfer import finish_batch
 from amp_zoo.tasks.perceptual.losses import PerceptualLoss
 from amp_zoo.tasks.perceptual.metrics import psnr, score_image
 from amp_zoo.tasks.perceptual.model import build_model
-from amp_zoo.tasks.perceptual.predict import predict_files
+from amp_zoo.tasks.perceptual.predict import predict_files, predict_image
 from amp_zoo.tasks.perceptual.visualise import tensorboard_images
 
 
@@ -92,6 +93,16 @@ class Perceptual(Task):
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         reader = ImageReader(self.broken_file_log, self.config.data.white_level)
         return predict_files(source, folder, infer, reader)
+
+    def predictor(self) -> Predictor:
+        return Predictor(
+            self.model,
+            lambda images, infer: predict_image(images[0], infer),
+            inputs=["image"],
+            outputs=["restored"],
+            typical_size=self.config.data.crop,
+            white_level=self.config.data.white_level,
+        )
 
     def exported(self) -> nn.Module:
         """Return the segmentation-models-pytorch network, which takes normalised images."""

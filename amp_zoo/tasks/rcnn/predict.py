@@ -1,4 +1,4 @@
-"""Detect objects in image files, for `mode=predict`."""
+"""Detect objects in a user's images: in memory, or as files for `mode=predict`."""
 
 import contextlib
 import itertools
@@ -15,16 +15,63 @@ from amp_zoo.data.files import output_names
 from amp_zoo.data.images import to_uint8, write_output, write_png
 from amp_zoo.data.reader import ImageReader, list_images
 from amp_zoo.engine.task import Infer
-from amp_zoo.tasks.rcnn.config import RcnnConfig
+from amp_zoo.networks.any_size import (
+    as_new_symbol,
+    fit_long_side,
+    is_symbolic,
+    resize_antialiased,
+    scale_side,
+    smaller,
+)
+from amp_zoo.tasks.rcnn import traceable
+from amp_zoo.tasks.rcnn.config import DataConfig, RcnnConfig
 from amp_zoo.tasks.rcnn.data.coco_layout import find_listed
 from amp_zoo.tasks.rcnn.data.datasets import network_image
 from amp_zoo.tasks.rcnn.data.scenes import Classes, Head
-from amp_zoo.tasks.rcnn.results import to_results
+from amp_zoo.tasks.rcnn.results import are_finite, to_detections, to_results
 from amp_zoo.tasks.rcnn.visualise import confident, overlay
 
 log = logging.getLogger(__name__)
 
 Results = list[dict[str, Any]]
+
+
+def predict_detections(image: Tensor, infer: Infer, config: DataConfig) -> dict[str, Tensor]:
+    """Return torchvision's dict of detections, in the pixels of the image (3, H, W)."""
+    output, network_size = _run_model(image, infer, config)
+    is_finite = are_finite(output)
+    if not is_finite.all():
+        log.warning("Left out %d detections that are not finite.", int((~is_finite).sum()))
+    finite = {name: values[is_finite] for name, values in output.items()}
+    return to_detections(finite, network_size, image.shape[1:])
+
+
+def trace_detections(image: Tensor, model: Any, config: DataConfig) -> dict[str, Tensor]:
+    """Return what `predict_detections` does for a float image, in a way that can be exported."""
+    pixels = _network_image(image, config)
+    output = traceable.detect(model, pixels)
+    kept = output.pop("is_kept").nonzero()[:, 0]
+    detections = to_detections(output, pixels.shape[1:], image.shape[1:])
+    return {name: values[kept] for name, values in detections.items()}
+
+
+def _run_model(
+    image: Tensor, infer: Infer, config: DataConfig
+) -> tuple[dict[str, Tensor], tuple[int, ...]]:
+    """Return the model's output for an image, and the size at which the model saw it."""
+    pixels = _network_image(image, config)
+    (output,) = infer({"pixels": [pixels]})
+    return output, pixels.shape[1:]
+
+
+def _network_image(image: Tensor, config: DataConfig) -> Tensor:
+    """Return `network_image`, also for a size that is being exported."""
+    size = image.shape[1:]
+    if not is_symbolic(size):
+        return network_image(image, config.test_short_side, config.max_side)
+    by_short_side = [scale_side(x, config.test_short_side, smaller(*size)) for x in size]
+    scaled = map(smaller, by_short_side, fit_long_side(size, config.max_side))
+    return resize_antialiased(image[None], [as_new_symbol(side) for side in scaled])[0]
 
 
 def predict_files(
@@ -56,9 +103,7 @@ def predict_files(
 
     with _results_file(folder) as results_by_image:
         for file, name, image in reader.each_named(source, read):
-            pixels = network_image(image, config.data.test_short_side, config.data.max_side)
-            (output,) = infer({"pixels": [pixels]})
-            results = to_results(output, pixels.shape[1:], image.shape[1:])
+            results = to_results(*_run_model(image, infer, config.data), image.shape[1:])
             category_ids = dict(enumerate(classes.ids, 1))
             if file in listed:
                 category_ids |= listed[file][0].coco.category_ids

@@ -1,4 +1,4 @@
-"""Turn the model's outputs into COCO results, in the pixels of the image's file."""
+"""Turn the model's outputs into COCO results or torchvision's dict, in the pixels of the file."""
 
 import logging
 import math
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from amp_zoo.tasks.rcnn.data.scenes import encode_mask
@@ -34,20 +35,38 @@ def to_results(
     return results
 
 
+def to_detections(
+    output: Mapping[str, Tensor], network_size: tuple[int, ...], file_size: tuple[int, ...]
+) -> dict[str, Tensor]:
+    """Return one image's detections as torchvision's dict. Masks are probabilities (N, 1, H, W)."""
+    scale = (file_size[1] / network_size[1], file_size[0] / network_size[0])
+    boxes = _scaled(output["boxes"].unflatten(1, (2, 2)), scale)
+    detections = {**output, "boxes": boxes.flatten(1)}
+    if "masks" in output:
+        detections["masks"] = _paste(output["masks"][:, 0], boxes, scale, file_size).mT[:, None]
+    else:
+        detections["keypoints"] = F.pad(_scaled(output["keypoints"], scale), [0, 1], value=1.0)
+    return detections
+
+
+def are_finite(output: Mapping[str, Tensor]) -> Tensor:
+    """Return for each detection whether all its values are finite."""
+    return torch.cat([x[..., None].flatten(1).isfinite() for x in output.values()], dim=1).all(1)
+
+
 def _convert(
     output: Mapping[str, Tensor], scale: tuple[float, float], size: tuple[int, ...]
 ) -> list[dict[str, Any]]:
     count = len(output["boxes"])
     boxes = _scaled(output["boxes"].view(count, 2, 2), scale)
-    is_finite = torch.cat([x.reshape(count, -1).isfinite() for x in output.values()], dim=1).all(1)
     tensors = {
         "labels": output["labels"],
         "scores": output["scores"],
         "boxes": boxes,
-        "is_finite": is_finite,
+        "is_finite": are_finite(output),
     }
     if "masks" in output:
-        tensors["mask_columns"] = _paste(output["masks"][:, 0], boxes, scale, size)
+        tensors["mask_columns"] = _paste(output["masks"][:, 0], boxes, scale, size) > 0.5
     else:
         tensors["keypoints"] = _scaled(output["keypoints"], scale)
     fetched, results = _fetch_together(tensors), []
@@ -78,7 +97,7 @@ def _scaled(points: Tensor, scale: tuple[float, float]) -> Tensor:
 def _paste(
     probabilities: Tensor, boxes: Tensor, scale: tuple[float, float], size: tuple[int, ...]
 ) -> Tensor:
-    """Turn the masks (N, M, M) of boxes (N, 2, 2) into masks of the whole image, of `size`.
+    """Spread the mask probabilities (N, M, M) of boxes (N, 2, 2) over a whole image of `size`.
 
     They are transposed, (N, W, H), since COCO's run lengths go column by column.
 
@@ -96,7 +115,7 @@ def _paste(
         nearness = (1 - (position[..., None] - cells).abs()).clamp(min=0)
         weights.append(nearness.where(is_inside[..., None], 0))
     along_x, along_y = weights
-    return along_x @ probabilities.mT @ along_y.mT > 0.5
+    return along_x @ probabilities.mT @ along_y.mT
 
 
 def _fetch_together(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from amp_zoo.data.images import resize, shrink, to_uint8
 from amp_zoo.engine.optim import build_optimizer, schedule_factor
+from amp_zoo.engine.predictor import Predictor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.errors import UserError
 from amp_zoo.networks.imagenet import freeze_statistics
@@ -23,7 +24,7 @@ from amp_zoo.tasks.rcnn.data.scenes import Classes, Head, Split
 from amp_zoo.tasks.rcnn.data.skeleton import oks_sigmas
 from amp_zoo.tasks.rcnn.metrics import Scored, average_precisions
 from amp_zoo.tasks.rcnn.model import build_model, freeze_lower_stages
-from amp_zoo.tasks.rcnn.predict import predict_files
+from amp_zoo.tasks.rcnn.predict import predict_detections, predict_files, trace_detections
 from amp_zoo.tasks.rcnn.results import to_results
 from amp_zoo.tasks.rcnn.visualise import confident, ground_truth_as_results, overlay
 
@@ -132,6 +133,20 @@ class Rcnn(Task):
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         return predict_files(
             source, folder, infer, self.config, self.head, self.classes, self.broken_file_log
+        )
+
+    def predictor(self) -> Predictor:
+        data = self.config.data
+        of_head = ["masks"] if self.head == "mask" else ["keypoints", "keypoints_scores"]
+        return Predictor(
+            self.model,
+            lambda images, infer: predict_detections(images[0], infer, data),
+            inputs=["image"],
+            outputs=["boxes", "labels", "scores", *of_head],
+            typical_size=(data.test_short_side, data.test_short_side),
+            white_level=data.white_level,
+            class_names=["background", *self.classes.names],
+            traceable=lambda images: trace_detections(images[0], self.model, data),
         )
 
     def exported(self) -> nn.Module:

@@ -1,11 +1,12 @@
 """The interface of the flow networks, and their common helpers."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from amp_zoo.networks.any_size import as_new_symbol, is_same_size, larger
 
 
 class FlowModel(nn.Module):
@@ -39,7 +40,9 @@ def split_pairs(stacks: Tensor, both_ways: bool) -> tuple[Tensor, Tensor]:
 
 def fit_to_stride(frames: Tensor, stride: int, smallest: int = 0) -> Tensor:
     """Enlarge (B, T, 3, H, W) to multiples of `stride`. Unlike padding, it keeps scales aligned."""
-    size = [max(smallest, math.ceil(side / stride) * stride) for side in frames.shape[-2:]]
-    if size == list(frames.shape[-2:]):
+    fewest = max(1, smallest // stride)
+    counts = [larger(fewest, (side + stride - 1) // stride) for side in frames.shape[-2:]]
+    size = [stride * as_new_symbol(count, fewest) for count in counts]
+    if is_same_size(size, frames.shape[-2:]):
         return frames
     return F.interpolate(frames.flatten(1, 2), size, mode="bilinear").unflatten(1, (-1, 3))

@@ -1,0 +1,1 @@
+"""Export a task's prediction as one graph, for ONNX Runtime or torch, and check it."""

@@ -1,0 +1,146 @@
+"""`export.format=onnx` and `pt2`: trace a task's prediction, and check it at several sizes."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from amp_zoo.data.images import resize, to_float
+from amp_zoo.data.photos import sample_photos
+from amp_zoo.engine.predictor import Prediction, Predictor, predictor_of
+from amp_zoo.engine.task import Infer, Task
+from amp_zoo.errors import UserError, first_line
+from amp_zoo.export import formats
+from amp_zoo.export.agreement import require_agreement
+
+log = logging.getLogger(__name__)
+
+Size = tuple[int, int]
+
+# Wide and tall, odd and even, small and large. The first that the network takes is traced.
+CHECKED_SIZES = ((203, 301), (192, 128), (256, 256), (331, 142), (33, 47), (448, 704))
+_FEWEST_CHECKS = 3
+_SHIFT = (1, 2)  # pixels down and to the right, from one frame of a check to the next
+
+
+class _Check(NamedTuple):
+    size: Size
+    images: list[Tensor]
+    expected: dict[str, Tensor]
+
+
+class Pipeline(nn.Module):
+    """Maps float images to a task's result. Of the task's weights it has only the network's."""
+
+    def __init__(self, task: Task, predictor: Predictor) -> None:
+        super().__init__()
+        self.network, self._predictor = predictor.network, predictor
+
+        def infer(batch: Any) -> Any:
+            return task(task.after_transfer(batch))
+
+        self._infer = cast(Infer, infer)
+
+    def forward(self, *images: Tensor) -> Prediction:
+        if self._predictor.traceable:
+            return self._predictor.traceable(images)
+        return self._predictor.predict(images, self._infer)
+
+
+@torch.no_grad()
+def export_graph(task: Task, infer: Infer, format: str, size: Size | None) -> bytes:
+    """Return the content of a checked `.onnx` or `.pt2` file.
+
+    It takes images of `size`. With None it takes any, or else, with a warning, the task's typical
+    size.
+
+    Raises:
+        UserError: If the task cannot be exported, or if the export differs from the original.
+    """
+    predictor = predictor_of(task, f"export.format={format}", "Use export.format=state_dict.")
+    formats.require_packages(format)
+    pipeline = Pipeline(task.eval(), predictor).eval()
+    log.info("Tracing the network, with its pre- and post-processing. That can take minutes.")
+    if size is None:
+        try:
+            return _export_and_check(pipeline, predictor, infer, format, CHECKED_SIZES)
+        except Exception as error:  # the exporters and the user's network may raise anything
+            size = predictor.typical_size
+            log.warning(
+                "The network does not export for any image size: %s. Trying a FIXED SIZE of "
+                "height %d and width %d. Choose another with export.size=[HEIGHT,WIDTH].",
+                _cause(error),
+                *size,
+            )
+    try:
+        return _export_and_check(pipeline, predictor, infer, format, [size] * _FEWEST_CHECKS)
+    except Exception as error:
+        raise UserError(
+            f"export.format={format}: {type(predictor.network).__name__} does not export at "
+            f"{_describe(size)}: {_cause(error)}. Nothing is written. "
+            "Use export.format=state_dict, or amp_zoo.load."
+        ) from error
+
+
+def _export_and_check(
+    pipeline: Pipeline, predictor: Predictor, infer: Infer, format: str, sizes: Sequence[Size]
+) -> bytes:
+    """Export for any size, or for just one if `sizes` has no other, and compare at each."""
+    inputs, outputs, any_size = predictor.inputs, predictor.outputs, len(set(sizes)) > 1
+    checks = _run_original(predictor, infer, sizes)
+    content = formats.serialise(pipeline, checks[0].images, format, inputs, outputs, any_size)
+    run = formats.open_runner(content, format)
+    for size, images, expected in checks:
+        try:
+            require_agreement(dict(zip(outputs, run(images), strict=True)), expected)
+        except Exception as error:
+            raise RuntimeError(f"the check at {_describe(size)} failed: {_cause(error)}") from None
+    if not any(len(check.expected[outputs[0]]) for check in checks):
+        log.warning("Nothing was detected in the check's photos, so no detection was compared.")
+    log.info(
+        "The export takes %s. In %s it agrees with the original at %s.",
+        "any image size that the network does" if any_size else "one image size",
+        "ONNX Runtime" if format == "onnx" else "torch",
+        ", ".join(dict.fromkeys(_describe(check.size) for check in checks)),
+    )
+    return content
+
+
+def _run_original(predictor: Predictor, infer: Infer, sizes: Sequence[Size]) -> list[_Check]:
+    """Predict at each size that the network takes. It may need multiples of its stride, say."""
+    checks, refusals = [], {}
+    for number, size in enumerate(sizes):
+        images = _check_images(number, size, len(predictor.inputs))
+        try:
+            result = predictor.predict(images, infer)
+        except Exception as error:  # a user's network may raise anything
+            refusals[_describe(size)] = _cause(error)
+            continue
+        expected = result if isinstance(result, dict) else {predictor.outputs[0]: result}
+        checks.append(_Check(size, images, expected))
+    if refusals:
+        message = f"the original fails at {', '.join(refusals)} ({next(iter(refusals.values()))})"
+        if len(checks) < _FEWEST_CHECKS:
+            raise RuntimeError(message)
+        log.warning("Not every size is checked: %s.", message)
+    return checks
+
+
+def _check_images(number: int, size: Size, count: int) -> list[Tensor]:
+    """Return `count` frames of one photo that moves."""
+    photos = sample_photos("train", 512)
+    photo = resize(to_float(photos[number % len(photos)]), size).clamp(0, 1)
+    return [photo.roll([n * x for x in _SHIFT], (1, 2)).contiguous() for n in range(count)]
+
+
+def _describe(size: Size) -> str:
+    return f"{size[0]}×{size[1]}"
+
+
+def _cause(error: BaseException) -> str:
+    """Return the first line of the innermost error. The exporters wrap it in general advice."""
+    while error.__cause__:
+        error = error.__cause__
+    return first_line(error)[:300]
