@@ -50,6 +50,7 @@ logger:
 
 export:
   format: state_dict  # what mode=export writes: state_dict, onnx or pt2
+  size: null          # onnx and pt2: the one [height, width] that it takes; null is any
 
 hydra:  # amp_zoo writes the config and the log itself
   output_subdir: null

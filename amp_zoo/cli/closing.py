@@ -22,9 +22,9 @@ def print_closing(summary: Mapping[str, Any], folder: RunFolder, steps: Sequence
     """Print a run's status and metrics, and the lines of `next_steps`."""
     console = Console(markup=False, highlight=False, emoji=False)
     emulated = " (emulated)" if summary["backend"] == "emulated" else ""
-    results = {"predict": folder.predictions, "export": folder.weights_file}.get(
-        summary["mode"], folder.path
-    )
+    results = folder.predictions if summary["mode"] == "predict" else folder.path
+    if summary["mode"] == "export":
+        results = folder.export_file(folder.read_config()["export"]["format"])
     lines = [f"\n{summary['task']} in {summary['precision']}{emulated}: {summary['status']}"]
     if summary["metrics"]:
         with console.capture() as table:

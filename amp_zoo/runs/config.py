@@ -45,6 +45,7 @@ class LoggerConfig(Settings):
 
 class ExportConfig(Settings):
     format: Literal["state_dict", "onnx", "pt2"] = "state_dict"
+    size: tuple[PositiveInt, PositiveInt] | None = None
 
 
 class RunConfig(Settings):

@@ -48,6 +48,9 @@ class RunFolder:
     def stage_checkpoint(self, stage: str) -> Path:
         return self.last_checkpoint.with_stem(f"after-{stage}")
 
+    def export_file(self, format: str) -> Path:
+        return self.weights_file if format == "state_dict" else self.path / f"model.{format}"
+
     def keep_last_as_previous(self) -> None:
         if self.last_checkpoint.exists():
             duplicate(self.last_checkpoint, self.previous_checkpoint)
@@ -69,14 +72,14 @@ class RunFolder:
     def _free_checkpoint(self, stems: Iterator[str]) -> Path:
         return next(x for x in map(self.last_checkpoint.with_stem, stems) if not x.exists())
 
-    def results(self, mode: str) -> Results:
-        """Return the files that a mode writes, apart from those of every run."""
+    def results(self, config: RunConfig) -> Results:
+        """Return the files that the config's mode writes, apart from those of every run."""
         paths = {
             "predict": [self.predictions],
             "diagnose": [self.diagnosis_file, self.modules_file],
-            "export": [self.weights_file],
+            "export": [self.export_file(config.export.format)],
         }
-        return Results(self.path, paths.get(mode, []))
+        return Results(self.path, paths.get(config.mode, []))
 
     def read_config(self) -> dict[str, Any]:
         try:
@@ -130,7 +133,7 @@ class RunFolder:
                 _remove(self.summary_file, self.config_file, self.log_file)
             is_new = not self.config_file.exists()
             earlier_events = set(self.path.glob(_EVENT_FILES))
-            results = self.results(config.mode)
+            results = self.results(config)
             if is_new:
                 self._refuse_foreign_files()
             elif not may_change_config:

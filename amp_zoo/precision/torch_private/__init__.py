@@ -18,12 +18,14 @@ from amp_zoo.precision.torch_private.autograd import (
     saved_for_backward,
 )
 from amp_zoo.precision.torch_private.compiler import (
+    assume,
     compilation_count,
     compile_backward_without_autocast_from_now_on,
     compiler_set_for_fp32_sets,
     eager_where_compiling_fails,
     keeping_image_size_dynamic,
     mark_dynamic,
+    sizes_may_be_one,
     skipped_cuda_graph_count,
     uncompile,
     uncompiled,
@@ -52,6 +54,7 @@ from amp_zoo.precision.torch_private.tensors import (
 
 __all__ = [
     "as_one_module",
+    "assume",
     "autocast_blocks_watched",
     "below_cpu_autocast",
     "buffer_table",
@@ -82,6 +85,7 @@ __all__ = [
     "running_node",
     "saved_for_backward",
     "set_fp32_precision",
+    "sizes_may_be_one",
     "skipped_cuda_graph_count",
     "uncompile",
     "uncompiled",

@@ -65,6 +65,19 @@ def keeping_image_size_dynamic() -> contextlib.AbstractContextManager[Any]:
     return config.patch(force_layout_optimization=True)
 
 
+def sizes_may_be_one() -> contextlib.AbstractContextManager[Any]:
+    """Keep `torch.export` from assuming that no variable size is 1, as a small image's maps are."""
+    from torch.fx.experimental import _config
+
+    config: Any = _config
+    return config.patch(backed_size_oblivious=True)
+
+
+def assume(condition: bool) -> None:
+    """Tell `torch.export` a fact about a size that depends on the data."""
+    torch._check(condition)
+
+
 def skipped_cuda_graph_count() -> int:
     """Return for how many graphs Inductor has declined to use CUDA graphs in this process."""
     return torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
