@@ -70,6 +70,8 @@ class Taps:
         for owner in (Optimizer, GradScaler):
             yield self._tap(owner, "state_dict", self._telling("on_saved"))
             yield self._tap(owner, "load_state_dict", self._telling("on_loaded"))
+        yield self._tap(Optimizer, "zero_grad", self._unrecorded)
+        yield self._tap(nn.Module, "zero_grad", self._unrecorded)
         for scheduler in _schedulers():
             yield self._tap(scheduler, "step", self._telling("on_scheduler_step"))
         yield self._tap(*watching.MODULE_CONVERSION, self._convert_module)
@@ -90,6 +92,11 @@ class Taps:
             return result
 
         return handler
+
+    def _unrecorded(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        """Spare a loop over all parameters the recorder's cost."""
+        with self._recorder.paused():
+            return stock(*args, **kwargs)
 
     # Autocast
 
@@ -144,6 +151,8 @@ class Taps:
                 self._journal.failed_backward = error, backward
                 raise
             self._emit("after_backward", backward)
+        if len(self._backward_calls) == 1:  # else the next loss may be computed from this graph
+            self._rest()
         return result
 
     def _describe_backward(self, outputs: Any, gradients: Any) -> Backward:
@@ -286,8 +295,9 @@ class Taps:
 
     def _end_step(self, update: Update) -> None:
         self._emit("after_step", update)
+        is_alone = len(self._journal.optimizers) == 1 and self._journal.steps > 1
         with self._recorder.paused():
-            self._recorder.forget_before_update(update.optimizer)
+            self._recorder.forget_before_update(update.optimizer, is_alone)
         self._counter.after_step(update.is_skipped)
         self._rest()
 

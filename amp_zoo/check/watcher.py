@@ -39,7 +39,7 @@ from amp_zoo.errors import UserError
 from amp_zoo.precision.cpu.emulation import emulation
 
 # The steps between two costlier measurements. Primes, so as to meet a script's own periods.
-_THOROUGH_PERIOD, _LIGHT_PERIOD = 5, 37
+_THOROUGH_PERIOD, _LIGHT_PERIOD = 5, 53
 
 
 def watch(*, fix: bool = False, emulate: bool = False) -> "Watcher":

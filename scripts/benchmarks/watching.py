@@ -13,7 +13,7 @@ from torch import nn
 
 import amp_zoo
 
-PERIOD = 37  # steps, in which `watch` makes each of its measurements once
+PERIOD = 53  # steps, in which `watch` makes each of its measurements once
 _WARM_UP = 6
 
 

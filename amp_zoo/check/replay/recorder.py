@@ -56,6 +56,7 @@ class Recorder(BetweenModules):
         self.has_gaps = False  # a loss has come from code that cannot be recorded
         self._names, self.emit, self._observe = names, emit, observe
         self._running: Node | None = None
+        self._passes_on = False  # inner modules' calls are of no interest now
         self._calls_without_gradient = 0
         self._opened: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._facts: weakref.WeakKeyDictionary[nn.Module, _Facts] = weakref.WeakKeyDictionary()
@@ -75,7 +76,9 @@ class Recorder(BetweenModules):
 
     def call_module(self, stock: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Answer `nn.Module.__call__`."""
-        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
+        if torch.compiler.is_compiling() or self._passes_on:
+            return stock(module, *args, **kwargs)
+        if threading.get_ident() != self._thread:
             return stock(module, *args, **kwargs)
         if self._depth == 0:
             return self._call_outermost(stock, module, args, kwargs)
@@ -167,6 +170,7 @@ class Recorder(BetweenModules):
     def _run_whole(self, node: Node, call: Callable[[], Any], looks_inside: bool = False) -> Any:
         first, blocks = torch_private.newest_node() + 1, self.blocks_entered
         self._running, self._looks_inside = node, looks_inside
+        self._passes_on = self.see_output is None and isinstance(node.function, nn.Module)
         self._depth += 1
         self._enter_or_leave_mode()
         try:
@@ -175,7 +179,7 @@ class Recorder(BetweenModules):
             self.failure = error, node
             raise
         finally:
-            self._running, self._looks_inside = None, False
+            self._running, self._looks_inside, self._passes_on = None, False, False
             self._depth -= 1
             self._enter_or_leave_mode()
             node.involves_half |= self.blocks_entered != blocks
@@ -190,12 +194,16 @@ class Recorder(BetweenModules):
         if not self._facts:  # no module has told the device yet
             self.device_type = device_type
 
-    def forget_before_update(self, optimizer: torch.optim.Optimizer) -> None:
+    def forget_before_update(self, optimizer: torch.optim.Optimizer, is_alone: bool) -> None:
         """Take off the tape what an update has outdated, so that the tape does not grow.
 
         What another optimiser may yet train on stays, like a GAN's fakes after the critic's step.
         """
         if not self.is_in_own_thread:
+            return
+        self.failure = None
+        if is_alone:
+            self.tape.slots.clear()
             return
         weights = {id(x) for group in optimizer.param_groups for x in group["params"]}
 
@@ -208,7 +216,6 @@ class Recorder(BetweenModules):
             return answers[id(source)]
 
         self.tape.forget(lambda x, node: x.requires_grad and not any(map(is_updated, node.sources)))
-        self.failure = None
 
     def add_scaling(self, loss: Tensor, scaled: Tensor, scale: float) -> None:
         """Record a call of `GradScaler.scale`, which ran while paused."""

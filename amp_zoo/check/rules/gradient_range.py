@@ -1,17 +1,19 @@
 """Measure what backward loses: with too low a loss scale or none, or inside an autocast block."""
 
+import math
 from typing import Any
 
 import torch
 from torch.amp import GradScaler
 
-from amp_zoo.check.events import Backward, Rule
+from amp_zoo.check.events import Backward, Rule, total_norm
 from amp_zoo.check.replay.examination import Examination, gap_between, has_finite_gradients
 from amp_zoo.check.rules.cures import Words, statement
 from amp_zoo.diagnosis.source import Line
 from amp_zoo.diagnosis.values import dtype_name
 
 _LOW_SCALE = 1024
+_SHRUNK = 8  # for a gradient; a squared error falls by the square
 _FACTORS = (2.0**24, 2.0**16, 2.0**8)
 _KINDS = ("no_loss_scaling", "loss_scale_too_low")
 
@@ -20,23 +22,26 @@ class GradientRange(Rule):
     def __init__(self, *context: Any) -> None:
         super().__init__(*context)
         self._disabled_scaler: Line | None = None
-        self._next_steps: dict[Line, int] = {}  # for each fp16 pass, when to measure it again
+        # For each fp16 pass, its loss and its gradient's norm when it was last measured.
+        self._sizes: dict[Line, tuple[float, float]] = {}
 
     def on_scaler_built(self, scaler: GradScaler, line: Line) -> None:
         if not scaler.is_enabled():
             self._disabled_scaler = line
 
     def is_due(self, backward: Backward) -> bool:
-        """Gradients shrink as a model learns. So a low scale is tried at steps 2, 8, 32 and on."""
-        step = self._next_steps.get(backward.line)
+        """Return whether to try a low scale again, as the gradients have shrunk since."""
         is_low = backward.scale < _LOW_SCALE and not self.journal.has_found(*_KINDS)
-        return is_low and step is not None and self.journal.step >= step
+        if not is_low or backward.line not in self._sizes:
+            return False
+        (loss, norm), (old_loss, old_norm) = _sizes_of(backward), self._sizes[backward.line]
+        return loss * _SHRUNK**2 < old_loss or norm * _SHRUNK < old_norm < math.inf
 
     def check_underflow(self, examination: Examination, backward: Backward) -> None:
         """Compare the gradients at the script's scale with those at a higher one."""
         if examination.dtype != torch.float16:
             return
-        self._next_steps[backward.line] = max(2, 4 * self.journal.step)
+        self._sizes[backward.line] = _sizes_of(backward)
         if self.journal.has_found("unscaled_backward"):
             return
         own = examination.as_run(backward.scale)
@@ -111,3 +116,9 @@ class GradientRange(Rule):
             f"{statement(backward.line, 'loss.backward()')}  # after the block",
         )
         return True
+
+
+def _sizes_of(backward: Backward) -> tuple[float, float]:
+    """Return the size of a pass's loss, and of its gradient. That is inf if it is not measured."""
+    gradients = [x.grad for x in backward.leaves or () if x.grad is not None]
+    return abs(backward.value), total_norm(gradients) if gradients else math.inf
