@@ -56,4 +56,4 @@ def isolated(request, tmp_path, monkeypatch):
 def real_data():
     if not os.environ.get("AMP_ZOO_TEST_DATA"):
         pytest.skip("AMP_ZOO_TEST_DATA does not name a folder of real sample data")
-    return Path(os.environ["AMP_ZOO_TEST_DATA"])
+    return Path(os.environ["AMP_ZOO_TEST_DATA"]).resolve()  # as the config does
