@@ -1,6 +1,8 @@
+import importlib
 import os
 import re
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -50,6 +52,22 @@ def isolated(request, tmp_path, monkeypatch):
     # Inside an autocast block that was never left, later tests would get stale half weights.
     torch.autocast_increment_nesting()
     assert torch.autocast_decrement_nesting() == 0
+
+
+@pytest.fixture
+def write_mine(tmp_path, monkeypatch):
+    """Return a function that writes a user's `mine.py`, which no later test will see."""
+
+    def write(source, folder=tmp_path):
+        sys.modules.pop("mine", None)
+        folder.mkdir(exist_ok=True)
+        (folder / "mine.py").write_text(textwrap.dedent(source))
+        importlib.invalidate_caches()
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield write
+    sys.modules.pop("mine", None)
 
 
 @pytest.fixture(scope="session")

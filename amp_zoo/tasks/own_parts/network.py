@@ -1,0 +1,44 @@
+"""`task.network`: a user's network in place of the built-in one."""
+
+from collections.abc import Collection, Sequence
+
+from torch import nn
+
+from amp_zoo.errors import UserError
+from amp_zoo.tasks.own_parts.building import build, describe
+from amp_zoo.tasks.own_parts.config import Section
+
+NETWORK_KEY = "task.network"
+OWN_WEIGHTS = "as task.network built them"  # for `load_pretrained` to report
+
+
+def build_network(section: Section) -> nn.Module:
+    """Instantiate the user's network. The task then checks its contract, with `trial_run`."""
+    network = build(section, NETWORK_KEY)
+    if not isinstance(network, nn.Module):
+        raise UserError(
+            f"{NETWORK_KEY}: {section['_target_']} must return a torch.nn.Module, "
+            f"and returned {describe(network)}."
+        )
+    return network
+
+
+def fp32_set_with(
+    network: nn.Module, name: str, configured: Sequence[str], built_in: Collection[str] = ()
+) -> tuple[str, ...]:
+    """Return the task's fp32 set, with a user's network in place of the built-in one.
+
+    Args:
+        network: The user's. Its attribute `keep_fp32`, if any, has patterns relative to itself.
+        name: Its name among the task's modules, such as "model.net".
+        configured: The value of `task.keep_fp32`.
+        built_in: The patterns that name layers of the built-in network. They are left out.
+    """
+    own = getattr(network, "keep_fp32", None) or ()
+    own = [own] if isinstance(own, str) else own
+    if not (isinstance(own, list | tuple) and all(isinstance(x, str) for x in own)):
+        raise UserError(
+            f"{NETWORK_KEY}: its keep_fp32 must be a list of module names, and is {describe(own)}."
+        )
+    kept = [pattern for pattern in configured if pattern not in built_in]
+    return (*kept, *(f"{name}.{pattern}" if pattern else name for pattern in own))
