@@ -7,13 +7,22 @@ defaults:
 task:
   stages: [warmup, soft_labels, prototypes, stage1, distil1, distil2]
   model:
-    name: resnet101
+    name: deeplabv2
     weights: pretrained
     weights_tag: tv_in1k
     restart_weights: pretrained  # the paper's are SimCLRv2's: give them as a file
+    discriminator: reference
     discriminator_width: 64
   class_balance: 0.0
-  warmup: {share: 1.0, lr_factor: 2.5, head_lr_factor: 10.0, statistics: frozen, adversarial_start: 0.0}
+  # In the warm-up and in distillation, the reference lists the backbone three times in its
+  # optimiser. So the backbone learns at three times the stated rate, and the head at ten times.
+  warmup:
+    share: 1.0
+    lr_factor: 7.5
+    head_lr_factor: 3.333333
+    statistics: frozen
+    train_scale_and_shift: false
+    adversarial_start: 0.0
   stage1:
     share: 1.0
     lr_factor: 1.0
@@ -26,7 +35,7 @@ task:
     strong_label_weight: 0.0
     teacher_momentum: 0.999
     prototype_momentum: 0.9999
-  distil: {share: 1.0, lr_factor: 6.0, head_lr_factor: 10.0, statistics: all, threshold: 0.95}
+  distil: {share: 1.0, lr_factor: 18.0, head_lr_factor: 3.333333, statistics: all, threshold: 0.95}
   optimizer: {name: sgd, lr: 1.0e-4, weight_decay: 2.0e-4, momentum: 0.9}
   # The reference decays over 90,000 steps, and so has 0.34 left when a stage ends.
   schedule: {name: poly, warmup_steps: 0, final_factor: 0.34}

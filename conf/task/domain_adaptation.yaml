@@ -19,11 +19,20 @@ task:
     - loss.*
 
   model:
-    name: resnet18         # light; or resnet101, the paper's dilated network with its head
+    name: resnet18         # or resnet101, deeplabv2 (the paper's), dinov2_small, _base, _large, or smp
+    architecture: null     # smp: any of segmentation-models-pytorch's, like fpn or segformer
+    encoder: null          # smp: any of its encoders, like resnet34 or tu-convnext_tiny
     weights: auto          # of the backbone: auto, pretrained, random or a file
-    weights_tag: a1_in1k   # which of timm's; tv_in1k are torchvision's
+    weights_tag: a1_in1k   # which of timm's ResNets; tv_in1k are torchvision's
     restart_weights: null  # distil1 starts a new student from these; null goes on with the old
+    discriminator: light   # at ¼ resolution; or reference: at full resolution, and with ReLU
     discriminator_width: 16
+
+  # Parts of your own; see docs/own_parts.md. Of `model`, a network uses only the weights' files
+  # and the discriminator.
+  network: null       # +task.network._target_=mine.build +task.network.width=8
+  extra_losses: null  # +task.extra_losses.dice._target_=mine.dice +task.extra_losses.dice.loss_weight=0.1
+  augment: null       # +task.augment._target_=torchvision.transforms.v2.RandomPhotometricDistort
 
   class_balance: 0.5  # cross-entropy weights a class by its frequency in the source, to the power of −this
 
@@ -36,6 +45,7 @@ task:
     adversarial_weight: 0.01
     adversarial_start: 0.8  # the fraction of the warm-up that is on the source alone
     discriminator_lr: 1.0e-4
+    train_scale_and_shift: true  # BatchNorm's
 
   stage1:
     share: 0.3

@@ -6,13 +6,19 @@ than any loss.
 
 import contextlib
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 
+from amp_zoo.engine.freezing import BATCH_NORMS
 from amp_zoo.tasks.domain_adaptation.config import Statistics
 
 View = Literal["source", "target", "strong"]  # `target` is the target's weak view
+
+
+def batch_norms(network: nn.Module) -> list[Any]:
+    """Return the network's BatchNorm layers."""
+    return [module for module in network.modules() if isinstance(module, BATCH_NORMS)]
 
 
 @contextlib.contextmanager
@@ -37,7 +43,7 @@ def averaging(network: nn.Module, batches_before: int) -> contextlib.AbstractCon
 @contextlib.contextmanager
 def _batch_norms(network: nn.Module, training: bool, momentum: float | None) -> Iterator[None]:
     """Set all BatchNorms' mode and momentum for a while. A momentum of None keeps theirs."""
-    norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d)]
+    norms = batch_norms(network)
     before = [(norm.training, norm.momentum) for norm in norms]
     for norm in norms:
         norm.training = training

@@ -13,6 +13,7 @@ from pydantic import (
 
 from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
 from amp_zoo.settings import AbsolutePath, Fraction, ModulePatterns, Settings, Weights, as_list
+from amp_zoo.tasks.own_parts.config import OwnPartsConfig
 
 StageName = Literal[
     "warmup", "batch_norm", "soft_labels", "prototypes", "stage1", "distil1", "distil2"
@@ -21,11 +22,25 @@ Statistics = Literal["frozen", "source", "target", "all"]
 
 
 class ModelConfig(Settings):
-    name: Literal["resnet18", "resnet101"]
+    name: Literal[
+        "resnet18", "resnet101", "deeplabv2", "dinov2_small", "dinov2_base", "dinov2_large", "smp"
+    ]
     weights: Weights
     weights_tag: str
     restart_weights: Weights | None
     discriminator_width: PositiveInt
+    discriminator: Literal["light", "reference"] = "light"
+    architecture: str | None = None
+    encoder: str | None = None
+
+    @model_validator(mode="after")
+    def _smp_keys_go_together(self) -> Self:
+        if len({self.name == "smp", bool(self.architecture), bool(self.encoder)}) > 1:
+            raise ValueError(
+                "An smp network takes three keys, like task.model.name=smp "
+                "task.model.architecture=fpn task.model.encoder=resnet18."
+            )
+        return self
 
 
 class TrainedStageConfig(Settings):
@@ -40,6 +55,7 @@ class WarmupConfig(TrainedStageConfig):
     adversarial_weight: NonNegativeFloat
     adversarial_start: Fraction
     discriminator_lr: PositiveFloat
+    train_scale_and_shift: bool = True
 
 
 class Stage1Config(TrainedStageConfig):
@@ -93,7 +109,7 @@ class DataConfig(Settings):
         return self
 
 
-class AdaptationConfig(Settings):
+class AdaptationConfig(OwnPartsConfig):
     stages: Annotated[tuple[StageName, ...], BeforeValidator(as_list)] = Field(min_length=1)
     model: ModelConfig
     class_balance: Fraction

@@ -1,93 +1,68 @@
-"""The segmentation networks, and the warm-up's discriminator."""
+"""The built-in segmentation networks, and the warm-up's discriminator."""
 
 import itertools
-from typing import NamedTuple
+from typing import Self
 
 import torch
-import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
 from torchvision.models._utils import IntermediateLayerGetter
-from torchvision.ops import SqueezeExcitation
 
-from amp_zoo.networks.any_size import is_same_size
+from amp_zoo.networks.dinov2 import Dinov2
 from amp_zoo.networks.imagenet import Normalise, timm_source
 from amp_zoo.networks.weights import find_weights
-from amp_zoo.tasks.domain_adaptation.config import ModelConfig
+from amp_zoo.tasks.domain_adaptation.config import AdaptationConfig, ModelConfig
+from amp_zoo.tasks.domain_adaptation.heads import AtrousHead, PatchHead, PyramidHead
+from amp_zoo.tasks.domain_adaptation.own_parts import OwnSegmenter
+from amp_zoo.tasks.domain_adaptation.segmentation import Segmentation, SegmentationNetwork
+from amp_zoo.tasks.domain_adaptation.smp_network import SmpSegmenter
+
+_DINOV2 = "dinov2_"
+_DINOV2_TAPS = (-4, -3, -2, -1)
 
 
-class Segmentation(NamedTuple):
-    features: Tensor  # (N, C, h, w), the space of the prototypes
-    logits: Tensor  # (N, K, h, w)
+class Segmenter(SegmentationNetwork):
+    """Computes features and class logits with a ResNet.
 
-
-class PyramidHead(nn.Module):
-    """Sums all four stages of the backbone at ¼ resolution. This is the light model's head."""
-
-    width = 64
-
-    def __init__(self, channels: list[int]) -> None:
-        super().__init__()
-        self.laterals = nn.ModuleList(nn.Conv2d(count, self.width, 1) for count in channels)
-        self.mix = nn.Sequential(
-            nn.ReLU(), nn.Conv2d(self.width, self.width, 3, padding=1), nn.GroupNorm(8, self.width)
-        )
-
-    def forward(self, stages: list[Tensor]) -> Tensor:
-        x = self.laterals[-1](stages[-1])
-        for index in reversed(range(len(stages) - 1)):
-            x = self.laterals[index](stages[index]) + resize_map(x, stages[index].shape[-2:])
-        return self.mix(x)
-
-
-class AtrousHead(nn.Module):
-    """Applies the paper's atrous spatial pyramid: five branches, weighted by squeeze-excitation."""
-
-    width = 256
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        convolutions = [nn.Conv2d(channels, self.width, 1)] + [
-            nn.Conv2d(channels, self.width, 3, padding=rate, dilation=rate)
-            for rate in (6, 12, 18, 24)
-        ]
-        self.branches = nn.ModuleList(
-            nn.Sequential(x, nn.GroupNorm(32, self.width), nn.ReLU()) for x in convolutions
-        )
-        joined = len(convolutions) * self.width
-        self.mix = nn.Sequential(
-            SqueezeExcitation(joined, joined // 16),
-            nn.Conv2d(joined, self.width, 3, padding=1),
-            nn.GroupNorm(32, self.width),
-            nn.Dropout2d(0.1),
-        )
-
-    def forward(self, stages: list[Tensor]) -> Tensor:
-        return self.mix(torch.cat([branch(stages[-1]) for branch in self.branches], dim=1))
-
-
-class Segmenter(nn.Module):
-    """Computes features and class logits from RGB images (N, 3, H, W) in [0, 1].
-
-    Both are at ¼ resolution for `resnet18`, and at ⅛ for `resnet101`.
+    Both are at ¼ resolution for `resnet18`, and at ⅛ for `resnet101`, which has the paper's head on
+    torchvision's dilated ResNet. `deeplabv2` is that network as ProDA's reference code builds it.
     """
 
     def __init__(self, name: str, class_count: int) -> None:
         super().__init__()
         is_light = name == "resnet18"
+        self.resnet_name = "resnet18" if is_light else "resnet101"
         # Zeroed residuals keep a deep network's random start within fp16's range.
         resnet = torchvision.models.get_model(
-            name,
+            self.resnet_name,
             zero_init_residual=True,
             replace_stride_with_dilation=[False, not is_light, not is_light],
         )
-        self.normalise = Normalise()
+        self.normalise: nn.Module = Normalise()
         self.backbone = IntermediateLayerGetter(resnet, {f"layer{n}": str(n) for n in range(1, 5)})
         # The paper's restarted student has one more BatchNorm, which the other networks skip.
         self.extra_norm, self.uses_extra_norm = nn.BatchNorm2d(resnet.inplanes), False
         self.head = PyramidHead([64, 128, 256, 512]) if is_light else AtrousHead(resnet.inplanes)
-        self.classifier = nn.Conv2d(self.head.width, class_count, 1, bias=False)
+        self.width = self.head.width
+        self.classifier = nn.Conv2d(self.width, class_count, 1, bias=False)
+        if name == "deeplabv2":
+            self._follow_the_reference()
         self.to(memory_format=torch.channels_last)
+
+    def _follow_the_reference(self) -> None:
+        """Change what the reference does otherwise. No tensor changes its name or its shape."""
+        assert isinstance(self.head, AtrousHead)
+        self.normalise = nn.Identity()
+        self.backbone.maxpool.ceil_mode = True
+        strided = self.backbone.layer2[0]
+        strided.conv1.stride, strided.conv2.stride = (2, 2), (1, 1)
+        for stage, rate in ((self.backbone.layer3, 2), (self.backbone.layer4, 4)):
+            stage[0].conv2.dilation = stage[0].conv2.padding = (rate, rate)
+        last = self.head.get_submodule("mix.1")
+        for layer in (*self.head.branches.modules(), last, self.classifier):
+            if isinstance(layer, nn.Conv2d):
+                nn.init.normal_(layer.weight, std=0.01)
+        nn.init.zeros_(last.get_parameter("bias"))
 
     def forward(self, images: Tensor) -> Segmentation:
         stages = list(self.backbone(self.normalise(images)).values())
@@ -96,12 +71,18 @@ class Segmenter(nn.Module):
         features = self.head(stages)
         return Segmentation(features, self.classifier(features))
 
+    def backbone_parameters(self) -> list[nn.Parameter]:
+        return list(self.backbone.parameters())
+
     def load_pretrained(self, config: ModelConfig, key: str) -> str:
-        """Load the backbone weights that `config`'s `key` names, and return their source."""
-        published = timm_source(config.name, config.weights_tag)
+        published = timm_source(self.resnet_name, config.weights_tag)
         weights = find_weights(getattr(config, key), f"task.model.{key}", published)
         weights.load_into(self.backbone, f"task.model.{key}")
         return weights.source
+
+    def restart_from(self, fresh: Self) -> None:
+        super().restart_from(fresh)
+        self.uses_extra_norm = True
 
     def get_extra_state(self) -> bool:
         """Save in the `state_dict` whether `extra_norm` is in use, since it changes the outputs."""
@@ -111,26 +92,45 @@ class Segmenter(nn.Module):
         self.uses_extra_norm = state
 
 
-def build_model(config: ModelConfig, class_count: int) -> Segmenter:
-    """Build the segmentation network, with random weights."""
-    return Segmenter(config.name, class_count)
+class Dinov2Segmenter(SegmentationNetwork):
+    """Computes features and class logits from DINOv2's last four blocks, at ⅐ resolution."""
+
+    def __init__(self, name: str, class_count: int) -> None:
+        super().__init__()
+        self.normalise = Normalise()
+        self.backbone = Dinov2(name.removeprefix(_DINOV2), _DINOV2_TAPS)
+        self.head = PatchHead(len(_DINOV2_TAPS) * self.backbone.embed_dim)
+        self.width = self.head.width
+        self.classifier = nn.Conv2d(self.width, class_count, 1, bias=False)
+
+    def forward(self, images: Tensor) -> Segmentation:
+        features = self.head(self.backbone(self.normalise(images)))
+        return Segmentation(features, self.classifier(features))
+
+    def backbone_parameters(self) -> list[nn.Parameter]:
+        return list(self.backbone.parameters())
+
+    def load_pretrained(self, config: ModelConfig, key: str) -> str:
+        return self.backbone.load_weights(getattr(config, key), f"task.model.{key}")
 
 
-def build_discriminator(class_count: int, width: int) -> nn.Sequential:
+def build_model(config: AdaptationConfig, class_count: int) -> SegmentationNetwork:
+    """Build the segmentation network, without its pretrained weights."""
+    if config.network:
+        return OwnSegmenter(config.network, class_count, config.data)
+    if config.model.name == "smp":
+        return SmpSegmenter(config.model, class_count, config.data)
+    if config.model.name.startswith(_DINOV2):
+        return Dinov2Segmenter(config.model.name, class_count)
+    return Segmenter(config.model.name, class_count)
+
+
+def build_discriminator(config: ModelConfig, class_count: int) -> nn.Sequential:
     """Build a network that scores patches of class probabilities: 0 is source, 1 is target."""
+    widths = [config.discriminator_width * 2**n for n in range(4)]
     layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise([class_count, *(width * 2**n for n in range(4))]):
-        layers += [nn.Conv2d(inputs, outputs, 3, stride=2, padding=1), nn.LeakyReLU(0.2)]
-    return nn.Sequential(*layers, nn.Conv2d(8 * width, 1, 1))
-
-
-def resize_map(values: Tensor, size: tuple[int, ...]) -> Tensor:
-    """Resize (N, C, h, w) bilinearly to `size`."""
-    if is_same_size(values.shape[-2:], size):
-        return values
-    return F.interpolate(values, size, mode="bilinear")
-
-
-def predicted_classes(scores: Tensor, size: tuple[int, ...]) -> Tensor:
-    """Resize one image's scores (1, K, h, w) to `size`, and return each pixel's best class."""
-    return resize_map(scores, size).max(1).indices[0]
+    for index, (inputs, outputs) in enumerate(itertools.pairwise([class_count, *widths])):
+        is_leaky = config.discriminator == "light" or index == 3
+        layers.append(nn.Conv2d(inputs, outputs, 3, stride=2, padding=1))
+        layers.append(nn.LeakyReLU(0.2) if is_leaky else nn.ReLU())
+    return nn.Sequential(*layers, nn.Conv2d(widths[-1], 1, 1))

@@ -13,7 +13,7 @@ from amp_zoo.engine.task import Infer
 from amp_zoo.networks.any_size import is_symbolic, larger, resize_antialiased, scale_side
 from amp_zoo.tasks.domain_adaptation.config import DataConfig
 from amp_zoo.tasks.domain_adaptation.data.datasets import network_image
-from amp_zoo.tasks.domain_adaptation.model import predicted_classes
+from amp_zoo.tasks.domain_adaptation.segmentation import predicted_classes
 from amp_zoo.tasks.domain_adaptation.visualise import overlay, write_labels
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from amp_zoo.distributed.replicas import from_all_ranks
 from amp_zoo.tasks.domain_adaptation.data.views import IGNORED
-from amp_zoo.tasks.domain_adaptation.model import Segmentation
+from amp_zoo.tasks.domain_adaptation.segmentation import Segmentation, resize_map
 
 _FEWEST_PIXELS = 10
 _FAR = 1e4  # the distance of a class that has no prototype yet
@@ -22,7 +22,8 @@ class ClassMeans(nn.Module):
     """
 
     def forward(self, segmentation: Segmentation) -> tuple[Tensor, Tensor]:
-        features, logits = (x.flatten(2) for x in segmentation)
+        logits = resize_map(segmentation.logits, segmentation.features.shape[-2:]).flatten(2)
+        features = segmentation.features.flatten(2)
         members = torch.zeros_like(logits).scatter_(1, logits.argmax(1, keepdim=True), 1)
         counts = members.sum(2, keepdim=True)
         means = (members / counts.clamp(min=1)) @ features.transpose(1, 2)

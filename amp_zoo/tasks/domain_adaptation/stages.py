@@ -11,15 +11,13 @@ from torch import Tensor
 from amp_zoo.engine.task import Losses, Part, Parts, Progress, Task
 from amp_zoo.tasks.domain_adaptation.batch_norm import normalising
 from amp_zoo.tasks.domain_adaptation.config import AdaptationConfig
-from amp_zoo.tasks.domain_adaptation.data.views import IGNORED, Warp
+from amp_zoo.tasks.domain_adaptation.data.views import IGNORED, Warp, quarter_size
 from amp_zoo.tasks.domain_adaptation.losses import Terms
-from amp_zoo.tasks.domain_adaptation.model import (
-    Segmenter,
-    build_discriminator,
-    build_model,
-    resize_map,
-)
+from amp_zoo.tasks.domain_adaptation.model import build_discriminator, build_model
+from amp_zoo.tasks.domain_adaptation.own_parts import OwnSegmenter, build_extra_losses
 from amp_zoo.tasks.domain_adaptation.prototypes import ClassMeans, Prototypes, Rectifier
+from amp_zoo.tasks.domain_adaptation.segmentation import SegmentationNetwork, resize_map
+from amp_zoo.tasks.own_parts.network import fp32_set_with
 
 Batch = Mapping[str, Tensor]
 
@@ -72,22 +70,26 @@ class TrainedStages(Task):
 
     def __init__(self, config: AdaptationConfig, class_count: int) -> None:
         super().__init__()
-        self.config, self.keep_fp32 = config, config.keep_fp32
-        self.student = build_model(config.model, class_count)
+        self.config = config
+        self.student = build_model(config, class_count)
         self.teacher, self.labeller = (self._frozen_student() for _ in range(2))
         # Loaded at the start and kept, so that resuming from a checkpoint downloads nothing.
         self.restart = self._frozen_student() if config.model.restart_weights else None
-        self.discriminator = build_discriminator(class_count, config.model.discriminator_width)
-        self.prototypes = Prototypes(class_count, self.student.head.width)
+        self.discriminator = build_discriminator(config.model, class_count)
+        self.prototypes = Prototypes(class_count, self.student.width)
         self.class_means = ClassMeans()
         self.carry = Warp()  # carries a map from one view into another
         self.loss = Terms()
+        self.extra_losses = build_extra_losses(config, class_count)
+        self.keep_fp32 = (*config.keep_fp32, *self.extra_losses.fp32_set)
+        if isinstance(self.student, OwnSegmenter):  # "*" is the student and each of its copies
+            self.keep_fp32 = fp32_set_with(self.student.net, "*.net", self.keep_fp32)
         self.rectifier = Rectifier(config.stage1.temperature, config.stage1.threshold)
         self.register_buffer("class_weights", torch.ones(class_count))
         self.register_buffer("label_counts", torch.zeros(2, dtype=torch.int64))
         self.register_buffer("step_label_counts", self.label_counts.clone(), persistent=False)
 
-    def _frozen_student(self) -> Segmenter:
+    def _frozen_student(self) -> SegmentationNetwork:
         return copy.deepcopy(self.student).requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -104,12 +106,12 @@ class TrainedStages(Task):
         return self._distillation_step(batch)
 
     def source_loss(self, batch: Batch, weight: float) -> tuple[Losses, Tensor]:
-        """Return the cross-entropy with the source's labels, and the detached logits."""
+        """Return the source's cross-entropy with any extra terms, and the detached logits."""
         logits = self.student(batch["source_image"]).logits
         labels = batch["source_labels"]
         resized = resize_map(logits, labels.shape[-2:])
         loss = self.loss.cross_entropy(resized, labels, self.class_weights)
-        return {"source": weight * loss}, logits.detach()
+        return {"source": weight * loss, **self.extra_losses(resized, labels)}, logits.detach()
 
     # Warm-up
 
@@ -131,10 +133,9 @@ class TrainedStages(Task):
 
     def adversarial_loss(self, batch: Batch) -> tuple[Losses, Tensor]:
         """Return the student's loss for fooling the discriminator, and its probabilities."""
-        logits = resize_map(
-            self.student(batch["weak_image"]).logits, _quarter_size(batch["weak_image"])
-        )
-        probabilities = logits.softmax(1)
+        images, is_light = batch["weak_image"], self.config.model.discriminator == "light"
+        size = quarter_size(images) if is_light else images.shape[-2:]
+        probabilities = resize_map(self.student(images).logits, size).softmax(1)
         loss = self.loss.least_squares(self.discriminator(probabilities), _SOURCE)
         return {"adversarial": self.config.warmup.adversarial_weight * loss}, probabilities.detach()
 
@@ -168,7 +169,7 @@ class TrainedStages(Task):
 
     def pseudo_labels(self, batch: Batch) -> PseudoLabels:
         """Denoise the labeller's soft labels, and record the prototypes' update."""
-        config, size = self.config.stage1, _quarter_size(batch["weak_image"])
+        config, size = self.config.stage1, quarter_size(batch["weak_image"])
         soft_labels = self.labeller(batch["whole_image"]).logits.softmax(1)
         soft_labels, valid = self.carry(soft_labels, batch["weak_view"], size, "bilinear")
         distances = None
@@ -192,7 +193,7 @@ class TrainedStages(Task):
         """Return the symmetric cross-entropy with the pseudo-labels, and the regulariser."""
         config, loss = self.config.stage1, self.loss
         logits = resize_map(
-            self.student(batch["weak_image"]).logits, _quarter_size(batch["weak_image"])
+            self.student(batch["weak_image"]).logits, quarter_size(batch["weak_image"])
         )
         cross_entropy = loss.cross_entropy(logits, pseudo.labels, self.class_weights)
         reverse = loss.reverse_cross_entropy(logits, pseudo.labels)
@@ -208,7 +209,7 @@ class TrainedStages(Task):
         `consistency` is the paper's structure learning: the KL divergence between the two views'
         soft assignments to the prototypes.
         """
-        config, size = self.config.stage1, _quarter_size(batch["weak_image"])
+        config, size = self.config.stage1, quarter_size(batch["weak_image"])
         terms = {}
         strong = self.student(batch["strong_image"])
         visible = self._visible_in_strong_view(pseudo.valid, batch)
@@ -245,7 +246,7 @@ class TrainedStages(Task):
 
     def distillation_targets(self, batch: Batch) -> DistillationTargets:
         """Return the labeller's flip-averaged prediction, warped into the strong view."""
-        config, size = self.config.distil, _quarter_size(batch["weak_image"])
+        config, size = self.config.distil, quarter_size(batch["weak_image"])
         plain = self.labeller(batch["whole_image"]).logits.softmax(1)
         mirrored = self.labeller(batch["whole_image"].flip(-1)).logits.softmax(1)
         probabilities = (plain + mirrored.flip(-1)) / 2
@@ -263,7 +264,7 @@ class TrainedStages(Task):
         """Return the cross-entropy with the confident labels, and the KL divergence."""
         config = self.config.distil
         logits = resize_map(
-            self.student(batch["strong_image"]).logits, _quarter_size(batch["weak_image"])
+            self.student(batch["strong_image"]).logits, quarter_size(batch["weak_image"])
         )
         cross_entropy = self.loss.cross_entropy(logits, targets.labels, self.class_weights)
         divergence = self.loss.divergence(logits, targets.probabilities, targets.visible)
@@ -278,8 +279,3 @@ class TrainedStages(Task):
         marks = torch.where(weak_validity, 0, IGNORED)
         uncut = F.interpolate(batch["uncut"][:, None].to(torch.uint8), size, mode="nearest-exact")
         return self.carry(marks, batch["strong_view"], size, "nearest").valid & uncut[:, 0].bool()
-
-
-def _quarter_size(images: Tensor) -> tuple[int, int]:
-    """Return ¼ of the images' height and width, at which all target losses are computed."""
-    return images.shape[-2] // 4, images.shape[-1] // 4

@@ -5,7 +5,7 @@ import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,16 @@ from amp_zoo.engine.optim import build_optimizer, move_average, schedule_factor
 from amp_zoo.engine.predictor import Predictor
 from amp_zoo.engine.task import Infer, Progress, Samples
 from amp_zoo.errors import UserError, first_few
-from amp_zoo.tasks.domain_adaptation.batch_norm import averaging
+from amp_zoo.tasks.domain_adaptation.batch_norm import averaging, batch_norms
 from amp_zoo.tasks.domain_adaptation.config import AdaptationConfig
 from amp_zoo.tasks.domain_adaptation.data import datasets, transfer
+from amp_zoo.tasks.domain_adaptation.data.augment import ImageAugmentation
 from amp_zoo.tasks.domain_adaptation.data.layouts import Domains
 from amp_zoo.tasks.domain_adaptation.metrics import class_ious, confusion
-from amp_zoo.tasks.domain_adaptation.model import build_model, predicted_classes, resize_map
+from amp_zoo.tasks.domain_adaptation.model import Segmenter, build_model
+from amp_zoo.tasks.domain_adaptation.own_parts import OwnSegmenter
 from amp_zoo.tasks.domain_adaptation.predict import predict_classes, predict_files
+from amp_zoo.tasks.domain_adaptation.segmentation import predicted_classes, resize_map
 from amp_zoo.tasks.domain_adaptation.stages import Batch, TrainedStages
 from amp_zoo.tasks.domain_adaptation.visualise import label_colours, tensorboard_images
 
@@ -44,6 +47,9 @@ class DomainAdaptation(TrainedStages):
         class_names = datasets.class_names(config.data)
         super().__init__(config, len(class_names))
         self.class_names = class_names
+        self.augment = None
+        if config.augment:
+            self.augment = ImageAugmentation(config.augment, config.data.size)
         self.prepared: list[str] = []  # those of `_STAGE1_NEEDS` that are in place
         self.restart_origin: dict[str, str] = {}  # the `setting` that it follows, its `source`
 
@@ -84,8 +90,7 @@ class DomainAdaptation(TrainedStages):
                 self.prepared = []
                 if stage == "distil1" and self.restart is not None:
                     self._update_restart()
-                    self.student.load_state_dict(self.restart.state_dict())
-                    self.student.uses_extra_norm = True
+                    self.student.restart_from(self.restart)
         if self.config.trained_stage(stage):
             balance, count = self.config.class_balance, len(self.class_names)
             weights = datasets.class_weights(self.data.source, count, balance, self.broken_file_log)
@@ -93,6 +98,9 @@ class DomainAdaptation(TrainedStages):
 
     def _estimate_statistics(self, infer: Infer) -> None:
         """Re-estimate the student's BatchNorm statistics on the target images (AdaBN)."""
+        if not batch_norms(self.student):
+            log.info("The network has no BatchNorm, so the batch_norm stage changes nothing.")
+            return
         batches_before = itertools.count()
 
         def observe(batch: Batch) -> None:
@@ -100,8 +108,16 @@ class DomainAdaptation(TrainedStages):
                 self.student(batch["image"])
 
         targets = datasets.TargetSamples(self.data.target, self.config.data)
+        size = _STATISTICS_BATCH
+        # Other networks may normalise a pooled feature, as DeepLabV3 does. That takes two images.
+        while (
+            len(targets) > size
+            and len(targets) % size == 1
+            and not isinstance(self.student, Segmenter)
+        ):
+            size += 1
         # Shuffled, since neighbours in a video are too much alike.
-        for _ in infer.over(targets, observe, _STATISTICS_BATCH, shuffle=True):
+        for _ in infer.over(targets, observe, size, shuffle=True):
             pass
 
     def _initialise_prototypes(self, infer: Infer) -> None:
@@ -125,12 +141,10 @@ class DomainAdaptation(TrainedStages):
             )
 
     def train_data(self, stage: str) -> Samples:
-        if stage != "warmup":
-            return datasets.TrainSamples(self.data, self.config.data, "all")
-        is_adversarial = self.config.warmup.adversarial_weight
-        return datasets.TrainSamples(
-            self.data, self.config.data, "weak" if is_adversarial else "none"
-        )
+        views: Literal["none", "weak", "all"] = "all"
+        if stage == "warmup":
+            views = "weak" if self.config.warmup.adversarial_weight else "none"
+        return datasets.TrainSamples(self.data, self.config.data, views, self.augment)
 
     def after_transfer(self, batch: Mapping[str, Any]) -> Batch:
         return transfer.finish_batch(batch, self.config.data)
@@ -139,13 +153,18 @@ class DomainAdaptation(TrainedStages):
         config, section = self.config, self.config.trained_stage(stage)
         assert section is not None
         rate = config.optimizer.lr * section.lr_factor
-        named = list(self.student.named_parameters())
-        backbone = [parameter for name, parameter in named if name.startswith("backbone.")]
-        head = [parameter for name, parameter in named if not name.startswith("backbone.")]
+        trained, backbone = list(self.student.parameters()), set(self.student.backbone_parameters())
+        if stage == "warmup" and not config.warmup.train_scale_and_shift:
+            held = {x for norm in batch_norms(self.student) for x in norm.parameters()}
+            trained = [x for x in trained if x not in held]
         groups = [
-            {"params": backbone, "lr": rate},
-            {"params": head, "lr": rate * section.head_lr_factor},
+            {"params": [x for x in trained if x in backbone], "lr": rate},
+            {
+                "params": [x for x in trained if x not in backbone],
+                "lr": rate * section.head_lr_factor,
+            },
         ]
+        groups = [group for group in groups if group["params"]]
         optimizers = {"student": build_optimizer(groups, config.optimizer)}
         if stage == "warmup" and config.warmup.adversarial_weight:
             optimizers["discriminator"] = torch.optim.Adam(
@@ -181,6 +200,7 @@ class DomainAdaptation(TrainedStages):
         if "target" in batch and len(self.prepared) == len(_STAGE1_NEEDS):
             scores["raw"] = self.labeller(batch["image"]).logits.log_softmax(1)
             distances = self.prototypes(self.teacher(batch["image"]).features)
+            distances = resize_map(distances, scores["raw"].shape[-2:])
             scores["rectified"] = scores["raw"] - distances / self.config.stage1.temperature
         return scores
 
@@ -223,7 +243,7 @@ class DomainAdaptation(TrainedStages):
 
     def predictor(self) -> Predictor:
         return Predictor(
-            self.student,
+            self.exported(),
             lambda images, infer: predict_classes(images[0], infer, self.config.data),
             inputs=["image"],
             outputs=["classes"],
@@ -233,7 +253,7 @@ class DomainAdaptation(TrainedStages):
         )
 
     def exported(self) -> nn.Module:
-        return self.student
+        return self.student.net if isinstance(self.student, OwnSegmenter) else self.student
 
     # Starting and restoring
 
@@ -248,7 +268,7 @@ class DomainAdaptation(TrainedStages):
             self.restart is not None
             and self.restart_origin.get("setting") != config.restart_weights
         ):
-            fresh = build_model(config, len(self.class_names))
+            fresh = build_model(self.config, len(self.class_names))
             source = fresh.load_pretrained(config, "restart_weights")
             self.restart.load_state_dict(fresh.state_dict())
             self.restart_origin = {"setting": str(config.restart_weights), "source": source}

@@ -9,8 +9,8 @@ import amp_zoo
 from amp_zoo.tasks.domain_adaptation.data.views import IGNORED
 from amp_zoo.tasks.domain_adaptation.losses import Terms
 from amp_zoo.tasks.domain_adaptation.metrics import class_ious, confusion
-from amp_zoo.tasks.domain_adaptation.model import Segmentation
 from amp_zoo.tasks.domain_adaptation.prototypes import ClassMeans, Prototypes, Rectifier
+from amp_zoo.tasks.domain_adaptation.segmentation import Segmentation
 
 CLASSES = 4
 PIXELS = list(itertools.product(range(2), range(3), range(5)))

@@ -11,6 +11,7 @@ With the adversarial loss, and from stage 1 on:
     weak_image (N, 3, h, w): the weak view of the target image
     weak_view (N, 3, 3): the affine matrix from the weak view to the whole image
 From stage 1 on:
+    weak_view (N, h/4, w/4, 2), only with `task.augment`: a sampling grid in place of that matrix
     whole_image (N, 3, H, W): the whole target image, for the teacher and the labeller
     strong_image (N, 3, h, w): the strong view
     strong_view (N, 3, 3): the affine matrix from the strong view to the weak one
@@ -39,6 +40,7 @@ from amp_zoo.data_record import DataRecord
 from amp_zoo.errors import UserError, first_few
 from amp_zoo.tasks.domain_adaptation.config import DataConfig
 from amp_zoo.tasks.domain_adaptation.data import layouts, synthetic, views
+from amp_zoo.tasks.domain_adaptation.data.augment import ImageAugmentation
 from amp_zoo.tasks.domain_adaptation.data.layouts import Domains, Images, LabelledImages
 
 log = logging.getLogger(__name__)
@@ -50,6 +52,8 @@ LISTED_KEYS = (
     "source_label_pixels",
     "tone_pixels",
     "target_pixels",
+    "augmented_pixels",
+    "origins",
     "strong_parameters",
 )
 
@@ -171,6 +175,7 @@ class TrainSamples:
     domains: Domains
     config: DataConfig
     target_views: Literal["none", "weak", "all"]
+    augment: ImageAugmentation | None = None
 
     def __len__(self) -> int:
         return len(self.domains.source)
@@ -178,8 +183,10 @@ class TrainSamples:
     def __getitem__(self, index: int) -> dict[str, Any]:
         image, labels = self.domains.source[index]
         image = self._limit_size(image)
-        if labels.numel() > 2 * image[0].numel():
+        if self.augment or labels.numel() > 2 * image[0].numel():
             labels = F.interpolate(labels[None, None], image.shape[1:], mode="nearest-exact")[0, 0]
+        if self.augment:
+            image, labels, _ = self.augment(image, labels)
         sample: dict[str, Any] = {
             "source_pixels": image.permute(1, 2, 0),
             "source_label_pixels": labels,
@@ -191,6 +198,9 @@ class TrainSamples:
         if self.target_views != "none":
             image = self._random_target_image()
             sample["target_pixels"] = image.permute(1, 2, 0)
+            if self.augment:
+                image, _, sample["origins"] = self.augment(image)
+                sample["augmented_pixels"] = image.permute(1, 2, 0)
             sample["weak_view"] = self._random_weak_view(image)
         if self.target_views == "all":
             sample["strong_parameters"] = views.random_strong_view(self.config.crop)

@@ -45,7 +45,8 @@ def _render_source(batch: Mapping[str, Any], config: DataConfig) -> dict[str, Te
 def _render_target(batch: Mapping[str, Any], config: DataConfig) -> dict[str, Tensor]:
     """Render the weak view of each target image and, from stage 1 on, its other views."""
     images = [pixels.permute(2, 0, 1) for pixels in batch["target_pixels"]]
-    covering = [network_image(image, config) for image in images]
+    augmented = batch.get("augmented_pixels", batch["target_pixels"])
+    covering = [network_image(pixels.permute(2, 0, 1), config) for pixels in augmented]
     weak = views.render_images(covering, batch["weak_view"], config.crop)
     if "strong_parameters" not in batch:
         return {"weak_image": weak}
@@ -53,8 +54,12 @@ def _render_target(batch: Mapping[str, Any], config: DataConfig) -> dict[str, Te
     # The teachers take whole images in batches, so these are all of `data.size`. Compiled code
     # needs the same strides at each step.
     whole = torch.stack(same_dtype([resize(x, config.size) for x in images])).contiguous()
+    weak_view = batch["weak_view"]
+    if "origins" in batch:
+        weak_view = views.render_origins(batch["origins"], weak_view, views.quarter_size(weak))
     return {
         "weak_image": weak,
+        "weak_view": weak_view,
         "whole_image": to_float(whole),
         "strong_image": strong,
         "strong_view": torch.stack([x.view for x in batch["strong_parameters"]]),

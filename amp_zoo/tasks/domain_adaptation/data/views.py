@@ -4,6 +4,9 @@ A view is an affine matrix (3, 3) from its coordinates to those of its parent, t
 cut from. Both run from −1 to 1 across the image. Pixels, labels, features and distances are all
 warped by the same matrix, so they stay aligned.
 
+After `task.augment` no matrix describes the target's weak view. It is then a sampling grid
+(h, w, 2) of those coordinates, which `warp` takes too.
+
 The `random_` functions choose a view's parameters, in a worker. The `render_` functions compute its
 pixels, on the device, and never make the host wait for it.
 """
@@ -21,6 +24,7 @@ from amp_zoo.data import rng
 from amp_zoo.data.images import to_float, to_uint8
 
 IGNORED = 255
+OUTSIDE = 2.0  # a coordinate past the image's edge
 _GREY = 0.5
 
 
@@ -42,6 +46,8 @@ def _sampling_grid(views: Tensor, size: tuple[int, ...]) -> tuple[Tensor, Tensor
 
     `F.affine_grid` does this with a matmul, which TF32 may round by a pixel of a large image.
     """
+    if views.ndim == 4:  # they are grids already
+        return views, views.abs().amax(-1) <= 1
     y, x = (torch.linspace(1 / n - 1, 1 - 1 / n, n, device=views.device) for n in size)
     along_x, along_y, centre = views[:, None, None, :2].unbind(-1)
     grid = (centre + x[:, None] * along_x) + y[:, None, None] * along_y
@@ -92,6 +98,17 @@ def render_labels(labels: Sequence[Tensor], views: Tensor, size: tuple[int, ...]
     """Render a view of each label map (H, W). It is `IGNORED` past the map's edge."""
     values, valid = _warp_each([x[None].float() for x in labels], views, size, "nearest")
     return values[:, 0].long().where(valid, IGNORED)
+
+
+def render_origins(origins: Sequence[Tensor], views: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Turn views of augmented images into sampling grids (N, h, w, 2) of the original images."""
+    values, valid = _warp_each(origins, views, size, "nearest")
+    return values.where(valid[:, None], OUTSIDE).permute(0, 2, 3, 1).contiguous()
+
+
+def quarter_size(images: Tensor) -> tuple[int, int]:
+    """Return ¼ of the images' height and width, at which all target losses are computed."""
+    return images.shape[-2] // 4, images.shape[-1] // 4
 
 
 def render_strong(weak: Tensor, strong_views: Sequence[StrongView]) -> tuple[Tensor, Tensor]:
