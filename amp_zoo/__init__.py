@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from amp_zoo.diagnosis.diagnose import diagnose
     from amp_zoo.engine.callback import Callback, Run
     from amp_zoo.engine.inference import Evaluation
+    from amp_zoo.engine.predictor import Predictor
     from amp_zoo.engine.step_result import StepResult
     from amp_zoo.engine.task import Infer, Losses, Part, Progress, Samples, Task
     from amp_zoo.errors import UserError
@@ -27,6 +28,7 @@ __all__ = [
     "Infer",
     "Losses",
     "Part",
+    "Predictor",
     "Progress",
     "Run",
     "Samples",
@@ -48,6 +50,7 @@ _MODULES = {
     "Infer": "amp_zoo.engine.task",
     "Losses": "amp_zoo.engine.task",
     "Part": "amp_zoo.engine.task",
+    "Predictor": "amp_zoo.engine.predictor",
     "Progress": "amp_zoo.engine.task",
     "Run": "amp_zoo.engine.callback",
     "Samples": "amp_zoo.engine.task",

@@ -46,13 +46,13 @@ def test_imports_respect_the_layers():
 
 def test_only_these_names_are_public_and_each_class_or_function_is_documented():
     released = {"Task", "Trainer", "autocast", "diagnose"}
-    hook_types = {"Infer", "Losses", "Part", "Progress", "Samples"}
+    hook_types = {"Infer", "Losses", "Part", "Predictor", "Progress", "Samples"}
     for_callbacks = {"Callback", "Evaluation", "Run", "StepResult"}
     for_own_loops = {"keep_fp32", "watch"}
     others = hook_types | for_callbacks | for_own_loops | {"UserError", "load"}
     assert set(amp_zoo.__all__) == released | others
     assert all(getattr(amp_zoo, name).__doc__ for name in amp_zoo.__all__)
-    for name in released | for_own_loops | {"Callback", "Part", "load"}:
+    for name in released | for_own_loops | {"Callback", "Part", "Predictor", "load"}:
         assert "Example" in getattr(amp_zoo, name).__doc__, name
 
 

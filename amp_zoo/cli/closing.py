@@ -85,6 +85,8 @@ def next_steps(summary: Mapping[str, Any], folder: RunFolder, job: Job) -> list[
 
     hints = []
     if summary["status"] == "finished":
+        if summary.get("stopped_early") and summary["best"]:
+            path = short_path(folder.best_checkpoint)  # patience stops once the score is past that
         if summary["metrics"]:
             commands.append(f"{run} mode=evaluate checkpoint={path} precision=fp32")
         commands.append(f"{run} mode=export checkpoint={path}")

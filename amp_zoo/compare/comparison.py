@@ -8,6 +8,7 @@ from typing import Any, Self
 from amp_zoo.compare.pairing import Arm, Group, explain_missing_baseline, pair_by_seed
 from amp_zoo.compare.runs import Run
 from amp_zoo.compare.verdict import SEEDS_FOR_A_SPREAD, Judgement, Margin, judge
+from amp_zoo.errors import first_few
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +79,7 @@ def compare(
     judgement = Judgement("inconclusive")
     if pairs and margin is not None:
         judgement = judge(differences, margin, scored.higher_is_better)
-        notes += _cautions(judgement, theirs, margin)
+        notes += _cautions(judgement, theirs, margin) + _unequal_lengths(pairs)
     too_few_seeds = judgement.verdict == "inconclusive" and 0 < len(pairs) < SEEDS_FOR_A_SPREAD
     if failed := [run for run in (*arm.runs, *group.baseline) if run.failure]:
         judgement = dataclasses.replace(judgement, verdict="failed", seeds_needed=None)
@@ -126,6 +127,20 @@ def _cautions(judgement: Judgement, baseline: Sequence[Run], margin: float) -> l
         if gain < margin:
             return ["fp32 itself gained less than the margin, so this says little. Train longer."]
     return []
+
+
+def _unequal_lengths(pairs: Sequence[tuple[Run, Run]]) -> list[str]:
+    """Name the pairs that patience ended apart. Leaving them out would keep those that agree."""
+    lengths = [
+        f"seed {run.summary.seed}: {run.summary.steps} against fp32's {twin.summary.steps}"
+        for run, twin in pairs
+        if run.summary.steps != twin.summary.steps
+    ]
+    note = (
+        f"trainer.patience ended runs after different numbers of steps ({first_few(lengths)}). "
+        "Each is scored where it ended, so the difference includes the effect of that."
+    )
+    return [note] if lengths else []
 
 
 def _mostly_skipped(run: Run) -> bool:

@@ -131,7 +131,12 @@ def _obstacle(run: Run, twin: Run) -> str | None:
         return "the starting weights differ" + (
             loaded if ours.pretrained != theirs.pretrained else ""
         )
-    if ours.batches_sha256 != theirs.batches_sha256:
+    shorter, longer = sorted((ours, theirs), key=lambda summary: summary.steps)
+    # Patience may end one run first. Up to there, both must have had the same batches.
+    so_far = longer.batches_sha256_at.get(str(shorter.steps), longer.batches_sha256)
+    if shorter.batches_sha256 != so_far:
+        if shorter.steps != longer.steps and not longer.batches_sha256_at:
+            return f"one run ended after {shorter.steps} steps, and the other after {longer.steps}"
         return "the training data differs (batches_sha256)"
     if _device_type(run) != _device_type(twin):
         return f"the devices differ ({_device_type(run)} against {_device_type(twin)})"
@@ -140,7 +145,10 @@ def _obstacle(run: Run, twin: Run) -> str | None:
 
 def _settings(run: Run) -> dict[str, Any]:
     # A key that is null is as good as absent, as it is in the runs from before it existed.
-    return {key: x for key, x in run.config.items() if _is_setting(key) and x is not None}
+    settings = {key: x for key, x in run.config.items() if _is_setting(key) and x is not None}
+    if "trainer.patience" in settings:  # it counts evaluations
+        settings["trainer.eval_every"] = run.config["trainer.eval_every"]
+    return settings
 
 
 def _is_setting(key: str) -> bool:

@@ -42,6 +42,7 @@ class Summary(BaseModel):
     activation_bytes: int | None = None
     peak_memory_bytes: int | None = None
     batches_sha256: str = ""
+    batches_sha256_at: dict[str, str] = Field(default_factory=dict)
     initial_weights_sha256: str = ""
     config_changes: list[dict[str, Any]] = Field(default_factory=list)
     pretrained: dict[str, str] = Field(default_factory=dict)

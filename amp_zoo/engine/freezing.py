@@ -27,7 +27,7 @@ class Frozen:
             **dict(task.named_modules(remove_duplicate=False)),
             **dict(task.named_parameters(remove_duplicate=False)),
         }
-        found = [x for name in patterns for x in matching(named, name, "trainer.freeze").values()]
+        found = [x for y in patterns for x in matching(task, named, y, "trainer.freeze").values()]
         modules = {inner for x in found if isinstance(x, nn.Module) for inner in x.modules()}
         self._parameters = {x for x in found if isinstance(x, nn.Parameter)}
         self._parameters |= {x for module in modules for x in module.parameters(recurse=False)}

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from amp_zoo.distributed import ranks
 from amp_zoo.engine.batches import Batches
-from amp_zoo.engine.task import Samples, Task
+from amp_zoo.engine.later_names import hook
+from amp_zoo.engine.task import Samples, Task, records_of
 from amp_zoo.errors import UserError
 from amp_zoo.precision.policy import Policy
 from amp_zoo.precision.tensors import map_tensors, upcast
@@ -60,7 +61,7 @@ class Inference:
         """Score each sample once. The run's seed is not used, so all runs see the same samples."""
         if len(samples) == 0:
             return Evaluation({}, {})
-        by_index, broken_files = {}, self.task.broken_file_log
+        by_index, broken_files = {}, records_of(self.task).broken_files
         for scored, left_out in ranks.gather(
             lambda: (self._score_on_this_rank(samples), broken_files.take_unshared())
         ):
@@ -85,7 +86,7 @@ class Inference:
                     continue
                 batch = self._on_device(loaded.values)
                 outputs = self._apply(batch)
-                if not task.measures_on_device:
+                if not hook(task, "measures_on_device"):
                     batch, outputs = _to_cpu((batch, outputs))
                 measurement = task.measure(batch, outputs)
                 images = task.pictures(*_to_cpu((batch, outputs))) if index in shown else {}
@@ -103,7 +104,7 @@ class Inference:
             key,
             shuffle,
             one_epoch=True,
-            broken_files=task.broken_file_log,
+            broken_files=records_of(task).broken_files,
         )
 
     @property
@@ -112,7 +113,7 @@ class Inference:
 
     @torch.no_grad()
     def _on_device(self, batch: Any) -> Any:
-        return self.task.after_transfer(self.policy.to_device(batch))
+        return hook(self.task, "after_transfer")(self.policy.to_device(batch))
 
     def _apply(self, batch: Any, function: Callable[[Any], Any] | None = None) -> Any:
         self.check_for_stop()

@@ -1,22 +1,48 @@
 """Find a task's modules by name, and wrap their `forward` without renaming any parameter."""
 
 import contextlib
+import difflib
 import functools
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from torch import nn
 
-from amp_zoo.errors import UserError, first_few, nearest
+from amp_zoo.engine.later_names import hook
+from amp_zoo.engine.task import Task
+from amp_zoo.errors import UserError, first_few
+from amp_zoo.settings import is_within
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
-def matching(named: Mapping[str, T], pattern: str, key: str) -> dict[str, T]:
-    """Return the entries that a name or glob matches. If there are none, refuse the config key."""
-    if found := {name: x for name, x in named.items() if fnmatchcase(name, pattern)}:
-        return found
+def matching(task: nn.Module, named: Mapping[str, T], pattern: str, key: str) -> dict[str, T]:
+    """Return the entries that a name or glob matches. If there are none, refuse the config key.
+
+    If it matches no real name, an alias at its start is replaced by each name that it stands for.
+    """
+    aliases = hook(task, "module_aliases") if isinstance(task, Task) else {}
+    real = [
+        name + pattern.removeprefix(alias)
+        for alias, names in aliases.items()
+        if is_within(pattern, alias)
+        for name in names
+        if name in named
+    ]
+    for patterns in ([pattern], real):
+        if found := {n: x for n, x in named.items() if any(fnmatchcase(n, p) for p in patterns)}:
+            if patterns is real:
+                log.info("%s: %s is %s.", key, pattern, ", ".join(real))
+            return found
+    raise UserError(f"{key}: '{pattern}' matches no module. {_advice(named, [*real, pattern][0])}")
+
+
+def _advice(named: Mapping[str, Any], pattern: str) -> str:
+    """List what the pattern's nearest existing parent holds, and suggest a name."""
     parent, _, last = pattern.rpartition(".")
     while parent and parent not in named:
         parent = parent.rpartition(".")[0]
@@ -24,9 +50,11 @@ def matching(named: Mapping[str, T], pattern: str, key: str) -> dict[str, T]:
         name.rpartition(".")[2] for name in named if name and name.rpartition(".")[0] == parent
     ]
     elsewhere = [name for name in named if name.endswith(f".{last}")]
-    hint = f" Did you mean '{elsewhere[0]}'?" if elsewhere else nearest(pattern, named)
-    holds = f"{parent or 'The task'} has {first_few(inside, 10) or 'nothing inside'}"
-    raise UserError(f"{key}: '{pattern}' matches no module. {holds}.{hint}")
+    # Only the last word counts: by their common parent, all siblings would be near.
+    near = difflib.get_close_matches(last, inside, n=1)
+    meant = [*elsewhere, *(f"{parent}.{name}".lstrip(".") for name in near)]
+    holds = f"{parent or 'The task'} has {first_few(inside, 20) or 'nothing inside'}."
+    return f"{holds} Did you mean '{meant[0]}'?" if meant else holds
 
 
 @contextlib.contextmanager

@@ -28,9 +28,7 @@ class Patience:
     ) -> None:
         self._task, self._state = task, state
         self._limit, self._period = options.patience, options.eval_every
-        self._steps = max(
-            plan.values(), key=lambda steps: (steps.stop, len(steps))
-        )  # the last trained
+        self._steps = max(plan.values(), key=lambda x: (x.stop, len(x)))  # the last trained stage
         if self._limit is None:
             return
         if not (task.primary_metric and has_validation):
@@ -51,6 +49,7 @@ class Patience:
         is_in_stage = step > self._steps.start or step == self._steps.start == 0
         if not self._limit or not is_in_stage or step % self._period or last.get("step") == step:
             return
+        self._state.batches_sha256_at[str(step)] = self._state.batches_sha256
         score = value if self._task.higher_is_better else -value
         best = last.get("best", -math.inf)
         if math.isfinite(score) and score > best:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,8 +24,7 @@ class Recomputed:
     """The modules of a task that `patterns` name. Of nested ones, only the outermost counts."""
 
     def __init__(self, task: nn.Module, patterns: Sequence[str]) -> None:
-        named = dict(task.named_modules(remove_duplicate=False))
-        self._by_pattern = {pattern: _callable_modules(named, pattern) for pattern in patterns}
+        self._by_pattern = {pattern: _callable_modules(task, pattern) for pattern in patterns}
         chosen = set().union(*self._by_pattern.values())
         inside = {inner for module in chosen for inner in module.modules() if inner is not module}
         self._modules = chosen - inside
@@ -56,8 +55,8 @@ class Recomputed:
                 log.warning("%s: '%s' has saved nothing, as no step has called it.", _KEY, pattern)
 
 
-def _callable_modules(named: Mapping[str, nn.Module], pattern: str) -> set[nn.Module]:
-    found = matching(named, pattern, _KEY).values()
+def _callable_modules(task: nn.Module, pattern: str) -> set[nn.Module]:
+    found = matching(task, dict(task.named_modules(remove_duplicate=False)), pattern, _KEY).values()
     if modules := {x for x in found if type(x).forward is not nn.Module.forward}:
         return modules
     raise UserError(f"{_KEY}: '{pattern}' has no forward(). Name what it holds: '{pattern}.*'.")

@@ -7,11 +7,12 @@ from typing import Any
 from amp_zoo.data_record import DataRecord, Purpose
 from amp_zoo.distributed import ranks
 from amp_zoo.engine.hashing import tensors_sha256
+from amp_zoo.engine.later_names import hook
 from amp_zoo.engine.optimizers import Optimizers
-from amp_zoo.engine.task import Task
+from amp_zoo.engine.task import Task, records_of
 from amp_zoo.errors import UserError, first_few
 from amp_zoo.runs.checkpoint import Checkpoint, load_weights
-from amp_zoo.runs.config import RunConfig
+from amp_zoo.runs.config import RunConfig, TrainerConfig
 from amp_zoo.runs.state import RunState
 from amp_zoo.settings import changed_keys
 
@@ -65,7 +66,7 @@ def _restore_weights(
 ) -> None:
     changes = changed_keys(checkpoint.config, config.to_dict())
     if config.mode == "train":
-        task.restore_facts(checkpoint.facts)
+        hook(task, "restore_facts")(checkpoint.facts)
     weights = checkpoint.model if uses_average else checkpoint.model | checkpoint.raw_weights
     load_weights(task, weights, _cannot_take(changes, "task.", "data."))
 
@@ -78,13 +79,15 @@ def resume(task: Task, config: RunConfig, checkpoint: Checkpoint) -> RunState:
         raise UserError(f"{_cannot_take(changes, 'seed')}: its batches came from the old seed.")
     if config.trainer.epochs is None and config.trainer.steps < state.steps:
         raise UserError(f"trainer.steps={config.trainer.steps}: {state.steps} are already done.")
-    task.broken_file_log.restore(state.skipped_files)
+    records_of(task).broken_files.restore(state.skipped_files)
     if task.primary_metric != state.primary_metric:
         raise UserError(
             f"{_cannot_take(changes, 'data.')}: its metric is {state.primary_metric}, not "
             f"{task.primary_metric}. Use checkpoint= to start a new run from its weights."
         )
     _restore_weights(task, config, checkpoint, uses_average=False)
+    for name, requires_grad in state.set_requires_grad.items():  # what `begin_stage` did
+        task.get_parameter(name).requires_grad_(requires_grad)
     log.info("Resuming at step %d.", state.steps)
     if state.ranks != ranks.world_size():
         changes["ranks"], state.ranks = (state.ranks, ranks.world_size()), ranks.world_size()
@@ -98,12 +101,31 @@ def resume(task: Task, config: RunConfig, checkpoint: Checkpoint) -> RunState:
     return state
 
 
+def check_plan(state: RunState, plan: Mapping[str, range], options: TrainerConfig) -> None:
+    """Refuse to resume if the steps that are done do not fit the new plan of stages."""
+    total_steps = max(steps.stop for steps in plan.values())
+    if options.epochs is not None and total_steps < state.steps:
+        raise UserError(
+            f"trainer.epochs={options.epochs:g} is {total_steps} steps: "
+            f"{state.steps} are already done."
+        )
+    steps = plan.get(state.stage or "")
+    if state.stage is not None and (steps is None or not steps.start <= state.steps <= steps.stop):
+        raise UserError(
+            f"The checkpoint is at step {state.steps}, in stage {state.stage}. With the "
+            "new trainer.steps, epochs or stages, that step would lie in another stage. "
+            "Keep the old values, or start a new run with checkpoint=."
+        )
+    if state.steps == total_steps and any(x["step"] == total_steps for x in state.config_changes):
+        state.metrics_step = None  # the closing metrics must be those of the new config
+
+
 def record_data_changes(task: Task, state: RunState, sample_counts: Mapping[str, int]) -> None:
     """Record how a resumed run's data has changed. Of a user's own, only the size is known."""
-    changes = dict(task.data_record.changes)
+    changes = dict(records_of(task).data.changes)
     for side, count in sample_counts.items():
         before = state.sample_counts.get(side, count)
-        if before != count and not task.data_record.stored:
+        if before != count and not records_of(task).data.stored:
             changes[side] = f"{count} samples, and not {before}"
             log.warning("The %s data has changed: it has %s.", side, changes[side])
     for side, change in changes.items():

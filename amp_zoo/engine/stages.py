@@ -11,7 +11,7 @@ from amp_zoo.engine import hooks
 from amp_zoo.engine.batches import Batches
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.seeding import seed_generators
-from amp_zoo.engine.task import Task
+from amp_zoo.engine.task import Task, records_of
 from amp_zoo.errors import UserError, first_line
 from amp_zoo.runs.config import RunConfig, TrainerConfig
 
@@ -79,9 +79,8 @@ def stage_batches(task: Task, config: RunConfig, stage: str) -> Batches:
     if len(samples) == 0:
         raise UserError("The training data holds no samples.")
     size, key = config.trainer.batch_size, (config.seed, stage)
-    return Batches(
-        samples, task.collate, size, key, shuffle=True, broken_files=task.broken_file_log
-    )
+    broken_files = records_of(task).broken_files
+    return Batches(samples, task.collate, size, key, shuffle=True, broken_files=broken_files)
 
 
 def batch_numbers(stage_steps: range, accumulate: int) -> Iterator[int]:

@@ -1,12 +1,11 @@
 """`amp_zoo.Task`, and the types of its hooks. A task says what to compute, not in which dtype."""
 
 import dataclasses
-import functools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +15,12 @@ from torch.utils.data import default_collate
 from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data_record import DataRecord
 from amp_zoo.distributed.replicas import from_all_ranks
+from amp_zoo.engine.later_names import LaterNames, gives_way
 from amp_zoo.engine.logged_values import LoggedValues
 from amp_zoo.errors import UserError
+
+if TYPE_CHECKING:
+    from amp_zoo.engine.predictor import Predictor
 
 # Scalar loss terms by name, each already weighted. The engine logs each, and minimises their sum.
 Losses = Mapping[str, Tensor]
@@ -105,8 +108,8 @@ class Progress:
         return self.stage_step / self.stage_steps
 
 
-class Task(nn.Module):
-    """What to train: networks, losses, data and optimisers, in one module.
+class Task(LaterNames):
+    """What to train: networks, losses, data and optimisers, in one `nn.Module`.
 
     To train, implement `train_data`, `optimizers` and `losses`. To be scored, add
     `validation_data`, `forward` and `measure`. Write no autocast block and no GradScaler: the
@@ -124,6 +127,8 @@ class Task(nn.Module):
         static_shapes: Whether all training batches have the same shapes. cuDNN then autotunes, and
             CUDA graphs can be used.
         measures_on_device: Whether `measure` gets its arguments on the device, and not on the CPU.
+        module_aliases: Other names for modules in `trainer.freeze` and `activation_checkpointing`,
+            as in `{"model.encoder": ["model.stem", "model.blocks"]}`. A real name comes first.
 
     Example:
         class Regression(amp_zoo.Task):
@@ -149,9 +154,11 @@ class Task(nn.Module):
     keep_fp32: Sequence[str] = ()
     network_inputs: Sequence[str] | None = None
     compiled_modules: Sequence[str] = ()
-    compiled_methods: Sequence[str] = ()
-    static_shapes: bool = False
-    measures_on_device: bool = False
+    # A new name here may be one that a user's task has already. So each `gives_way`.
+    compiled_methods: Sequence[str] = gives_way(())
+    static_shapes: bool = gives_way(False)
+    measures_on_device: bool = gives_way(False)
+    module_aliases: Mapping[str, Sequence[str]] = gives_way({})
 
     # Training
 
@@ -179,6 +186,7 @@ class Task(nn.Module):
         """Combine samples into a batch, as a DataLoader's `collate_fn` does."""
         return default_collate(samples)
 
+    @gives_way
     def after_transfer(self, batch: Any) -> Any:
         """Finish a batch on the device: turn uint8 into floats, say, or augment it.
 
@@ -216,6 +224,7 @@ class Task(nn.Module):
         rank's batch count, combine `self.from_all_ranks(tensor)` here.
         """
 
+    @gives_way
     def log(self, name: str, value: Tensor | float) -> None:
         """Log a number or scalar tensor of your own, from `losses` or `after_step`.
 
@@ -258,6 +267,14 @@ class Task(nn.Module):
         """Write predictions for the file or folder `source` into `folder`. Return their number."""
         raise UserError(f"{type(self).__name__} does not implement predict().")
 
+    @gives_way
+    def predictor(self) -> "Predictor | None":
+        """Say how images become a result, for `amp_zoo.load(...).predict`, ONNX and pt2.
+
+        With None those are refused. `amp_zoo.Predictor` has an example.
+        """
+        return None
+
     def exported(self) -> nn.Module:
         """Return the network whose `state_dict` `mode=export` writes, for use without amp_zoo."""
         return self
@@ -280,27 +297,43 @@ class Task(nn.Module):
         """Build the task to receive a checkpoint's weights, from its `facts` and not its data."""
         return cls(config)
 
+    @gives_way
     def restore_facts(self, facts: Mapping[str, Any]) -> None:
         """Take the `facts` of the checkpoint that training goes on from, before its weights load.
 
         The data may have changed since. Map its classes to the checkpoint's here, or refuse it.
         """
 
-    @functools.cached_property
+    # For the built-in tasks' readers. These are not public.
+
+    @gives_way  # type: ignore[prop-decorator]
+    @property
     def data_record(self) -> DataRecord:
-        """The files on each side of the split. The trainer sets it, with a checkpoint's."""
-        return DataRecord()
+        """The files on each side of the split, with those of the run's checkpoint."""
+        return records_of(self).data
 
-    @functools.cached_property
+    @gives_way  # type: ignore[prop-decorator]
+    @property
     def broken_file_log(self) -> BrokenFiles:
-        """The unreadable files left out so far. The trainer sets it, with the run's rule."""
-        return BrokenFiles()
+        """The unreadable files left out so far, under the run's rule."""
+        return records_of(self).broken_files
 
-    @functools.cached_property
-    def logged_values(self) -> LoggedValues:
-        """What `log` has been given in this step. The engine reads and clears it."""
-        return LoggedValues()
+
+@dataclasses.dataclass
+class Records:
+    """What the engine keeps with a task during a run."""
+
+    broken_files: BrokenFiles = dataclasses.field(default_factory=BrokenFiles)
+    data: DataRecord = dataclasses.field(default_factory=DataRecord)  # the files of each split
+    logged: LoggedValues = dataclasses.field(default_factory=LoggedValues)  # in this step
+
+
+def records_of(task: Task) -> Records:
+    """Return the task's records, which it holds under a name that no user's attribute has."""
+    if "_amp_zoo_records" not in vars(task):
+        vars(task)["_amp_zoo_records"] = Records()
+    return vars(task)["_amp_zoo_records"]
 
 
 def _add_logged(task: Task, name: str, value: Tensor | float) -> None:
-    task.logged_values.add(name, value)
+    records_of(task).logged.add(name, value)

@@ -17,7 +17,7 @@ class Disagreement(Exception):
 
 def require_agreement(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
     """Raise a `Disagreement` unless one image's named outputs agree."""
-    if "boxes" in expected:
+    if expected.keys() >= {"boxes", "labels", "scores"}:
         _require_same_detections(actual, expected)
         return
     for name, values in expected.items():
@@ -25,6 +25,8 @@ def require_agreement(actual: Mapping[str, Tensor], expected: Mapping[str, Tenso
             raise Disagreement(
                 f"its {name} is {list(actual[name].shape)}, not {list(values.shape)}"
             )
+        if not values.numel():
+            continue
         if values.is_floating_point():
             error, limit = (actual[name] - values).abs().max(), _limit(values)
             if not error <= limit:

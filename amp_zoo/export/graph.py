@@ -1,7 +1,7 @@
 """`export.format=onnx` and `pt2`: trace a task's prediction, and check it at several sizes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from amp_zoo.data.images import resize, to_float
 from amp_zoo.data.photos import sample_photos
+from amp_zoo.engine.later_names import hook
 from amp_zoo.engine.predictor import Prediction, Predictor, predictor_of
 from amp_zoo.engine.task import Infer, Task
 from amp_zoo.errors import UserError, first_line
@@ -38,15 +39,19 @@ class Pipeline(nn.Module):
         super().__init__()
         self.network, self._predictor = predictor.network, predictor
 
-        def infer(batch: Any) -> Any:
-            return task(task.after_transfer(batch))
+        def infer(batch: Any, function: Callable[[Any], Any] | None = None, /) -> Any:
+            return (function or task)(hook(task, "after_transfer")(batch))
 
         self._infer = cast(Infer, infer)
 
     def forward(self, *images: Tensor) -> Prediction:
-        if self._predictor.traceable:
-            return self._predictor.traceable(images)
-        return self._predictor.predict(images, self._infer)
+        predictor = self._predictor
+        if predictor.traceable:
+            result = predictor.traceable(images)
+        else:
+            result = predictor.predict(images, self._infer)
+        # ONNX names its outputs by their order.
+        return {x: result[x] for x in predictor.outputs} if isinstance(result, dict) else result
 
 
 @torch.no_grad()
@@ -59,13 +64,15 @@ def export_graph(task: Task, infer: Infer, format: str, size: Size | None) -> by
     Raises:
         UserError: If the task cannot be exported, or if the export differs from the original.
     """
-    predictor = predictor_of(task, f"export.format={format}", "Use export.format=state_dict.")
+    predictor = predictor_of(task, f"export.format={format}", "Or use export.format=state_dict.")
     formats.require_packages(format)
     pipeline = Pipeline(task.eval(), predictor).eval()
     log.info("Tracing the network, with its pre- and post-processing. That can take minutes.")
     if size is None:
         try:
             return _export_and_check(pipeline, predictor, infer, format, CHECKED_SIZES)
+        except UserError:
+            raise
         except Exception as error:  # the exporters and the user's network may raise anything
             size = predictor.typical_size
             log.warning(
@@ -97,7 +104,7 @@ def _export_and_check(
             require_agreement(dict(zip(outputs, run(images), strict=True)), expected)
         except Exception as error:
             raise RuntimeError(f"the check at {_describe(size)} failed: {_cause(error)}") from None
-    if not any(len(check.expected[outputs[0]]) for check in checks):
+    if not any(check.expected[outputs[0]].numel() for check in checks):
         log.warning("Nothing was detected in the check's photos, so no detection was compared.")
     log.info(
         "The export takes %s. In %s it agrees with the original at %s.",
@@ -119,6 +126,11 @@ def _run_original(predictor: Predictor, infer: Infer, sizes: Sequence[Size]) -> 
             refusals[_describe(size)] = _cause(error)
             continue
         expected = result if isinstance(result, dict) else {predictor.outputs[0]: result}
+        if set(expected) != set(predictor.outputs):
+            raise UserError(
+                f"The Predictor's outputs are {', '.join(predictor.outputs)}, but its predict "
+                f"returns {', '.join(result) if isinstance(result, dict) else 'one tensor'}."
+            )
         checks.append(_Check(size, images, expected))
     if refusals:
         message = f"the original fails at {', '.join(refusals)} ({next(iter(refusals.values()))})"

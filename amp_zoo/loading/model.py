@@ -74,7 +74,7 @@ class TrainedModel:
             return predictor.predict(tensors, infer)
 
     def _predictor(self) -> Predictor:
-        return predictor_of(self._task, "predict()", "Call the model's `network` instead.")
+        return predictor_of(self._task, "predict()", "Or call the model's `network`.")
 
     @contextlib.contextmanager
     def _in_precision(self) -> Iterator[None]:

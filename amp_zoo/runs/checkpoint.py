@@ -30,7 +30,7 @@ _STATE_FIELDS = (
 _OPTIONAL_STATE_FIELDS = (
     *("recompilations", "skipped_cuda_graphs", "set_requires_grad"),
     *("data_listing", "sample_counts", "early_warnings"),
-    *("patience", "ema_total", "metrics_bytes", "tracker_runs"),
+    *("patience", "batches_sha256_at", "ema_total", "metrics_bytes", "tracker_runs"),
 )
 
 

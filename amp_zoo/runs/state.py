@@ -33,6 +33,8 @@ class RunState:
     pretrained: dict[str, str] = dataclasses.field(default_factory=dict)
     initial_weights_sha256: str = ""
     batches_sha256: str = ""  # a running hash of all training batches
+    # With patience, that hash at each evaluation, by step. Runs that stop apart pair by it.
+    batches_sha256_at: dict[str, str] = dataclasses.field(default_factory=dict)
     config_changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     repairs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     early_warnings: list[dict[str, Any]] = dataclasses.field(default_factory=list)

@@ -20,10 +20,11 @@ from amp_zoo.engine.callback import Callback
 from amp_zoo.engine.failure import describe_error
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.kernels import deterministic_kernels
+from amp_zoo.engine.later_names import warn_if_taken
 from amp_zoo.engine.loop import Loop
 from amp_zoo.engine.resume import data_record, resume, start
 from amp_zoo.engine.seeding import generators_restored
-from amp_zoo.engine.task import Task
+from amp_zoo.engine.task import Task, records_of
 from amp_zoo.engine.workers import count_workers
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.export.graph import export_graph
@@ -55,8 +56,9 @@ def run_mode(
     with contextlib.ExitStack() as stack:
         stack.enter_context(generators_restored(policy.device))
         task = build_task(checkpoint)
-        task.broken_file_log = BrokenFiles(config.trainer.skip_broken_files)
-        task.data_record = data_record(config, checkpoint, resumes=resumed is not None)
+        warn_if_taken(task, "after_transfer", "restore_facts")
+        records_of(task).broken_files = BrokenFiles(config.trainer.skip_broken_files)
+        records_of(task).data = data_record(config, checkpoint, resumes=resumed is not None)
         state = resume(task, config, resumed) if resumed else start(task, config, checkpoint)
         cpu_kernels = stack.enter_context(precision_applied(task, policy, config, state))
         stack.enter_context(stop.listening())

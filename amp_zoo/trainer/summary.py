@@ -8,7 +8,7 @@ import torch
 
 from amp_zoo.engine.failure import is_cuda_error
 from amp_zoo.engine.hashing import tensors_sha256
-from amp_zoo.engine.task import Task
+from amp_zoo.engine.task import Task, records_of
 from amp_zoo.precision.policy import Policy
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.state import RunState
@@ -39,7 +39,7 @@ def summarize(
         "steps": state.steps,
         "skipped_steps": state.skipped_steps,
         "early_warnings": state.early_warnings,
-        "skipped_files": task.broken_file_log.reasons,
+        "skipped_files": records_of(task).broken_files.reasons,
         # Its scores
         "primary_metric": state.primary_metric,
         "higher_is_better": task.higher_is_better,
@@ -67,6 +67,7 @@ def summarize(
         "pretrained": state.pretrained,
         "facts": task.facts(),
         "batches_sha256": state.batches_sha256,
+        "batches_sha256_at": state.batches_sha256_at,
         "initial_weights_sha256": state.initial_weights_sha256,
         "weights_sha256": _weights_sha256(task),
         "hardware": {

@@ -171,6 +171,12 @@ def test_each_command_printed_as_the_next_step_works_as_typed(capsys):
     assert [main(x[3:]) for x in commands[1:]] == [0, 0]
 
 
+def test_after_patience_the_next_steps_use_the_best_weights(capsys):
+    patient = ["trainer.steps=9", "trainer.patience=2", "trainer.eval_every=1", "output_dir=run"]
+    output = printed(capsys, *OWN, "precision=fp32", *patient)
+    assert "mode=export checkpoint=run/checkpoints/best.pt" in output
+
+
 def test_widening_a_sweep_by_a_key_trains_only_what_is_new():
     assert main([*OWN, "-m", "output_dir=sweep"]) == 0
     (done,) = Path("sweep").glob("*/summary.json")

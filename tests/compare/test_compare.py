@@ -60,6 +60,18 @@ def test_verdicts_and_the_check(scores, verdict, code, capsys):
     assert verdict in capsys.readouterr().out
 
 
+def test_runs_that_patience_ended_apart_pair_if_their_batches_agree_that_far():
+    patient = {"trainer": {"patience": 2}}
+    for seed, (steps, batches) in enumerate([(100, "b"), (50, "a"), (50, "other")]):
+        hashes = {"batches_sha256": "b", "batches_sha256_at": {"50": "a", "100": "b"}}
+        write_run("fp32", seed, 1.0, config=patient, **hashes)
+        write_run("amp", seed, 1.0, config=patient, steps=steps, batches_sha256=batches)
+    (found,) = compare()
+    assert found["seeds"] == [0, 1]
+    assert "Seed 2 is left out: the training data differs" in found["notes"][0]
+    assert "numbers of steps (seed 1: 50 against fp32's 100)" in found["notes"][1]
+
+
 def test_the_check_fails_when_nothing_is_compared():
     write_run("fp32", 0, 1.0)
     assert compare("--check", code=1) == []

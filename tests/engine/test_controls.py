@@ -11,7 +11,7 @@ from torch import nn
 import amp_zoo
 from amp_zoo.engine.recomputing import Recomputed
 from tests.engine.toys import Adversarial, Classifier, fit, nan_gradient
-from tests.helpers import DEVICES, assert_identical, read_checkpoint, read_metrics
+from tests.helpers import DEVICES, assert_identical, read_checkpoint, read_metrics, read_summary
 
 AMP = {"name": "amp", "initial_scale": 64}
 
@@ -115,7 +115,10 @@ def test_a_run_that_patience_ended_goes_on_only_with_more():
         task, script = scripted([1] * 10)
         return fit(task, resume=True, eval_every=2, callbacks=[script], **options)["steps"]
 
-    assert [steps(patience=x) for x in (2, 2, 3, None)] == [4, 4, 6, 9]
+    assert steps(patience=2) == 4
+    first = read_summary("run")["batches_sha256"]
+    assert [steps(patience=x) for x in (2, 3, None)] == [4, 6, 9]
+    assert read_summary("run")["batches_sha256_at"]["4"] == first
 
 
 def test_patience_that_cannot_act_says_so(caplog):
@@ -207,6 +210,18 @@ def test_freezing_equals_doing_it_by_hand_and_can_end_on_resume():
     task = Classifier()
     fit(task, resume=True, precision="fp32", steps=10)
     assert not task.body[0].weight.equal(by_hand.body[0].weight)
+
+
+def test_an_alias_stands_for_the_modules_that_exist_unless_it_is_a_real_name():
+    def weights(folder, *patterns):
+        task = Classifier()
+        task.module_aliases = {"encoder": ["body", "absent"], "head": ["body"]}
+        return fit(task, folder, precision="fp32", steps=2, freeze=patterns)["weights_sha256"]
+
+    assert weights("a", "encoder") == weights("b", "body") != weights("c", "head")
+    assert weights("d", "encoder.0") == weights("e", "body.0")
+    with pytest.raises(amp_zoo.UserError, match=r"'encoder\.9' matches no module\. body has 0, 1"):
+        weights("f", "encoder.9")
 
 
 @pytest.mark.parametrize(

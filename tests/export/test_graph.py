@@ -12,7 +12,7 @@ from torch import nn
 import amp_zoo
 from amp_zoo.data.images import resize
 from amp_zoo.data.photos import sample_photos
-from tests.cli.own_task import OWN, write_own_task
+from tests.cli.own_task import OWN, Bowl, write_own_task
 from tests.helpers import build_task, read_checkpoint, refusal, run
 from tests.stored_runs import TASKS, stored_run
 
@@ -174,6 +174,24 @@ def test_a_users_task_says_why_it_cannot(capsys):
     run(*OWN, "precision=fp32", folder="run")
     error = refusal(capsys, *OWN, "mode=export", "checkpoint=run", "export.format=pt2")
     assert "inputs of Bowl" in error
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_manuals_predictor_lets_a_users_task_predict_and_export(format, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/using.md").read_text()
+    exec(page.split("```py\n")[2].split("```")[0], names := {})
+    monkeypatch.setattr(Bowl, "predictor", names["Digits"].predictor)
+    net = nn.Sequential(nn.Conv2d(3, 10, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    monkeypatch.setattr(Bowl, "net", net, raising=False)
+    write_own_task()
+    run(*OWN, "precision=fp32", folder="run")
+    model = amp_zoo.load("run", device="cpu", config_dir="my conf")
+    (image,) = photo_frames((20, 31))
+    logits = net(image[None] - 0.5)[0]
+    expected = {"digit": logits.argmax(), "probabilities": logits.softmax(0)}
+    torch.testing.assert_close(model.predict(image), expected)
+    folder = run(*OWN, "mode=export", "checkpoint=run", f"export.format={format}")["folder"]
+    torch.testing.assert_close(open_file(folder / f"model.{format}")(image), expected)
 
 
 @pytest.mark.learning

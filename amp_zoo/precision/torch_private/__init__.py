@@ -49,6 +49,7 @@ from amp_zoo.precision.torch_private.tensors import (
     buffer_table,
     copy_all,
     lerp_all,
+    member_tables,
     view_base,
 )
 
@@ -76,6 +77,7 @@ __all__ = [
     "lerp_all",
     "mark_dynamic",
     "may_be_disabled_by_torch",
+    "member_tables",
     "newest_node",
     "only_views",
     "op_schema",
