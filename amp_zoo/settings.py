@@ -37,8 +37,8 @@ def _weights_source(value: str) -> str:
 
 
 def as_list(value: object) -> object:
-    """Let one string stand for a list of one."""
-    return [value] if isinstance(value, str) else value
+    """Let one string stand for a list of one, and null for an empty list."""
+    return [value] if isinstance(value, str) else [] if value is None else value
 
 
 WEIGHTS_WORDS = ("auto", "pretrained", "random")

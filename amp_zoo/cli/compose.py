@@ -133,7 +133,20 @@ def check_job(composition: Composition, number: int = 0) -> Job:
             f"trainer.steps has no effect beside trainer.epochs={config.trainer.epochs:g}. "
             "Change that, or add trainer.epochs=null."
         )
+    composition.warnings += _keys_without_effect(config, composition)
     return Job(config, task_class, task_config, output_dir, composition)
+
+
+def _keys_without_effect(config: RunConfig, composition: Composition) -> list[str]:
+    """Return a warning for each typed setting that this job's mode does not use."""
+    warnings = []
+    if config.mode != "train" and config.logger.name != "tensorboard":
+        warnings.append(f"logger={config.logger.name} is for training, and gets nothing here.")
+    if config.mode != "export" and composition.is_typed("export"):
+        warnings.append("The export. keys export nothing here. They are for mode=export.")
+    elif config.export.format == "state_dict" and composition.is_typed("export.size"):
+        warnings.append("export.size has no effect without export.format=onnx or pt2.")
+    return warnings
 
 
 def _experiment(composition: Composition, tree: dict[str, Any]) -> Any:

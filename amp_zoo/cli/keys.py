@@ -44,15 +44,29 @@ def check_override(override: Override, known: Mapping[str, Any]) -> str:
         if exists(key, known) or name in known:
             continue
         if not adds:
-            hint = suggest(key, [x for x in known if x not in _CHOSEN_BY_GROUP])
-            cure = "" if override.is_delete() else f" To add a new key, write +{key}="
-            raise UserError(f"{key} is not a key.{hint}{cure}")
+            others = [x for x in known if x not in _CHOSEN_BY_GROUP]
+            can_add = not override.is_delete() and _plus_would_add(key, known, others)
+            cure = f" To add a new key, write +{key}=" if can_add else ""
+            raise UserError(f"{key} is not a key.{suggest(key, others)}{cure}")
         if override.is_add() and (meant := misspelt(key, known)):
-            raise UserError(
-                f"{key} is not a key. Did you mean '{meant}'? If it is new, add it with ++{key}="
-            )
+            cure = f" If it is new, add it with ++{key}=" if _has_no_schema(key, known) else ""
+            raise UserError(f"{key} is not a key. Did you mean '{meant}'?{cure}")
     # Hydra refuses `+` for a key that exists. We take it, as the YAML may have gained the key.
     return respell(override, "++") if adds and exists(name, known) else str(override.input_line)
+
+
+def _plus_would_add(key: str, known: Mapping[str, Any], others: Iterable[str]) -> bool:
+    """Return whether `+key=` would be taken, and not refused as a slip in its turn."""
+    section = key.rpartition(".")[0]
+    is_in_section = not section or any(x.startswith(f"{section}.") for x in known)
+    is_misplaced = misplaced(key, others, is_in_section) and not _has_no_schema(key, known)
+    return not (misspelt(key, known) or is_misplaced)
+
+
+def _has_no_schema(key: str, known: Mapping[str, Any]) -> bool:
+    """Return whether a key would be a keyword of a user's class, such as a task or a network."""
+    classes = [x.removesuffix("._target_") for x in known if x.endswith("._target_")]
+    return any(is_within(key, x) and not known.get(f"{x}._schema_") for x in classes)
 
 
 def suggest(key: str, known: Iterable[str]) -> str:

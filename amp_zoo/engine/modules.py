@@ -50,8 +50,8 @@ def _advice(named: Mapping[str, Any], pattern: str) -> str:
         name.rpartition(".")[2] for name in named if name and name.rpartition(".")[0] == parent
     ]
     elsewhere = [name for name in named if name.endswith(f".{last}")]
-    # Only the last word counts: by their common parent, all siblings would be near.
-    near = difflib.get_close_matches(last, inside, n=1)
+    # Only the last word counts, and "decoder" must not pass for a slip of "encoder".
+    near = difflib.get_close_matches(last, inside, n=1, cutoff=0.75)
     meant = [*elsewhere, *(f"{parent}.{name}".lstrip(".") for name in near)]
     holds = f"{parent or 'The task'} has {first_few(inside, 20) or 'nothing inside'}."
     return f"{holds} Did you mean '{meant[0]}'?" if meant else holds

@@ -142,4 +142,9 @@ def _import_path_restored() -> Iterator[None]:
 def _in_pythons_words(message: str) -> str:
     """Make a message of the command line name `load`'s arguments instead of its own."""
     message = message.replace("add trust_code=true", "pass trust_code=True")
+    if "Give the --config-dir" in message:
+        message += (
+            " A run of amp_zoo.Trainer has none: build its task, and give that the checkpoint's "
+            '"model" with load_state_dict.'
+        )
     return message.replace("--config-dir", "config_dir")

@@ -16,6 +16,7 @@ from amp_zoo.cli.main import main
 from tests.cli.own_task import OWN, write_own_task
 from tests.cli.test_config import shown_config
 from tests.helpers import read_summary, refusal, run
+from tests.stored_runs import stored_run
 
 NETWORK = ("+task.network._target_=mine.build", "+task.network.width=8")
 
@@ -77,8 +78,29 @@ def test_an_added_key_that_nothing_reads_is_announced(capsys):
 
 
 def test_two_pluses_add_a_key_that_looks_like_a_typo(capsys):
-    assert "Did you mean 'task.aim'?" in refusal(capsys, *OWN, "+task.aims=2")
+    assert refusal(capsys, *OWN, "+task.aims=2").endswith("add it with ++task.aims=")
+    assert refusal(capsys, *OWN, "note=2").endswith("write +note=")
     assert shown_config(capsys, *OWN, "++task.aims=2")["task"]["aims"] == 2
+
+
+@pytest.mark.parametrize("key", ["epochs", "trainer.lr", "+trainer.stpes"])
+def test_a_way_to_add_a_key_is_not_offered_where_it_would_be_refused(key, capsys):
+    assert f"+{key}=" not in refusal(capsys, "-c", "job", f"{key}=3")
+    assert "Did you mean" in refusal(capsys, "-c", "job", f"+{key}=3")
+
+
+@pytest.mark.parametrize(
+    ("typed", "warning"),
+    [
+        (["export.format=onnx"], "are for mode=export"),
+        (["mode=export", "checkpoint=run", "export.size=[8,8]"], "export.size has no effect"),
+        (["mode=diagnose", "logger=wandb", "trainer.freeze=null"], "is for training"),
+    ],
+)
+def test_a_setting_that_the_mode_does_not_use_is_announced(typed, warning, capsys):
+    stored_run("optic_flow").rename("run")
+    assert main(["-c", "job", *typed]) == 0
+    assert warning in capsys.readouterr().err
 
 
 def test_added_and_removed_keys_belong_to_the_run(capsys):
