@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import re
@@ -36,6 +37,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU with bf16")
     if on_stand_in and BEYOND_THE_STAND_IN.search(item.name):
         pytest.skip("the stand-in does not run this op")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_garbage_collection():
+    """Keep collections off all that is imported. A sweep has one for each job, of half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

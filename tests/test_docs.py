@@ -35,7 +35,13 @@ SYMPTOMS = {
 }
 
 
-@pytest.mark.parametrize("symptom", SYMPTOMS)
+# diagnosis/test_runs.py takes this one's three steps with a smaller network.
+LONG = "My flow network does not learn"
+
+
+@pytest.mark.parametrize(
+    "symptom", [pytest.param(x, marks=[pytest.mark.learning] * (x == LONG)) for x in SYMPTOMS]
+)
 def test_troubleshooting_commands_print_and_exit_as_their_comments_say(symptom, capsys):
     for command, comment in SYMPTOMS[symptom]:
         text = comment.removeprefix("fails: ")
@@ -54,7 +60,8 @@ def test_the_keys_and_choices_of_each_command_exist(page, capsys):
     for command, _ in commands_in(page.read_text()):
         if "sweeper=optuna" in command and not find_spec("optuna"):
             continue  # an extra
-        code = main(["--cfg", "job", *shlex.split(command)])
+        one_seed = re.sub(r"\bseed=\d+(,\d+)+", "seed=0", command)  # each job takes a while
+        code = main(["--cfg", "job", *shlex.split(one_seed)])
         assert code == (2 if USERS_FILES.match(capsys.readouterr().err) else 0), command
 
 

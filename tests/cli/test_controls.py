@@ -1,11 +1,13 @@
 """The controls of docs/training.md, from the command line and in the built-in tasks."""
 
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 
+from amp_zoo.callbacks.skips import SkippedSteps
 from tests.cli.test_stored_runs import STORED
 from tests.helpers import assert_identical, job, read_checkpoint, read_metrics, refusal, run
 from tests.ranks.on_each_rank import BRIEF, TASKS
@@ -36,7 +38,7 @@ def test_the_ema_is_what_a_checkpoint_gives_to_evaluate_and_export(capsys):
 
 @pytest.mark.learning
 @pytest.mark.parametrize("task", CONTROLS)
-def test_a_built_in_task_keeps_what_is_frozen_and_recomputes_exactly(task):
+def test_a_built_in_task_keeps_what_is_frozen_and_recomputes_and_resumes_exactly(task, monkeypatch):
     epochs, steps, frozen, recomputed = CONTROLS[task]
     left_out = ("statistics", "task.stages", "trainer.steps")
     small = [x for x in TASKS[task] if not any(key in x for key in left_out)]
@@ -46,7 +48,12 @@ def test_a_built_in_task_keeps_what_is_frozen_and_recomputes_exactly(task):
     overrides += ["trainer.batch_size=2", f"trainer.epochs={epochs}", "trainer.ema=0.5"]
     overrides += [f"trainer.freeze=[{frozen}]"]
     plain = run(*overrides)
-    summary = run(*overrides, f"trainer.activation_checkpointing=[{recomputed}]", folder="run")
+    overrides += [f"trainer.activation_checkpointing=[{recomputed}]"]
+    with monkeypatch.context() as patch:
+        patch.setattr(SkippedSteps, "after_step", lambda *_: signal.raise_signal(signal.SIGTERM))
+        assert run(*overrides, folder="run", code=128 + signal.SIGTERM)["steps"] == 1
+    summary = run("resume=run", folder="run")
+    assert read_metrics("run") == read_metrics(plain["folder"])
     assert summary["steps"] == steps
     assert summary["weights_sha256"] == plain["weights_sha256"]
     assert summary["activation_bytes"] < plain["activation_bytes"]

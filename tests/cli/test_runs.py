@@ -59,19 +59,18 @@ def test_kill_9_at_any_moment_ends_on_the_same_weights(unbroken):
         assert resumed[key] == unbroken[key]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_all_processes_saves_and_stops(number, unbroken):
-    with launch(*LONGER, "trainer.workers=1", "output_dir=run") as process:
-        wait_for(process, lambda: saved_steps() >= 2)
-        os.killpg(process.pid, number)
-        output = process.stdout.read()
-    assert process.returncode == 128 + number
-    assert "resume=run" in output
-    assert "Traceback" not in output and "\x1b" not in output
-    assert (read_summary("run")["status"], read_summary("run")["steps"]) == (
-        "interrupted",
-        saved_steps(),
-    )
+def test_a_signal_to_all_processes_saves_and_stops(unbroken):
+    for number in (signal.SIGINT, signal.SIGTERM):
+        with launch(*LONGER, "trainer.workers=1", "output_dir=run") as process:
+            enough = saved_steps() + 2
+            wait_for(process, lambda enough=enough: saved_steps() >= enough)
+            os.killpg(process.pid, number)
+            output = process.stdout.read()
+        assert process.returncode == 128 + number
+        assert "resume=run" in output
+        assert "Traceback" not in output and "\x1b" not in output
+        summary = read_summary("run")
+        assert (summary["status"], summary["steps"]) == ("interrupted", saved_steps())
     assert run("resume=run", folder="run")["weights_sha256"] == unbroken["weights_sha256"]
 
 
@@ -105,15 +104,13 @@ def test_resume_puts_typed_keys_over_the_stored_ones_and_records_them():
     assert read_checkpoint("run")["config"]["task"]["loss"]["ssim"]["radius"] == 2
 
 
-@pytest.mark.parametrize(
-    "change",
-    ["seed=1", "trainer.steps=2", "task.model.name=motionnet", "task.optimizer.name=sgd"],
-)
-def test_resume_refuses_by_name_what_the_state_cannot_take(change, capsys):
+def test_resume_refuses_by_name_what_the_state_cannot_take(capsys):
     run(*TINY, "task.loss.scales=[1]", folder="run")
     before = Path("run/config.yaml").read_text(), read_summary("run")
-    assert change in refusal(capsys, "resume=run", change)
-    assert (Path("run/config.yaml").read_text(), read_summary("run")) == before
+    changes = ["seed=1", "trainer.steps=2", "task.model.name=motionnet", "task.optimizer.name=sgd"]
+    for change in changes:
+        assert change in refusal(capsys, "resume=run", change)
+        assert (Path("run/config.yaml").read_text(), read_summary("run")) == before
 
 
 def test_evaluate_from_a_checkpoint_alone_repeats_the_runs_metrics(unbroken):

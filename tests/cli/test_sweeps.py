@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import signal
 from pathlib import Path
@@ -8,7 +7,8 @@ import pytest
 from tensorboard.plugins.hparams import metadata
 
 from amp_zoo.cli.main import main
-from tests.cli.test_runs import LONGER, TINY, launch, wait_for
+from amp_zoo.tasks.optic_flow.task import OpticFlow
+from tests.cli.test_runs import TINY, launch
 from tests.helpers import read_board, read_summary, refusal, run
 
 
@@ -83,21 +83,24 @@ def test_a_job_whose_folder_holds_another_run_leaves_it(capsys):
     assert "single run" in refusal(capsys, "-m", *TINY, f"output_dir={before['folder']}")
 
 
-def test_the_same_command_skips_finished_runs_and_resumes_broken_ones():
-    command = ["-m", *LONGER, "trainer.steps=20", "precision=fp32,amp,amp_bf16", "output_dir=sweep"]
+def test_the_same_command_skips_finished_runs_and_resumes_broken_ones(sweep, monkeypatch, capsys):
+    def stop_in_the_second_job(task, progress):
+        if second.exists():
+            signal.raise_signal(signal.SIGTERM)
+
+    command = ["-m", *TINY, "precision=fp32,amp,amp_bf16", "output_dir=sweep"]
     first, second, third = (
         Path(f"sweep/optic_flow-{x}-seed0") for x in ("fp32", "amp", "amp_bf16")
     )
-    with launch(*command) as process:
-        wait_for(process, (second / "checkpoints/last.pt").exists)
-        os.killpg(process.pid, signal.SIGTERM)
-        assert "repeat with output_dir=sweep" in process.stdout.read()
-    assert (process.returncode, third.exists()) == (128 + signal.SIGTERM, False)
+    with monkeypatch.context() as patch:
+        patch.setattr(OpticFlow, "after_step", stop_in_the_second_job)
+        assert (main(command), third.exists()) == (128 + signal.SIGTERM, False)
+    assert "repeat with output_dir=sweep" in capsys.readouterr().out
     written = (first / "summary.json").stat().st_mtime_ns
     assert main(command) == 0
     assert (first / "summary.json").stat().st_mtime_ns == written
-    assert "Resuming at step" in (second / "run.log").read_text()
-    unbroken = run(*LONGER, "trainer.steps=20")
+    assert "Resuming at step 1" in (second / "run.log").read_text()
+    unbroken = read_summary(sweep / second.name)
     assert read_summary(second)["weights_sha256"] == unbroken["weights_sha256"]
 
 

@@ -21,6 +21,7 @@ needs_onnx = pytest.mark.skipif(
     reason="needs the onnx extra",
 )
 FORMATS = ["pt2", pytest.param("onnx", marks=needs_onnx)]
+PT2_FIRST = ["pt2", pytest.param("onnx", marks=[needs_onnx, pytest.mark.learning])]
 
 
 def photo_frames(size, count=1):
@@ -131,9 +132,7 @@ def test_sizes_that_the_network_itself_refuses_do_not_fix_the_size(format, check
     assert_predicts_as_loaded(path, checkpoint, [(6, 10), (90, 62)])
 
 
-@pytest.mark.parametrize(
-    "format", ["pt2", pytest.param("onnx", marks=[needs_onnx, pytest.mark.learning])]
-)
+@pytest.mark.parametrize("format", PT2_FIRST)
 def test_a_network_that_branches_on_the_size_gets_a_fixed_one(format, checkpoint_of, caplog):
     path = export(checkpoint := checkpoint_of(BranchesOnTheSize), format)
     assert "FIXED SIZE of height 32 and width 48" in caplog.text
@@ -176,7 +175,7 @@ def test_a_users_task_says_why_it_cannot(capsys):
     assert "inputs of Bowl" in error
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", PT2_FIRST)
 def test_the_manuals_predictor_lets_a_users_task_predict_and_export(format, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/using.md").read_text()
     exec(page.split("```py\n")[2].split("```")[0], names := {})
@@ -198,9 +197,13 @@ def test_the_manuals_predictor_lets_a_users_task_predict_and_export(format, monk
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("task", TASKS)
 def test_each_stored_run_is_exported_for_any_size(task, format, caplog):
-    if task == "optic_flow" and torch.__version__ < "2.14":
-        pytest.skip("torch 2.11 exports PWC-lite at a fixed size only")
     path = export(checkpoint := stored_run(task), format)
+    if task == "optic_flow" and torch.__version__ < "2.14" and "FIXED SIZE" in caplog.text:
+        size = read_checkpoint(checkpoint)["config"]["data"]["crop"]
+        assert_predicts_as_loaded(path, checkpoint, [size], count=2)
+        with pytest.raises(Exception, match=r"Guard failed|to be equal to|invalid dimensions"):
+            open_file(path)(*photo_frames((150, 97), 2))
+        return
     assert "FIXED SIZE" not in caplog.text
     assert "Nothing was detected" not in caplog.text
     sizes = [(9, 14), (64, 96), (150, 97), (40, 700), (400, 900)]

@@ -1,6 +1,7 @@
 """What `test_ranks.py` starts under torchrun. Each rank saves what it saw, in rank<N>.pt."""
 
 import os
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,12 @@ from amp_zoo.trainer import modes
 from tests.engine.toys import Adversarial, Classifier, NoisyImages, fit, nan_gradient
 
 BRIEF = ("device=cpu", "trainer.batch_size=1", "data.val_samples=3", "precision.initial_scale=64")
-FLOW = (*BRIEF, "data.crop=[32,32]", "trainer.steps=80", "trainer.checkpoint_every=5")
+FLOW = (
+    *(*BRIEF, "data.crop=[32,32]", "trainer.checkpoint_every=4", "trainer.log_every=1"),
+    *("trainer.epochs=0.09375", "trainer.patience=3", "trainer.eval_every=14"),  # 48 steps
+    *("trainer.ema=0.9", "trainer.freeze=[model.pyramid.0]"),
+    "trainer.activation_checkpointing=[model.decoder]",
+)
 TASKS = {
     "optic_flow": ("trainer.steps=2",),
     "perceptual": (
@@ -176,6 +182,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     results = {}
     assert main([*FLOW, "output_dir=unbroken"]) == 0
+    if Path("stopped").exists():
+        assert main(["resume=stopped"]) == 0
     toys(results)
     tasks(results)
     torch.save(results, f"rank{os.environ['RANK']}.pt")

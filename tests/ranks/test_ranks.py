@@ -31,9 +31,36 @@ def torchrun(*arguments, cwd=None):
     return subprocess.Popen([*command, *local, "-m", *arguments], cwd=cwd, env=environment)
 
 
+def second_rank(launcher):
+    for pid in Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split():
+        if b"\0RANK=1\0" in Path(f"/proc/{pid}/environ").read_bytes():
+            return int(pid)
+    raise AssertionError("rank 1 is not running")
+
+
+def stop_second_rank(path, number, after_step):
+    launcher = torchrun("amp_zoo", *FLOW, f"output_dir={path}")
+    try:
+        while launcher.poll() is None:
+            with contextlib.suppress(FileNotFoundError):
+                if (steps := read_checkpoint(path)["state"]["steps"]) > after_step:
+                    os.kill(second_rank(launcher), number)
+                    assert launcher.wait(120) != 0
+                    return steps
+            time.sleep(0.05)
+    finally:
+        launcher.terminate()
+    raise AssertionError("the run ended by itself")
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
+    """Starting two ranks is slow, so the launch that does all else also resumes a broken run."""
     folder = tmp_path_factory.mktemp("ranks")
+    if sys.platform == "linux":
+        steps = stop_second_rank(folder / "stopped", signal.SIGKILL, 0)
+        stop_second_rank(folder / "stopped", signal.SIGTERM, steps + 8)
+        assert read_summary(folder / "stopped")["status"] == "interrupted"
     assert torchrun("tests.ranks.on_each_rank", cwd=folder).wait(600) == 0
     return folder
 
@@ -122,38 +149,14 @@ def test_prototypes_and_teacher_see_the_pictures_of_both_ranks(folder):
     assert (moves[0] - moves[1]).norm() < 0.1 * moves[1].norm()
 
 
-def second_rank(launcher):
-    for pid in Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split():
-        if b"\0RANK=1\0" in Path(f"/proc/{pid}/environ").read_bytes():
-            return int(pid)
-    raise AssertionError("rank 1 is not running")
-
-
-def stop_second_rank(number, after_step):
-    launcher = torchrun("amp_zoo", *FLOW, "output_dir=stopped")
-    try:
-        while launcher.poll() is None:
-            with contextlib.suppress(FileNotFoundError):
-                if (steps := read_checkpoint("stopped")["state"]["steps"]) > after_step:
-                    os.kill(second_rank(launcher), number)
-                    assert launcher.wait(120) != 0
-                    return steps
-            time.sleep(0.05)
-    finally:
-        launcher.terminate()
-    raise AssertionError("the run ended by itself")
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the rank through /proc")
-def test_a_killed_or_stopped_rank_ends_the_job_and_it_resumes_exactly(folder):
-    steps = stop_second_rank(signal.SIGKILL, 0)
-    stop_second_rank(signal.SIGTERM, steps + 10)
-    assert read_summary("stopped")["status"] == "interrupted"
-    assert torchrun("amp_zoo", "resume=stopped").wait(300) == 0
-    assert (
-        read_summary("stopped")["weights_sha256"]
-        == read_summary(folder / "unbroken")["weights_sha256"]
-    )
+def test_a_killed_or_stopped_rank_ends_the_job_and_it_resumes_exactly_with_all_controls(folder):
+    stopped, unbroken = folder / "stopped", folder / "unbroken"
+    assert read_summary(stopped)["steps"] == 48
+    assert read_summary(stopped)["weights_sha256"] == read_summary(unbroken)["weights_sha256"]
+    assert read_metrics(stopped) == read_metrics(unbroken)
+    assert_identical(*(read_checkpoint(x)["raw_weights"] for x in (stopped, unbroken)))
+    assert (stopped / "run.log").read_text().count("Resuming at step") == 2
 
 
 @pytest.mark.parametrize("typed", [["-m", "seed=0,1"], ["mode=diagnose"]])
