@@ -4,6 +4,7 @@ A task of that time may well have a submodule called `predictor`, or a buffer ca
 would find our class attribute first, and torch would refuse to register the buffer.
 """
 
+import functools
 import inspect
 import logging
 from typing import Any, TypeVar, cast
@@ -27,14 +28,18 @@ class _GivesWay:
         self._name = name
 
     def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
-        for table in () if module is None else member_tables(module):
+        if module is None:
+            return self.default
+        for table in member_tables(module):
             if self._name in table:
                 return table[self._name]
-        return self.bound_default(module, owner)
+        return self.default_for(module)
 
-    def bound_default(self, module: nn.Module | None, owner: type | None) -> Any:
-        bind = getattr(self.default, "__get__", None)  # of a method or a property
-        return bind(module, owner) if bind else self.default
+    def default_for(self, module: nn.Module) -> Any:
+        if isinstance(self.default, property):
+            return self.default.__get__(module)
+        # Not a bound method: `torch.compile` would rebuild that by its name, and so end up here.
+        return functools.partial(self.default, module) if callable(self.default) else self.default
 
 
 def gives_way(default: T) -> T:
@@ -69,15 +74,21 @@ def hook(task: nn.Module, name: str) -> Any:
 
     The engine reads them all through this, so that it never calls a submodule of the same name.
     """
-    value = getattr(task, name)
-    ours = next(x for c in type(task).__mro__ if isinstance(x := vars(c).get(name), _GivesWay))
-    default = ours.bound_default(task, type(task))
-    is_member = isinstance(value, nn.Module | Tensor)
-    return default if is_member or callable(value) != callable(default) else value
+    return _default(task, name) if _is_taken(task, name) else getattr(task, name)
 
 
 def warn_if_taken(task: nn.Module, *names: str) -> None:
     """Warn of each hook that is not called, in case its user meant it to be."""
     for name in names:
-        if hook(task, name) is not (own := getattr(task, name)) and not inspect.ismethod(own):
+        if _is_taken(task, name):
             log.warning("The task's %s is not a method, so the engine does not call it.", name)
+
+
+def _is_taken(task: nn.Module, name: str) -> bool:
+    own = getattr(task, name)
+    return isinstance(own, nn.Module | Tensor) or callable(own) != callable(_default(task, name))
+
+
+def _default(task: nn.Module, name: str) -> Any:
+    attributes = (vars(kind).get(name) for kind in type(task).__mro__)
+    return next(x for x in attributes if isinstance(x, _GivesWay)).default_for(task)

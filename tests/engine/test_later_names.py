@@ -7,6 +7,7 @@ from torch import nn
 import amp_zoo
 from amp_zoo.engine.later_names import _GivesWay
 from amp_zoo.engine.predictor import predictor_of
+from amp_zoo.engine.task import records_of
 from tests.engine.toys import Classifier, fit
 
 RELEASED = {
@@ -64,3 +65,15 @@ def test_a_method_called_predictor_is_not_mistaken_for_the_hook():
 
     with pytest.raises(amp_zoo.UserError, match="inputs of Older"):
         predictor_of(Older(), "predict()", "")
+
+
+def test_the_compiler_finds_our_log_or_the_tasks_own():
+    ours, own = Classifier(), Classifier()
+    own.log = nn.ReLU()
+    try:
+        torch.compile(lambda x: ours.log("size", x.sum()), backend="eager")(torch.ones(2))
+        relu = torch.compile(lambda x: own.log(x), backend="eager", fullgraph=True)
+        assert relu(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]
+    finally:
+        torch.compiler.reset()
+    assert records_of(ours).logged.means() == {"size": 2}
