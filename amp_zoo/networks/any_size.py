@@ -43,6 +43,15 @@ def round_up(side: int, stride: int) -> int:
     return (side + stride - 1) // stride * stride
 
 
+def pad_to_multiple(images: Tensor, multiple: int, smallest: int = 1) -> Tensor:
+    """Repeat the last row and column of (N, C, H, W), up to multiples of at least `smallest`."""
+    height, width = images.shape[-2:]
+    rows, columns = (round_up(side, multiple) for side in (height, width))
+    if smallest > multiple:
+        rows, columns = larger(rows, smallest), larger(columns, smallest)
+    return F.pad(images, [0, columns - width, 0, rows - height], "replicate")
+
+
 def as_new_symbol(value: int, smallest: int = 1) -> int:
     """Return `value`, but make the exporter forget the formula that it came from.
 

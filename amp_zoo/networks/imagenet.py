@@ -1,5 +1,7 @@
 """Helpers for ImageNet-trained networks: normalisation, published weights, frozen BatchNorm."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -10,15 +12,15 @@ STD = (0.229, 0.224, 0.225)
 
 
 class Normalise(nn.Module):
-    """Normalises RGB images in [0, 1] with ImageNet's mean and standard deviation."""
+    """Normalises RGB images in [0, 1] with a mean and standard deviation, by default ImageNet's."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, mean: Sequence[float] = MEAN, std: Sequence[float] = STD) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.tensor(MEAN).view(3, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(STD).view(3, 1, 1), persistent=False)
+        self.register_buffer("mean", torch.tensor(mean).float().view(3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).float().view(3, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std

@@ -7,6 +7,7 @@ defaults:
   - override /data: coco
 
 task:
+  mask_pasting: torchvision  # as for the published AP
   model:
     head_widths: [256, 256, 256, 256]
   schedule:

@@ -13,7 +13,9 @@ task:
     - loss.gram  # the style term's sums over all pixels pass 65504
 
   model:
-    architecture: unet  # unet, unetplusplus, manet, linknet, fpn or deeplabv3plus
+    # unet, unetplusplus, manet, linknet, fpn, pspnet, deeplabv3, deeplabv3plus, pan, upernet,
+    # segformer, or dpt, whose encoder is a ViT
+    architecture: unet
     encoder: resnet18   # any of segmentation-models-pytorch's, or tu-<a timm model>
     decoder: [32, 32, 32, 32, 16]  # widths, for the first three architectures
     weights: auto       # of the encoder: auto, pretrained, random or a file
@@ -27,6 +29,11 @@ task:
     feature_weight: 1.0
     style_weight: 0.0  # of the features' Gram matrices
     pixel_weight: 5.0
+
+  # Your own parts, each built by Hydra's instantiate; see docs/own_parts.md.
+  network: null       # in place of `model`: +task.network._target_=mine.build
+  extra_losses: null  # +task.extra_losses.edges._target_=mine.Edges +task.extra_losses.edges.loss_weight=0.1
+  augment: null       # +task.augment._target_=torchvision.transforms.v2.RandomPhotometricDistort
 
   # The fraction of the run after which BatchNorm uses its running statistics. A small batch's
   # statistics hide its overall colour from the network, which then gets every image's a bit wrong.

@@ -3,11 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from amp_zoo.data.images import to_float
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.own_parts.building import build, describe, explain, trial_run
 from amp_zoo.tasks.own_parts.config import Section
 
 AUGMENT_KEY = "task.augment"
+_OVERSHOOT = (
+    0.5  # bicubic resizing and noise leave [0, 1] by less than this, and normalising by more
+)
 
 
 class AugmentError(RuntimeError):
@@ -62,3 +69,17 @@ class Augmentation:
 
     def _all_fit(self, outputs: Any, count: int) -> bool:
         return isinstance(outputs, list | tuple) and len(outputs) == count and self._fits(*outputs)
+
+
+def is_image(value: Any) -> bool:
+    """Return whether a transform's output is an RGB image (3, H, W): uint8, or about in [0, 1]."""
+    if not (isinstance(value, Tensor) and value.ndim == 3 and len(value) == 3 and value.numel()):
+        return False
+    if not value.is_floating_point():
+        return value.dtype == torch.uint8
+    return bool(value.min() > -_OVERSHOOT and value.max() < 1 + _OVERSHOOT)
+
+
+def as_float_image(image: Tensor) -> Tensor:
+    """Return an output that `is_image` as a plain fp32 tensor in [0, 1]."""
+    return to_float(image.as_subclass(Tensor)).float().clamp(0, 1)

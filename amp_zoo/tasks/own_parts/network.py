@@ -1,5 +1,6 @@
 """`task.network`: a user's network in place of the built-in one."""
 
+import math
 from collections.abc import Collection, Sequence
 
 from torch import nn
@@ -21,6 +22,19 @@ def build_network(section: Section) -> nn.Module:
             f"and returned {describe(network)}."
         )
     return network
+
+
+def size_multiple_of(network: nn.Module) -> int:
+    """Return what the sides of the network's input must be multiples of: by default 32."""
+    multiple = getattr(network, "size_multiple", 32)
+    if type(multiple) is not int or multiple < 1:
+        raise UserError(f"{NETWORK_KEY}: its size_multiple must be 1 or more, and is {multiple!r}.")
+    return multiple
+
+
+def trial_size(multiple: int) -> tuple[int, int]:
+    """Return a small height and width. They are odd multiples, which shows if more is needed."""
+    return multiple * (math.ceil(65 / multiple) | 1), multiple * (math.ceil(97 / multiple) | 1)
 
 
 def fp32_set_with(

@@ -12,10 +12,24 @@ from pydantic import (
 from amp_zoo.data.config import CroppedFilesConfig
 from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
 from amp_zoo.settings import Fraction, ModulePatterns, Settings, Weights
+from amp_zoo.tasks.own_parts.config import OwnPartsConfig
 
 
 class ModelConfig(Settings):
-    architecture: Literal["unet", "unetplusplus", "manet", "linknet", "fpn", "deeplabv3plus"]
+    architecture: Literal[
+        "unet",
+        "unetplusplus",
+        "manet",
+        "linknet",
+        "fpn",
+        "pspnet",
+        "deeplabv3",
+        "deeplabv3plus",
+        "pan",
+        "upernet",
+        "segformer",
+        "dpt",
+    ]
     encoder: str
     decoder: tuple[PositiveInt, ...] = Field(min_length=3, max_length=5)
     weights: Weights
@@ -61,7 +75,7 @@ class DataConfig(CroppedFilesConfig):
         return self
 
 
-class PerceptualConfig(Settings):
+class PerceptualConfig(OwnPartsConfig):
     model: ModelConfig
     loss: LossConfig
     freeze_statistics_from: Fraction

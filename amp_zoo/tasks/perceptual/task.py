@@ -14,12 +14,14 @@ from amp_zoo.engine.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.predictor import Predictor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.networks.imagenet import freeze_statistics
+from amp_zoo.tasks.own_parts.network import fp32_set_with
 from amp_zoo.tasks.perceptual.config import PerceptualConfig
-from amp_zoo.tasks.perceptual.data.datasets import PerceptualData, load_data
+from amp_zoo.tasks.perceptual.data.datasets import AugmentedSamples, PerceptualData, load_data
 from amp_zoo.tasks.perceptual.data.transfer import finish_batch
 from amp_zoo.tasks.perceptual.losses import PerceptualLoss
 from amp_zoo.tasks.perceptual.metrics import psnr, score_image
-from amp_zoo.tasks.perceptual.model import build_model
+from amp_zoo.tasks.perceptual.model import BUILT_IN_FP32_SET, build_model
+from amp_zoo.tasks.perceptual.own_parts import CropAugmentation, build_extra_losses
 from amp_zoo.tasks.perceptual.predict import predict_files, predict_image
 from amp_zoo.tasks.perceptual.visualise import tensorboard_images
 
@@ -36,9 +38,13 @@ class Perceptual(Task):
     def __init__(self, config: PerceptualConfig) -> None:
         super().__init__()
         self.config = config
-        self.model = build_model(config.model)
+        self.model = build_model(config)
         self.loss = PerceptualLoss(config.loss)
-        self.keep_fp32 = config.keep_fp32
+        self.extra_losses = build_extra_losses(config)
+        kept = config.keep_fp32
+        if config.network:
+            kept = fp32_set_with(self.model.net, "model.net", kept, BUILT_IN_FP32_SET)
+        self.keep_fp32 = (*kept, *self.extra_losses.fp32_set)
 
     @functools.cached_property
     def data(self) -> PerceptualData:
@@ -47,7 +53,10 @@ class Perceptual(Task):
     # Training
 
     def train_data(self, stage: str) -> Samples:
-        return self.data.train
+        if not self.config.augment:
+            return self.data.train
+        augment = CropAugmentation(self.config.augment, self.config.data.crop)
+        return AugmentedSamples(self.data.train, augment)
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
@@ -69,7 +78,8 @@ class Perceptual(Task):
 
     def compute_losses(self, batch: Mapping[str, Tensor]) -> Losses:
         """Run the network and the loss. It compiles to two graphs: before the freeze, and after."""
-        return self.loss(self(batch), batch["target"])
+        prediction, target = self(batch), batch["target"]
+        return {**self.loss(prediction, target), **self.extra_losses(prediction, target)}
 
     # Evaluation and prediction
 
@@ -105,13 +115,13 @@ class Perceptual(Task):
         )
 
     def exported(self) -> nn.Module:
-        """Return the segmentation-models-pytorch network, which takes normalised images."""
+        """Return the user's network, or else smp's, which takes normalised images."""
         return self.model.net
 
     # Starting and restoring
 
     def load_pretrained(self) -> Mapping[str, str]:
-        sources = {"encoder": self.model.load_pretrained()}
+        sources = {"network" if self.config.network else "encoder": self.model.load_pretrained()}
         if self.loss.features is not None:
             sources["features"] = self.loss.features.load_pretrained()
         return sources

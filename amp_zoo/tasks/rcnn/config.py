@@ -6,6 +6,10 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
 from amp_zoo.settings import AbsolutePath, Fraction, ModulePatterns, Settings, Weights
+from amp_zoo.tasks.own_parts.config import OwnPartsConfig
+
+RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101")  # any other backbone is timm's
+MaskPasting = Literal["exact", "torchvision"]
 
 
 class ProposalCounts(Settings):
@@ -14,7 +18,7 @@ class ProposalCounts(Settings):
 
 
 class ModelConfig(Settings):
-    backbone: Literal["resnet18", "resnet34", "resnet50", "resnet101"]
+    backbone: str
     backbone_weights: Weights
     backbone_tag: str
     weights: Weights
@@ -64,11 +68,12 @@ class DataConfig(Settings):
         return self
 
 
-class RcnnConfig(Settings):
+class RcnnConfig(OwnPartsConfig):
     model: ModelConfig
     optimizer: OptimizerConfig
     schedule: ScheduleConfig
     overlay_score: Fraction
+    mask_pasting: MaskPasting = "exact"
     keep_fp32: ModulePatterns
     data: DataConfig
 

@@ -26,6 +26,11 @@ def _is_compiled(module: nn.Module) -> bool:
     return not torch.compiler.is_compiling() and "dynamic_forward" in vars(module)
 
 
+def of_any_size(module: nn.Module, images: Tensor) -> Tensor:
+    """Return a module's input, with its height and width marked as dynamic if it is compiled."""
+    return mark_dynamic(images, 2, 3) if _is_compiled(module) else images
+
+
 class Backbone(backbone_utils.BackboneWithFPN):
     dynamic_forward = backbone_utils.BackboneWithFPN.forward
 

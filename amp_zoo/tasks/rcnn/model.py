@@ -1,5 +1,6 @@
 """Build torchvision's Mask R-CNN and Keypoint R-CNN, at the sizes that the config gives."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops.poolers import LevelMapper, MultiScaleRoIAlign
 
 from amp_zoo.networks import imagenet
-from amp_zoo.tasks.rcnn import dynamic
-from amp_zoo.tasks.rcnn.config import ModelConfig
+from amp_zoo.tasks.own_parts.config import Section
+from amp_zoo.tasks.rcnn import backbones, dynamic
+from amp_zoo.tasks.rcnn.config import RESNETS, ModelConfig
 from amp_zoo.tasks.rcnn.data.scenes import Classes, Head
 
 _STAGES_FROM_THE_TOP = ("layer4", "layer3", "layer2", "layer1", "conv1")
@@ -26,9 +28,9 @@ class NormaliseAndPad(GeneralizedRCNNTransform):
     pasting masks to `results`.
     """
 
-    def __init__(self) -> None:
-        super().__init__(0, 0, list(imagenet.MEAN), list(imagenet.STD))
-        self.normalise = imagenet.Normalise()
+    def __init__(self, mean: Sequence[float], std: Sequence[float], multiple: int) -> None:
+        super().__init__(0, 0, list(mean), list(std), size_divisible=multiple)
+        self.normalise = imagenet.Normalise(mean, std)
 
     def normalize(self, image: Tensor) -> Tensor:
         """Normalise without torchvision's host wait, which copies the mean at each call."""
@@ -43,17 +45,15 @@ class NormaliseAndPad(GeneralizedRCNNTransform):
         return result
 
 
-def build_model(config: ModelConfig, head: Head, classes: Classes) -> Any:
-    """Build the model with random weights. At the reference's sizes it has torchvision's keys."""
-    channels, widths, labels = config.fpn_channels, config.head_widths, len(classes.ids) + 1
-    resnet = torchvision.models.get_model(config.backbone)
-    backbone = dynamic.Backbone(
-        resnet,
-        return_layers={f"layer{level + 1}": str(level) for level in range(4)},
-        in_channels_list=[resnet.inplanes // 2**level for level in (3, 2, 1, 0)],
-        out_channels=channels,
-        extra_blocks=dynamic.CoarsestLevel(),
-    ).to(memory_format=torch.channels_last)
+def build_model(
+    config: ModelConfig, head: Head, classes: Classes, network: Section | None = None
+) -> Any:
+    """Build the model with random weights. At the reference's sizes it has torchvision's keys.
+
+    `network` is a user's backbone, in place of the one that `config` names.
+    """
+    backbone = _build_backbone(config, network)
+    channels, widths, labels = backbone.out_channels, config.head_widths, len(classes.ids) + 1
     shared = {
         "rpn_anchor_generator": AnchorGenerator(
             tuple((size,) for size in config.anchor_sizes), (config.anchor_ratios,) * 5
@@ -85,7 +85,8 @@ def build_model(config: ModelConfig, head: Head, classes: Classes) -> Any:
             rpn_head=dynamic.RpnHead(channels, len(config.anchor_ratios)),
             **shared,
         )
-    model.transform = NormaliseAndPad()
+    multiple = getattr(backbone, "padding", backbones.STRIDES[-1])
+    model.transform = NormaliseAndPad(*backbones.normalisation_of(backbone.body), multiple)
     for pool in model.modules():
         if isinstance(pool, MultiScaleRoIAlign):
             # It would guess these once, from its first image, and wrongly for a banner.
@@ -93,8 +94,26 @@ def build_model(config: ModelConfig, head: Head, classes: Classes) -> Any:
     return model
 
 
+def _build_backbone(config: ModelConfig, network: Section | None) -> Any:
+    if network:
+        return backbones.own_backbone(network, config.fpn_channels)
+    if config.backbone not in RESNETS:
+        return backbones.timm_backbone(config.backbone, config.fpn_channels)
+    resnet = torchvision.models.get_model(config.backbone)
+    return dynamic.Backbone(
+        resnet,
+        return_layers={f"layer{level + 1}": str(level) for level in range(4)},
+        in_channels_list=[resnet.inplanes // 2**level for level in (3, 2, 1, 0)],
+        out_channels=config.fpn_channels,
+        extra_blocks=dynamic.CoarsestLevel(),
+    ).to(memory_format=torch.channels_last)
+
+
 def freeze_lower_stages(body: nn.Module, trainable_stages: int) -> None:
-    """Freeze a pretrained ResNet's BatchNorms and lower stages, as the reference recipe does."""
+    """Freeze a pretrained backbone's BatchNorms and lower stages, as the reference recipe does."""
+    if hasattr(body, "feature_info"):
+        backbones.freeze_lower_timm_stages(body, trainable_stages)
+        return
     for name, module in body.named_modules():
         is_trained = name.startswith(_STAGES_FROM_THE_TOP[:trainable_stages])
         for parameter in module.parameters(recurse=False):

@@ -36,22 +36,22 @@ log = logging.getLogger(__name__)
 Results = list[dict[str, Any]]
 
 
-def predict_detections(image: Tensor, infer: Infer, config: DataConfig) -> dict[str, Tensor]:
+def predict_detections(image: Tensor, infer: Infer, config: RcnnConfig) -> dict[str, Tensor]:
     """Return torchvision's dict of detections, in the pixels of the image (3, H, W)."""
-    output, network_size = _run_model(image, infer, config)
+    output, network_size = _run_model(image, infer, config.data)
     is_finite = are_finite(output)
     if not is_finite.all():
         log.warning("Left out %d detections that are not finite.", int((~is_finite).sum()))
     finite = {name: values[is_finite] for name, values in output.items()}
-    return to_detections(finite, network_size, image.shape[1:])
+    return to_detections(finite, network_size, image.shape[1:], config.mask_pasting)
 
 
-def trace_detections(image: Tensor, model: Any, config: DataConfig) -> dict[str, Tensor]:
+def trace_detections(image: Tensor, model: Any, config: RcnnConfig) -> dict[str, Tensor]:
     """Return what `predict_detections` does for a float image, in a way that can be exported."""
-    pixels = _network_image(image, config)
+    pixels = _network_image(image, config.data)
     output = traceable.detect(model, pixels)
     kept = output.pop("is_kept").nonzero()[:, 0]
-    detections = to_detections(output, pixels.shape[1:], image.shape[1:])
+    detections = to_detections(output, pixels.shape[1:], image.shape[1:], config.mask_pasting)
     return {name: values[kept] for name, values in detections.items()}
 
 
@@ -103,7 +103,8 @@ def predict_files(
 
     with _results_file(folder) as results_by_image:
         for file, name, image in reader.each_named(source, read):
-            results = to_results(*_run_model(image, infer, config.data), image.shape[1:])
+            output, network_size = _run_model(image, infer, config.data)
+            results = to_results(output, network_size, image.shape[1:], config.mask_pasting)
             category_ids = dict(enumerate(classes.ids, 1))
             if file in listed:
                 category_ids |= listed[file][0].coco.category_ids

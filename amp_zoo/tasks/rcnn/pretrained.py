@@ -12,8 +12,10 @@ from torchvision.models.detection import (
 
 from amp_zoo.errors import UserError, first_few
 from amp_zoo.networks.imagenet import timm_source
+from amp_zoo.networks.timm_models import load_timm_weights, published_sources
 from amp_zoo.networks.weights import find_weights
-from amp_zoo.tasks.rcnn.config import ModelConfig
+from amp_zoo.tasks.own_parts.network import OWN_WEIGHTS
+from amp_zoo.tasks.rcnn.config import RESNETS, ModelConfig
 from amp_zoo.tasks.rcnn.data.scenes import Classes, Head
 
 log = logging.getLogger(__name__)
@@ -28,17 +30,27 @@ _BATCH_NORM_EPSILON = 1e-5
 
 
 def load_pretrained(
-    model: Any, config: ModelConfig, head: Head, classes: Classes
+    model: Any, config: ModelConfig, head: Head, classes: Classes, is_own: bool = False
 ) -> tuple[dict[str, str], bool]:
-    """Load the starting weights. Return their sources, and whether the backbone is pretrained."""
+    """Load the starting weights. Return their sources, and whether the backbone is pretrained.
+
+    A user's backbone (`is_own`) never counts as that: its own code loads it, and freezes it.
+    """
     published = [_COCO_MODELS[head].url] if config.backbone == "resnet50" else []
     whole = find_weights(config.weights, "task.model.weights", *published)
     if whole.tensors is not None:
         _load_with_new_heads(model, whole.tensors, whole.source, head, classes)
-        return {"model": whole.source}, True
-    key, source = "task.model.backbone_weights", timm_source(config.backbone, config.backbone_tag)
-    backbone = find_weights(config.backbone_weights, key, source)
-    backbone.load_into(model.backbone.body, key)
+        return {"model": whole.source}, not is_own
+    if is_own:
+        return {"model": whole.source, "backbone": OWN_WEIGHTS}, False
+    key = "task.model.backbone_weights"
+    if config.backbone in RESNETS:
+        source = timm_source(config.backbone, config.backbone_tag)
+        backbone = find_weights(config.backbone_weights, key, source)
+        backbone.load_into(model.backbone.body, key)
+    else:
+        backbone = find_weights(config.backbone_weights, key, *published_sources(config.backbone))
+        load_timm_weights(backbone, model.backbone.body, key)
     return {"model": whole.source, "backbone": backbone.source}, backbone.tensors is not None
 
 

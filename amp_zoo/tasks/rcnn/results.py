@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from amp_zoo.tasks.rcnn.config import MaskPasting
 from amp_zoo.tasks.rcnn.data.scenes import encode_mask
 
 log = logging.getLogger(__name__)
@@ -18,7 +19,10 @@ _PASTED_PIXELS = 2**26
 
 
 def to_results(
-    output: Mapping[str, Tensor], network_size: tuple[int, ...], file_size: tuple[int, ...]
+    output: Mapping[str, Tensor],
+    network_size: tuple[int, ...],
+    file_size: tuple[int, ...],
+    pasting: MaskPasting = "exact",
 ) -> list[dict[str, Any]]:
     """Convert one image's detections to COCO results. Each `category_id` is still a label.
 
@@ -31,19 +35,23 @@ def to_results(
     results = []
     for start in range(0, count, chunk_size):
         chunk = {name: values[start : start + chunk_size] for name, values in output.items()}
-        results += _convert(chunk, scale, file_size)
+        results += _convert(chunk, scale, file_size, pasting)
     return results
 
 
 def to_detections(
-    output: Mapping[str, Tensor], network_size: tuple[int, ...], file_size: tuple[int, ...]
+    output: Mapping[str, Tensor],
+    network_size: tuple[int, ...],
+    file_size: tuple[int, ...],
+    pasting: MaskPasting = "exact",
 ) -> dict[str, Tensor]:
     """Return one image's detections as torchvision's dict. Masks are probabilities (N, 1, H, W)."""
     scale = (file_size[1] / network_size[1], file_size[0] / network_size[0])
     boxes = _scaled(output["boxes"].unflatten(1, (2, 2)), scale)
     detections = {**output, "boxes": boxes.flatten(1)}
     if "masks" in output:
-        detections["masks"] = _paste(output["masks"][:, 0], boxes, scale, file_size).mT[:, None]
+        columns = _paste(output["masks"][:, 0], boxes, scale, file_size, pasting)
+        detections["masks"] = columns.mT[:, None]
     else:
         detections["keypoints"] = F.pad(_scaled(output["keypoints"], scale), [0, 1], value=1.0)
     return detections
@@ -55,7 +63,10 @@ def are_finite(output: Mapping[str, Tensor]) -> Tensor:
 
 
 def _convert(
-    output: Mapping[str, Tensor], scale: tuple[float, float], size: tuple[int, ...]
+    output: Mapping[str, Tensor],
+    scale: tuple[float, float],
+    size: tuple[int, ...],
+    pasting: MaskPasting,
 ) -> list[dict[str, Any]]:
     count = len(output["boxes"])
     boxes = _scaled(output["boxes"].view(count, 2, 2), scale)
@@ -66,7 +77,7 @@ def _convert(
         "is_finite": are_finite(output),
     }
     if "masks" in output:
-        tensors["mask_columns"] = _paste(output["masks"][:, 0], boxes, scale, size) > 0.5
+        tensors["mask_columns"] = _paste(output["masks"][:, 0], boxes, scale, size, pasting) > 0.5
     else:
         tensors["keypoints"] = _scaled(output["keypoints"], scale)
     fetched, results = _fetch_together(tensors), []
@@ -95,27 +106,56 @@ def _scaled(points: Tensor, scale: tuple[float, float]) -> Tensor:
 
 
 def _paste(
-    probabilities: Tensor, boxes: Tensor, scale: tuple[float, float], size: tuple[int, ...]
+    probabilities: Tensor,
+    boxes: Tensor,
+    scale: tuple[float, float],
+    size: tuple[int, ...],
+    pasting: MaskPasting,
 ) -> Tensor:
     """Spread the mask probabilities (N, M, M) of boxes (N, 2, 2) over a whole image of `size`.
 
     They are transposed, (N, W, H), since COCO's run lengths go column by column.
-
-    This exactly undoes how torchvision cuts its training targets, half a network pixel down and to
-    the right. Its own pasting rounds the box to whole pixels, which costs small objects their AP.
     """
     cells = torch.arange(probabilities.shape[-1], device=boxes.device)
     weights = []  # of bilinear sampling along x and along y: (N, pixels, M)
     for axis, side in enumerate(size[::-1]):
         low, high = boxes[:, :1, axis], boxes[:, 1:, axis]
         pixels = torch.arange(side, device=boxes.device)
-        fraction = (pixels + 0.5 - scale[axis] / 2 - low) / (high - low)
-        position = (fraction * len(cells) - 0.5).clamp(0, len(cells) - 1)
-        is_inside = (pixels >= low.round()) & (pixels < high.round())
+        if pasting == "exact":
+            position, is_inside = _exact_positions(pixels, low, high, len(cells), scale[axis])
+        else:
+            position, is_inside = _torchvision_positions(pixels, low, high, len(cells))
         nearness = (1 - (position[..., None] - cells).abs()).clamp(min=0)
         weights.append(nearness.where(is_inside[..., None], 0))
     along_x, along_y = weights
     return along_x @ probabilities.mT @ along_y.mT
+
+
+def _exact_positions(
+    pixels: Tensor, low: Tensor, high: Tensor, cells: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Return, along one axis, where in each mask a pixel lies, and whether it is in the box.
+
+    This exactly undoes how torchvision cuts its training targets, half a network pixel down and to
+    the right.
+    """
+    fraction = (pixels + 0.5 - scale / 2 - low) / (high - low)
+    position = (fraction * cells - 0.5).clamp(0, cells - 1)
+    return position, (pixels >= low.round()) & (pixels < high.round())
+
+
+def _torchvision_positions(
+    pixels: Tensor, low: Tensor, high: Tensor, cells: int
+) -> tuple[Tensor, Tensor]:
+    """Return the same for torchvision's `paste_masks_in_image`, whose loop cannot be exported.
+
+    That puts a cell of zeros around the mask, widens the box to match, and cuts it to whole pixels,
+    which costs small objects their AP.
+    """
+    centre, half = (high + low) * 0.5, (high - low) * 0.5 * ((cells + 2) / cells)
+    first, last = (centre - half).trunc(), (centre + half).trunc()
+    position = (pixels + 0.5 - first) * ((cells + 2) / (last - first + 1)) - 1.5
+    return position, (pixels >= first) & (pixels <= last)
 
 
 def _fetch_together(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

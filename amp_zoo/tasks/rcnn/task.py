@@ -17,13 +17,16 @@ from amp_zoo.engine.predictor import Predictor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.errors import UserError
 from amp_zoo.networks.imagenet import freeze_statistics
+from amp_zoo.tasks.own_parts.network import fp32_set_with
 from amp_zoo.tasks.rcnn import pretrained
 from amp_zoo.tasks.rcnn.config import RcnnConfig
 from amp_zoo.tasks.rcnn.data import datasets, transfer
+from amp_zoo.tasks.rcnn.data.augment import AugmentedSamples
 from amp_zoo.tasks.rcnn.data.scenes import Classes, Head, Split
 from amp_zoo.tasks.rcnn.data.skeleton import oks_sigmas
 from amp_zoo.tasks.rcnn.metrics import Scored, average_precisions
 from amp_zoo.tasks.rcnn.model import build_model, freeze_lower_stages
+from amp_zoo.tasks.rcnn.own_parts import build_extra_losses
 from amp_zoo.tasks.rcnn.predict import predict_detections, predict_files, trace_detections
 from amp_zoo.tasks.rcnn.results import to_results
 from amp_zoo.tasks.rcnn.visualise import confident, ground_truth_as_results, overlay
@@ -54,7 +57,8 @@ class Rcnn(Task):
         self._source = datasets.DataSource(config.data, self.head, classes)
         self.classes = classes or self._source.classes()
         self.sigmas = oks_sigmas(self.classes.keypoints, config.data.kpt_oks_sigmas)
-        self.model = build_model(config.model, self.head, self.classes)
+        self.model = build_model(config.model, self.head, self.classes, config.network)
+        self.extra_losses = build_extra_losses(config, self.model, self.head, self.classes)
         self.register_buffer("backbone_is_trained", torch.tensor(False))
         self._freezes_backbone = False  # the buffer's value, which the host need not wait for
         self.register_load_state_dict_post_hook(Rcnn._read_backbone_flag)
@@ -65,7 +69,10 @@ class Rcnn(Task):
             if hasattr(module, "dynamic_forward")
         ]
         self.primary_metric = f"{self.head}_ap"
-        self.keep_fp32 = config.keep_fp32
+        kept = config.keep_fp32
+        if config.network:
+            kept = fp32_set_with(self.model.backbone.body, "model.backbone.body", kept)
+        self.keep_fp32 = (*kept, *self.extra_losses.fp32_set)
 
     @functools.cached_property
     def data(self) -> Split:
@@ -85,7 +92,8 @@ class Rcnn(Task):
 
     @functools.cached_property
     def _train_samples(self) -> Samples:
-        return datasets.TrainSamples(self.data, self.head, self.config.data)
+        samples = datasets.TrainSamples(self.data, self.head, self.config.data)
+        return AugmentedSamples(samples, self.config.augment) if self.config.augment else samples
 
     def after_transfer(self, batch: Batch) -> Batch:
         return transfer.finish_batch(batch)
@@ -100,7 +108,17 @@ class Rcnn(Task):
         return schedule_factor(self.config.schedule, progress)
 
     def losses(self, batch: Batch, progress: Progress) -> Losses:
-        """Return torchvision's five losses: two of the RPN, two of the box head, and `head`'s."""
+        """Return two losses of the RPN, two of the box head, `head`'s, and any of the user's."""
+        if "dropped_objects" in batch:
+            self.log("dropped_objects", sum(batch["dropped_objects"]))
+        if not self.extra_losses:
+            return self._built_in_losses(batch)
+        features = []  # torchvision's model does not return them
+        with self.model.backbone.register_forward_hook(lambda _, __, x: features.append(x)):
+            losses = self._built_in_losses(batch)
+        return losses | self.extra_losses(features[0], batch["target"])
+
+    def _built_in_losses(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.model(batch["image"], batch["target"])
         return {name.removeprefix("loss_"): loss for name, loss in losses.items()}
 
@@ -115,8 +133,8 @@ class Rcnn(Task):
 
     def measure(self, batch: Batch, outputs: Outputs) -> Scored:
         """Return an image's ground truth and COCO results. AP needs all images at once."""
-        target = batch["target"][0]
-        return target, to_results(outputs[0], batch["image"][0].shape[1:], target.size)
+        target, size = batch["target"][0], batch["image"][0].shape[1:]
+        return target, to_results(outputs[0], size, target.size, self.config.mask_pasting)
 
     def summarize(self, measurements: Sequence[Scored]) -> dict[str, float]:
         return average_precisions(measurements, self.head, len(self.classes.ids), self.sigmas)
@@ -140,13 +158,13 @@ class Rcnn(Task):
         of_head = ["masks"] if self.head == "mask" else ["keypoints", "keypoints_scores"]
         return Predictor(
             self.model,
-            lambda images, infer: predict_detections(images[0], infer, data),
+            lambda images, infer: predict_detections(images[0], infer, self.config),
             inputs=["image"],
             outputs=["boxes", "labels", "scores", *of_head],
             typical_size=(data.test_short_side, data.test_short_side),
             white_level=data.white_level,
             class_names=["background", *self.classes.names],
-            traceable=lambda images: trace_detections(images[0], self.model, data),
+            traceable=lambda images: trace_detections(images[0], self.model, self.config),
         )
 
     def exported(self) -> nn.Module:
@@ -156,7 +174,7 @@ class Rcnn(Task):
 
     def load_pretrained(self) -> Mapping[str, str]:
         sources, is_trained = pretrained.load_pretrained(
-            self.model, self.config.model, self.head, self.classes
+            self.model, self.config.model, self.head, self.classes, bool(self.config.network)
         )
         self.backbone_is_trained.fill_(is_trained)
         self._freezes_backbone = is_trained
@@ -186,7 +204,7 @@ class Rcnn(Task):
         if is_new_run and len(ids) == len(trained.ids):
             trained = dataclasses.replace(trained, ids=[ids[label] for label in sorted(ids)])
         if len(trained.ids) != len(self.classes.ids):
-            self.model = build_model(self.config.model, self.head, trained)
+            self.model = build_model(self.config.model, self.head, trained, self.config.network)
         self.classes = trained
 
     @classmethod

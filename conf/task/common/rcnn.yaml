@@ -2,9 +2,9 @@
 # The keys that mask_rcnn and keypoint_rcnn share.
 task:
   model:
-    backbone: resnet18      # resnet18, resnet34, resnet50 or resnet101
+    backbone: resnet18      # torchvision's resnet18, 34, 50 or 101; or any of timm's, like convnext_tiny
     backbone_weights: auto  # ImageNet: auto, pretrained, random or a file
-    backbone_tag: a1_in1k   # which of timm's; tv_in1k are torchvision's
+    backbone_tag: a1_in1k   # which weights those four get; tv_in1k are torchvision's. For others: NAME.TAG
     weights: random         # the whole model; pretrained is torchvision's on COCO, at its sizes
     trainable_stages: 3     # of a pretrained backbone, from the top; a random one trains whole
     fpn_channels: 64
@@ -18,6 +18,12 @@ task:
     detections: 30          # the most in an image
     min_score: 0.05
   overlay_score: 0.5        # overlays show the detections above this
+  mask_pasting: exact       # or torchvision, which rounds boxes to whole pixels, as published APs do
+
+  # Your own parts, each built by Hydra's instantiate; see docs/own_parts.md.
+  network: null       # a backbone: +task.network._target_=mine.build
+  extra_losses: null  # +task.extra_losses.edges._target_=mine.Edges +task.extra_losses.edges.loss_weight=0.1
+  augment: null       # +task.augment._target_=torchvision.transforms.v2.RandomPhotometricDistort
 
   optimizer: {name: adamw, lr: 7.0e-4, weight_decay: 0.01, momentum: 0.9}
   schedule: {name: cosine, warmup_steps: 30, decay_from: 0.0, final_factor: 0.01, milestones: []}

@@ -11,7 +11,7 @@ is `input_pixels` and `target_pixels` (3, H, W); an input that the worker degrad
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -74,6 +74,21 @@ class TrainSamples:
         if config.noise:
             sample["noise_seed"] = draw_noise_seed()
         return sample
+
+
+@dataclasses.dataclass(frozen=True)
+class AugmentedSamples:
+    """Training samples whose `pixels` have passed through the user's `task.augment`."""
+
+    samples: Samples
+    augment: Callable[[Tensor], Tensor]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sample = self.samples[index]
+        return sample | {"pixels": self.augment(sample["pixels"])}
 
 
 class ValidationSamples:
