@@ -120,11 +120,19 @@ def test_images_are_padded_to_a_larger_multiple_that_the_backbone_names():
         ("task.model.backbone=convnxt_tiny", "Did you mean 'convnext_tiny'"),
         ("task.model.backbone=convnext_tiny.nothing", "Invalid pretrained tag"),
         ("task.model.backbone='hf-hub:timm/resnet18.a1_in1k'", "is not a model of timm"),
-        ("task.model.backbone=visformer_tiny", "timm gives no feature maps of it"),
     ],
 )
 def test_a_backbone_that_cannot_serve_is_refused(override, message, capsys):
     assert message in refusal(capsys, TASKS["mask"], *SMALL, *BRIEF, override)
+
+
+def test_a_timm_model_without_feature_maps_is_refused(monkeypatch):
+    def create_model(*args, **kwargs):  # as older releases of timm do for some models
+        raise RuntimeError("features_only not implemented for this model.")
+
+    monkeypatch.setattr(timm, "create_model", create_model)
+    with pytest.raises(UserError, match=r"test_resnet: timm gives no feature maps of it \(feat"):
+        build_task(TASKS["mask"], "task.model.backbone=test_resnet")
 
 
 def from_file(name, *overrides):
