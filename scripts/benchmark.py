@@ -76,7 +76,8 @@ def measure_loading(options: argparse.Namespace, results: Results) -> None:
 def measure_watch(options: argparse.Namespace, results: Results) -> None:
     for name in watching.MODELS:
         cost = results["watch"][name] = watching.watch_cost(name, max(options.rounds // 10, 1))
-        line = "{ratio:.3f} × a step of {step_seconds:.3f} s; the first: {first_step_seconds:.1f} s"
+        line = "{ratio:.3f} ± {standard_error:.3f} × a step of {step_seconds:.3f} s; "
+        line += "the first: {first_step_seconds:.1f} s"
         print(f"  {name:<22}{line.format(**cost)}", flush=True)
 
 

@@ -39,13 +39,13 @@ class Dispatcher:
     def emit(self, event: str, *args: Any) -> None:
         if not (self._listeners[event] and self.is_listening):
             return
-        self._busy_threads.add(threading.get_ident())
+        self._busy_threads.add(thread := threading.get_ident())
         try:
             with self.recorder.paused():
                 for rule in list(self._listeners[event]):
                     self.guarded(rule, getattr(rule, event), *args)
         finally:
-            self._busy_threads.discard(threading.get_ident())
+            self._busy_threads.discard(thread)
         self.journal.announce()
 
     def _observe_op(self, *call: Any) -> list[Callable[[Any], Any]]:

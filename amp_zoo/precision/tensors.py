@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 import torch
@@ -53,14 +53,16 @@ def upcast(value: Any) -> Any:
 
 def tensors_in(value: Any) -> list[Tensor]:
     """Return all tensors in lists, tuples, dicts and dataclasses, in order."""
-    found: list[Tensor] = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(collect, value)
-    return found
+    if isinstance(value, Tensor):
+        return [value]
+    members: Iterable[Any] = ()
+    if isinstance(value, list | tuple):
+        members = value
+    elif isinstance(value, dict | MutableMapping):
+        members = value.values()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        members = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return [tensor for member in members for tensor in tensors_in(member)]
 
 
 def stored_values(tensor: Tensor) -> Tensor:

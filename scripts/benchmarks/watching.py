@@ -1,7 +1,9 @@
 """What `amp_zoo.watch()` adds to a step of a plain AMP loop."""
 
 import contextlib
+import math
 import multiprocessing
+import statistics
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -69,17 +71,24 @@ def watch_cost(name: str, periods: int) -> dict[str, float]:
         pipe.send(message)
         return pipe.recv()
 
-    def seconds(steps: int) -> list[float]:
+    def compare(steps: int) -> tuple[float, float, float]:
+        """Return a plain step's time, and the other's over it, with its standard error."""
         pairs = [(step(plain), step(other)) for _ in range(steps)]
-        return [sum(times) / steps for times in zip(*pairs, strict=True)]
+        seconds = statistics.fmean(first for first, _ in pairs)
+        extra = [(second - first) / seconds for first, second in pairs]
+        return seconds, 1 + statistics.fmean(extra), statistics.stdev(extra) / math.sqrt(steps)
 
-    seconds(_WARM_UP)
-    before = seconds(periods * PERIOD)
+    compare(_WARM_UP)
+    _, before, error_before = compare(periods * PERIOD)
     first_step = step(other, "watch")
-    seconds(_WARM_UP)
-    after = seconds(periods * PERIOD)
+    compare(_WARM_UP)
+    seconds, after, error_after = compare(periods * PERIOD)
     for pipe, worker in zip((plain, other), workers, strict=True):
         pipe.send(None)
         worker.join()
-    ratio = (after[1] / after[0]) / (before[1] / before[0])
-    return {"step_seconds": after[0], "ratio": ratio, "first_step_seconds": first_step}
+    return {
+        "step_seconds": seconds,
+        "ratio": after / before,
+        "standard_error": math.hypot(error_before, error_after),
+        "first_step_seconds": first_step,
+    }

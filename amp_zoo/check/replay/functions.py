@@ -39,7 +39,7 @@ def call_function(recorder: "Recorder", function: Any, name: str, args: Any, kwa
     is_half = any(x.dtype in HALF_DTYPES for x in outputs)
     if is_random and not any(x.requires_grad for x in outputs):
         return result  # noise is a constant, whichever generator made it
-    if outputs and (is_linked or (is_half and inputs)) and not _reads_gradient(function, name):
+    if outputs and (is_linked or (is_half and inputs)):
         is_gradient = function is torch.autograd.grad
         node = recorder.new_node(
             function, (args, kwargs), Role.GRADIENT if is_gradient else Role.CALL
@@ -82,11 +82,6 @@ def _writes(name: str) -> bool:
 @functools.cache
 def _is_random(name: str) -> bool:
     return _RANDOM.search(name) is not None
-
-
-def _reads_gradient(function: Any, name: str) -> bool:
-    """Return whether a call only fetches a leaf's `.grad`, which a replay would not have."""
-    return name == "__get__" and function == Tensor.grad.__get__  # type: ignore[union-attr]
 
 
 def first_of(tensor: Tensor, *others: Tensor) -> Tensor:

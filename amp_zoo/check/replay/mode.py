@@ -12,6 +12,13 @@ from torch.overrides import TorchFunctionMode
 
 from amp_zoo.precision.torch_private import watching
 
+_NOTHING = contextlib.nullcontext()
+# Loops over all parameters read these thousands of times a step, and no rule or replay needs them.
+_PLAIN_READS = {
+    getattr(torch.Tensor, name).__get__
+    for name in ("grad", "shape", "dtype", "device", "layout", "is_sparse", "requires_grad")
+}
+
 
 class BetweenModules(TorchFunctionMode):
     """Gives `_handle` each function of torch that its thread calls at depth 0."""
@@ -20,6 +27,7 @@ class BetweenModules(TorchFunctionMode):
         super().__init__()
         self._thread = threading.get_ident()
         self._depth = 0  # of calls that are recorded whole, and of pauses
+        self._pauses = 0
         self._is_entered = self._is_handling = self._looks_inside = self._is_asleep = False
         self._modes_below = 0
 
@@ -44,19 +52,22 @@ class BetweenModules(TorchFunctionMode):
     def is_in_own_thread(self) -> bool:
         return threading.get_ident() == self._thread
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> contextlib.AbstractContextManager[None]:
         """Record and observe nothing until the block ends."""
-        if not self.is_in_own_thread:
-            yield
-            return
+        is_paused_already = self._pauses > 0 and not self._looks_inside  # as at most events
+        return _NOTHING if is_paused_already or not self.is_in_own_thread else self._pause()
+
+    @contextlib.contextmanager
+    def _pause(self) -> Iterator[None]:
         looked_inside, self._looks_inside = self._looks_inside, False
         self._depth += 1
+        self._pauses += 1
         self._enter_or_leave_mode()
         try:
             yield
         finally:
             self._depth -= 1
+            self._pauses -= 1
             self._looks_inside = looked_inside
             self._enter_or_leave_mode()
 
@@ -84,7 +95,7 @@ class BetweenModules(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or self._is_handling or not self.is_in_own_thread:
             return function(*args, **kwargs)
-        if self._depth and not self._looks_inside:
+        if (self._depth and not self._looks_inside) or function in _PLAIN_READS:
             return function(*args, **kwargs)
         self._is_handling = True
         self._depth += 1
