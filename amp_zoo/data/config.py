@@ -23,7 +23,7 @@ class CroppedFilesConfig(Settings):
     @field_validator("crop")
     @classmethod
     def _is_large_enough(cls, crop: tuple[int, int]) -> tuple[int, int]:
-        if min(crop) < _SMALLEST_SIDE:
+        if crop and min(crop) < _SMALLEST_SIDE:
             raise ValueError(
                 f"data.crop={list(crop)}: each side needs {_SMALLEST_SIDE} px or more."
             )

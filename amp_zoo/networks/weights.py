@@ -77,8 +77,11 @@ def find_weights(setting: str, key: str, *published: str) -> Weights:
     return Weights("random (pretrained weights could not be had)")
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """Read a `state_dict` from a safetensors or torch file, executing nothing."""
+def read_weights(path: Path, within: str | None = None) -> dict[str, Tensor]:
+    """Read a `state_dict` from a safetensors or torch file, executing nothing.
+
+    A checkpoint may hold it under the key `within`.
+    """
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
@@ -87,6 +90,8 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         raise UserError(
             f"{path} is not a file of plain tensors ({type(error).__name__})."
         ) from error
+    if isinstance(tensors, dict):
+        tensors = tensors.get(within, tensors)
     if not isinstance(tensors, dict) or not all(isinstance(x, Tensor) for x in tensors.values()):
         raise UserError(f"{path} is not a state_dict: it holds more than named tensors.")
     return tensors

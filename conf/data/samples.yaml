@@ -5,3 +5,4 @@ defaults:
 name: samples
 val_samples: 128
 max_side: 640
+crop: [64, 64]

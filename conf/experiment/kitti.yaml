@@ -1,13 +1,17 @@
 # @package _global_
-# optic_flow: the Sintel recipe with UFlow's changes for KITTI; for a GPU.
+# optic_flow: ARFlow on KITTI's multi-view frames, scored on the pairs that it leaves out; for a GPU.
 defaults:
   - sintel
   - override /data: kitti
 
 task:
   loss:
-    smoothness: {weight: 2.0, order: 2}
-    occlusion: {method: forward_backward, start: 0.05}
+    smoothness:
+      weight: 0.293  # the published 75, of a flow divided by the height of 256
+      order: 2
+  second_pass: {weight: 0.02, zoom: 1.4, rotation: 0.01, between_frames: 0.01}
 
 data:
-  crop: [320, 1024]
+  multi_view: true
+  max_side: 832  # with the crop, that resizes whole frames to 256×832
+  crop: [256, 832]

@@ -19,19 +19,21 @@ _COUNT_SOFTNESS = 0.1
 
 
 class Census(nn.Module):
-    """Computes a robust penalty (N, 1, H, W) on the soft Hamming distance of census transforms.
+    """Computes a penalty (N, 1, H, W) on the soft Hamming distance of census transforms.
 
-    `image` is the target, and gets no gradient.
+    A `robust` one is UFlow's. Else it is ARFlow's, the mean over the window. `image` is the target,
+    and gets no gradient.
     """
 
-    def __init__(self, radius: int) -> None:
+    def __init__(self, radius: int, robust: bool = True) -> None:
         super().__init__()
         self.radius = self.border = radius
+        self.robust = robust
 
     def forward(self, image: Tensor, warped: Tensor) -> Tensor:
         hamming = _FusableHammingDistance if torch.compiler.is_compiling() else _HammingDistance
         distance = hamming.apply(_grey(image), _grey(warped), self.radius)
-        return (distance + 0.01) ** 0.4
+        return (distance + 0.01) ** 0.4 if self.robust else distance / (2 * self.radius + 1) ** 2
 
 
 class _HammingDistance(torch.autograd.Function):

@@ -12,15 +12,33 @@ from pydantic import (
 
 from amp_zoo.data.config import CroppedFilesConfig
 from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
-from amp_zoo.settings import Fraction, ModulePatterns, Settings, Weights
+from amp_zoo.settings import AbsolutePath, Fraction, ModulePatterns, Settings, Weights
+from amp_zoo.tasks.own_parts.config import OwnPartsConfig
+
+Upsampling = Literal["bilinear", "learned"]
 
 
 class PwcLiteConfig(Settings):
-    pyramid: tuple[PositiveInt, ...] = Field(min_length=2)
-    decoder: tuple[PositiveInt, ...] = Field(min_length=2)
-    context: tuple[PositiveInt, ...]
-    radius: PositiveInt
-    keep_fp32: ModulePatterns
+    pyramid: tuple[PositiveInt, ...] = Field((16, 32, 32, 48), min_length=2)
+    decoder: tuple[PositiveInt, ...] = Field((48, 32, 32), min_length=2)
+    context: tuple[PositiveInt, ...] = (32, 32)
+    radius: PositiveInt = 2
+    upsampling: Upsampling = "bilinear"
+    level_dropout: float = Field(0.0, ge=0, lt=1)
+    weights: AbsolutePath | None = None
+    keep_fp32: ModulePatterns = ("model.warp",)
+
+
+class SharedPyramidConfig(Settings):
+    levels: int | None = Field(None, ge=2)
+    iterations: PositiveInt = 2
+    pyramid: tuple[PositiveInt, PositiveInt] = (16, 32)
+    decoder: tuple[PositiveInt, ...] = Field((48, 32, 32), min_length=2)
+    context: tuple[PositiveInt, ...] = (32, 32, 32)
+    radius: PositiveInt = 2
+    upsampling: Upsampling = "learned"
+    level_dropout: float = Field(0.0, ge=0, lt=1)
+    keep_fp32: ModulePatterns = ("model.propagation", "model.warp", "model.lucas_kanade")
 
 
 class MotionNetConfig(Settings):
@@ -36,10 +54,16 @@ class RaftSmallConfig(Settings):
 
 
 class ModelConfig(Settings):
-    name: Literal["pwc_lite", "motionnet", "raft_small"]
+    name: Literal["auto", "shared_pyramid", "pwc_lite", "arflow", "motionnet", "raft_small"]
+    shared_pyramid: SharedPyramidConfig = SharedPyramidConfig()
     pwc_lite: PwcLiteConfig
     motionnet: MotionNetConfig
     raft_small: RaftSmallConfig
+
+    @property
+    def keep_fp32(self) -> tuple[str, ...]:
+        """The chosen network's fp32 set."""
+        return getattr(self, "pwc_lite" if self.name == "arflow" else self.name).keep_fp32
 
 
 class CharbonnierConfig(Settings):
@@ -57,6 +81,7 @@ class SsimConfig(Settings):
 class CensusConfig(Settings):
     weight: NonNegativeFloat
     radius: PositiveInt
+    robust: bool = True
 
 
 class SmoothnessConfig(CharbonnierConfig):
@@ -68,6 +93,7 @@ class SmoothnessConfig(CharbonnierConfig):
 class OcclusionConfig(Settings):
     method: Literal["none", "forward_backward", "range_map"]
     start: Fraction
+    threshold: Fraction | None = None
 
 
 class LossConfig(Settings):
@@ -77,6 +103,7 @@ class LossConfig(Settings):
     census: CensusConfig
     smoothness: SmoothnessConfig
     occlusion: OcclusionConfig
+    census_from: Fraction | None = None
 
     @model_validator(mode="after")
     def _compares_frames(self) -> Self:
@@ -87,25 +114,63 @@ class LossConfig(Settings):
                 "task.loss compares no frames: it needs a weight above 0 in task.loss.scales, "
                 "and one for charbonnier, ssim or census."
             )
+        has_early_term = self.charbonnier.weight or self.ssim.weight or self.census_from == 0
+        if self.census_from is not None and not (self.census.weight and has_early_term):
+            raise ValueError(
+                "task.loss.census_from needs a weight for census, and one for charbonnier or ssim "
+                "until then. Set it to null to use all terms throughout."
+            )
         return self
+
+
+class SecondPassConfig(Settings):
+    method: Literal["none", "transform", "crop"] = "none"
+    weight: NonNegativeFloat = 0.3
+    start: Fraction = 0.5
+    ramp: Fraction = 0.1
+    margin: PositiveInt = 16
+    zoom: float = Field(1.5, ge=1)
+    rotation: NonNegativeFloat = 0.2
+    between_frames: float = Field(0.015, ge=0, lt=0.5)
+    colour_jitter: float = Field(0.5, ge=0, lt=1)
+    keep_fp32: ModulePatterns = ("second_pass.view", "second_pass.distance")
+
+    def weight_at(self, fraction: float) -> float:
+        """Return the term's weight when this fraction of training is done."""
+        ramped = (fraction - self.start) / self.ramp if self.ramp else 1.0
+        return self.weight * min(max(ramped, 0.0), 1.0)
 
 
 class DataConfig(CroppedFilesConfig):
     name: Literal["samples", "video", "middlebury", "sintel", "kitti", "chairs"]
+    crop: tuple[PositiveInt, PositiveInt] | None  # type: ignore[assignment]
     moving_crops: Fraction
     max_motion: PositiveFloat
+    multi_view: bool = False
 
     @model_validator(mode="after")
     def _reads_its_root(self) -> Self:
         if self.name == "samples" and (self.root or self.val_root):
             raise ValueError("data=samples reads no data.root. For your own files add data=video.")
+        if self.name == "samples" and self.crop is None:
+            raise ValueError("data=samples needs a data.crop, which is the size of its scenes.")
         return self
 
 
-class FlowConfig(Settings):
+class FlowConfig(OwnPartsConfig):
     model: ModelConfig
     loss: LossConfig
+    second_pass: SecondPassConfig = SecondPassConfig()
     optimizer: OptimizerConfig
     schedule: ScheduleConfig
     keep_fp32: ModulePatterns
     data: DataConfig
+
+    @model_validator(mode="after")
+    def _chooses_a_network(self) -> Self:
+        """Resolve `auto`, so that a stored run names its network."""
+        if self.model.name != "auto":
+            return self
+        is_pwc = self.data.name == "samples" or self.model.pwc_lite != PwcLiteConfig()
+        model = self.model.model_copy(update={"name": "pwc_lite" if is_pwc else "shared_pyramid"})
+        return self.model_copy(update={"model": model})

@@ -137,7 +137,7 @@ class FlowLoss(nn.Module):
         terms = {
             "charbonnier": Charbonnier(config.charbonnier.epsilon, config.charbonnier.alpha),
             "ssim": Ssim(config.ssim.radius, config.ssim.sigma),
-            "census": Census(config.census.radius),
+            "census": Census(config.census.radius, config.census.robust),
         }
         self.weights = {name: getattr(config, name).weight for name in terms}
         self.warp = geometry.Warp()
@@ -150,22 +150,33 @@ class FlowLoss(nn.Module):
         return self.config.occlusion.method != "none"
 
     def forward(
-        self, flows: Sequence[Tensor], first: Tensor, second: Tensor, mask_occluded: Tensor
+        self,
+        flows: Sequence[Tensor],
+        first: Tensor,
+        second: Tensor,
+        mask_occluded: Tensor,
+        is_late: bool = False,
     ) -> dict[str, Tensor]:
         """Return the named terms for `flows`, which lead from `first` to `second`, finest first.
 
         With `needs_reverse_flow`, the second half of the batch is the first half reversed, and the
-        boolean scalar `mask_occluded` says whether occluded pixels are left out.
+        boolean scalar `mask_occluded` says whether occluded pixels are left out. `is_late` says
+        whether training has passed `census_from`.
         """
         config = self.config
-        visible = self._visibility(flows[0].detach(), mask_occluded)
+        visible = self._visibility(flows[0].detach(), mask_occluded, is_late)
+        photometric = {
+            name: term
+            for name, term in self.photometric.items()
+            if config.census_from is None or (name == "census") == is_late
+        }
         terms: dict[str, list[Tensor]] = defaultdict(list)
         for flow, scale_weight in zip(flows, self.scales, strict=False):
             if scale_weight:
                 image = _pool_to(first, flow)
                 warped = self.warp(_pool_to(second, flow), flow)
                 mask = _pool_to(visible, flow)
-                for name, term in self.photometric.items():
+                for name, term in photometric.items():
                     mean = _masked_mean(term(image, warped), mask, cast(int, term.border))
                     terms[name].append(self.weights[name] * scale_weight * mean)
         for flow, scale_weight in zip(flows, self.smoothness_scales, strict=False):
@@ -173,19 +184,24 @@ class FlowLoss(nn.Module):
                 terms["smoothness"].append(weight * self.smoothness(flow, _pool_to(first, flow)))
         return {name: torch.stack(values).sum() for name, values in terms.items()}
 
-    def _visibility(self, flow: Tensor, mask_occluded: Tensor) -> Tensor:
+    def _visibility(self, flow: Tensor, mask_occluded: Tensor, is_late: bool) -> Tensor:
         """Return each pixel's weight (N, 1, H, W) in the photometric terms."""
         if not self.needs_reverse_flow:
             return torch.ones_like(flow[:, :1])
         reverse = flow.roll(len(flow) // 2, dims=0)  # swaps the halves of the batch
-        unoccluded = self.unoccluded(flow, reverse)
+        if is_late:
+            unoccluded = geometry.forward_backward_visibility(flow, reverse)
+        else:
+            unoccluded = self.unoccluded(flow, reverse)
         return geometry.lands_in_frame(flow) * unoccluded.where(mask_occluded, 1)
 
     def unoccluded(self, flow: Tensor, reverse: Tensor) -> Tensor:
         """Return a map (N, 1, H, W): 1 where the next frame shows the pixel too, 0 where not."""
-        if self.config.occlusion.method == "range_map":
-            return geometry.range_map_visibility(reverse)
-        return geometry.forward_backward_visibility(flow, reverse)
+        config = self.config.occlusion
+        if config.method != "range_map":
+            return geometry.forward_backward_visibility(flow, reverse)
+        visibility = geometry.range_map_visibility(reverse)
+        return visibility if config.threshold is None else (visibility >= config.threshold).to(flow)
 
 
 def _pool_to(image: Tensor, flow: Tensor) -> Tensor:

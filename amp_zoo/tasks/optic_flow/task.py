@@ -1,9 +1,10 @@
 """Learn optic flow from unlabelled frames: warp one onto the other, and compare."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,16 +15,21 @@ from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.predictor import Predictor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
+from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.config import FlowConfig
-from amp_zoo.tasks.optic_flow.data.datasets import FlowData, load_data
+from amp_zoo.tasks.optic_flow.data.datasets import DEFAULT_CROP, FlowData, TrainSamples, load_data
 from amp_zoo.tasks.optic_flow.data.transfer import finish_batch
 from amp_zoo.tasks.optic_flow.geometry import lands_in_frame, resize_flow
 from amp_zoo.tasks.optic_flow.losses import FlowLoss
 from amp_zoo.tasks.optic_flow.metrics import PairScore, score_pair, summarize_pairs
 from amp_zoo.tasks.optic_flow.model import build_model
+from amp_zoo.tasks.optic_flow.motion import Motion, measure_motion
 from amp_zoo.tasks.optic_flow.networks.base import split_pairs
+from amp_zoo.tasks.optic_flow.own_parts import AugmentedSamples, OwnFlowNetwork, build_extra_losses
 from amp_zoo.tasks.optic_flow.predict import network_frames, predict_files, predict_frames
+from amp_zoo.tasks.optic_flow.second_pass import SecondPass
 from amp_zoo.tasks.optic_flow.visualise import tensorboard_images
+from amp_zoo.tasks.own_parts.network import fp32_set_with
 
 
 class OpticFlow(Task):
@@ -36,14 +42,42 @@ class OpticFlow(Task):
     def __init__(self, config: FlowConfig) -> None:
         super().__init__()
         self.config = config
-        self.model = build_model(config.model)
+        self.model = OwnFlowNetwork(config.network) if config.network else build_model(config.model)
         self.loss = FlowLoss(config.loss, self.model)
-        self.keep_fp32 = [*config.keep_fp32, *getattr(config.model, config.model.name).keep_fp32]
+        self.extra_losses = build_extra_losses(config)
+        has_second_pass = config.second_pass.method != "none"
+        self.second_pass = SecondPass(config.second_pass) if has_second_pass else None
+        self.keep_fp32 = self._fp32_set()
+        self.module_aliases = {"model.encoder": [f"model.{x}" for x in self.model.encoder_names]}
+        self._motion: Motion | None = None
+
+    def _fp32_set(self) -> list[str]:
+        config = self.config
+        if isinstance(self.model, OwnFlowNetwork):
+            patterns = list(fp32_set_with(self.model.net, "model.net", config.keep_fp32))
+        else:
+            patterns = [*config.keep_fp32, *config.model.keep_fp32]
+        patterns += config.second_pass.keep_fp32 if self.second_pass else ()
+        return [*patterns, *self.extra_losses.fp32_set]
 
     @functools.cached_property
     def data(self) -> FlowData:
         frame_count = self.model.frame_count
-        return load_data(self.config.data, frame_count, self.broken_file_log, self.data_record)
+        data = load_data(self.config.data, frame_count, self.broken_file_log, self.data_record)
+        is_needed = self._motion is None and self.data_record.needs_training_data
+        if is_needed and isinstance(data.train, TrainSamples):
+            self._fit_to(measure_motion(data.train.some_pairs()))
+        return data
+
+    def _fit_to(self, motion: Motion | None) -> None:
+        if motion is not None:
+            self._motion = motion
+            self.model.fit_to(motion)
+
+    @property
+    def _crop(self) -> tuple[int, int]:
+        """The height and width of a training sample: `data.crop`, or else what the motion needs."""
+        return self.config.data.crop or (self._motion.crop() if self._motion else DEFAULT_CROP)
 
     @property
     def primary_metric(self) -> str:  # type: ignore[override]
@@ -52,14 +86,26 @@ class OpticFlow(Task):
     # Training
 
     def train_data(self, stage: str) -> Samples:
-        return self.data.train
+        samples, config = self.data.train, self.config
+        if isinstance(samples, TrainSamples):
+            samples.crop = self._crop
+        if self._motion is not None:
+            self._motion.report(self.model.reach, self._crop)
+        if config.second_pass.method == "crop" and 2 * config.second_pass.margin >= min(self._crop):
+            raise UserError(
+                f"task.second_pass.margin={config.second_pass.margin} leaves nothing of a crop of "
+                f"{list(self._crop)}."
+            )
+        if config.augment:
+            return AugmentedSamples(samples, config.augment, self.model.frame_count, self._crop)
+        return samples
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
         return collate_crops(samples)
 
     def after_transfer(self, batch: Any) -> Any:
-        return finish_batch(batch, self.config.data)
+        return finish_batch(batch, self._crop)
 
     def optimizers(self, stage: str) -> Mapping[str, Optimizer]:
         return {"model": build_optimizer(self.model.parameters(), self.config.optimizer)}
@@ -71,16 +117,35 @@ class OpticFlow(Task):
         # An untrained flow would mark every pixel as occluded, so the mask starts later. The switch
         # is a tensor, so that one compiled graph serves before and after. `torch.full` makes it on
         # the device, with no copy for the host to wait for.
-        has_started = progress.fraction >= self.config.loss.occlusion.start
-        mask_occluded = torch.full((), has_started, device=batch["image"].device)
-        return self.compute_losses(batch, mask_occluded)
+        config, fraction, device = self.config, progress.fraction, batch["image"].device
+        mask_occluded = torch.full((), fraction >= config.loss.occlusion.start, device=device)
+        is_late = config.loss.census_from is not None and fraction >= config.loss.census_from
+        weight = None
+        if self.second_pass is not None and fraction >= config.second_pass.start:
+            weight = torch.full((), config.second_pass.weight_at(fraction), device=device)
+        return self.compute_losses(batch, mask_occluded, is_late, weight)
 
-    def compute_losses(self, batch: Mapping[str, Tensor], mask_occluded: Tensor) -> Losses:
-        """Run the network and the loss. It never sees `progress`, so it is compiled just once."""
-        both_ways = self.loss.needs_reverse_flow
+    def compute_losses(
+        self,
+        batch: Mapping[str, Tensor],
+        mask_occluded: Tensor,
+        is_late: bool = False,
+        second_pass_weight: Tensor | None = None,
+    ) -> Losses:
+        """Run the network and the losses. It never sees `progress`, so it is compiled just once.
+
+        It is compiled once more for `census_from`, or for the second pass.
+        """
+        both_ways = self.loss.needs_reverse_flow or self.second_pass is not None
         flows = self.model(batch["image"], both_ways)
         first, second = split_pairs(batch["frames"], both_ways)
-        return self.loss(flows, first, second, mask_occluded)
+        terms = self.loss(flows, first, second, mask_occluded, is_late)
+        if self.second_pass is not None and second_pass_weight is not None:
+            distance = self.second_pass(self.model, batch["image"], flows[0])
+            terms["second_pass"] = second_pass_weight * distance
+        if self.extra_losses:
+            terms |= self.extra_losses(resize_flow(flows[0], first.shape[-2:]), first, second)
+        return terms
 
     # Evaluation and prediction
 
@@ -130,15 +195,31 @@ class OpticFlow(Task):
             functools.partial(predict_frames, frame_count=count),
             inputs=["first", "second"] if count == 2 else [f"frame{n}" for n in range(count)],
             outputs=["flow"],
-            typical_size=self.config.data.crop,
+            typical_size=self._crop,
             white_level=self.config.data.white_level,
         )
 
     def exported(self) -> nn.Module:
-        """Return the network. For RAFT that is torchvision's module, without our wrapper."""
+        """Return the network. For RAFT and for a user's, that is the module inside our wrapper."""
+        if isinstance(self.model, OwnFlowNetwork):
+            return self.model.net
         return getattr(self.model, "raft", self.model)
 
     # Starting and restoring
 
     def load_pretrained(self) -> Mapping[str, str]:
         return self.model.load_pretrained()
+
+    def facts(self) -> dict[str, Any]:
+        return {"motion": dataclasses.asdict(self._motion)} if self._motion else {}
+
+    def restore_facts(self, facts: Mapping[str, Any]) -> None:
+        """Resume with the same crop and depth. A new run measures its own data."""
+        if self.data_record.purpose == "resume":
+            self._fit_to(Motion.from_facts(facts))
+
+    @classmethod
+    def restore(cls, config: FlowConfig, facts: Mapping[str, Any]) -> Self:
+        task = cls(config)
+        task._fit_to(Motion.from_facts(facts))
+        return task

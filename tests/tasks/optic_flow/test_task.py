@@ -10,6 +10,7 @@ import amp_zoo
 from amp_zoo.cli.main import main
 from amp_zoo.data.images import write_png
 from amp_zoo.data.reader import ImageReader
+from amp_zoo.engine.modules import matching
 from amp_zoo.tasks.optic_flow.data.formats import read_flow
 from amp_zoo.tasks.optic_flow.networks.raft_small import CorrelationPyramid
 from amp_zoo.tasks.optic_flow.predict import predict_files
@@ -17,6 +18,7 @@ from tests.helpers import build_task, read_board, read_summary, run, write_video
 
 MODELS = {
     "pwc_lite": [],
+    "shared_pyramid": [],
     "motionnet": ["task.model.motionnet={frames:4,width:8}"],
     "raft_small": ["task.model.raft_small.iterations=4"],
 }
@@ -190,3 +192,10 @@ def test_every_iteration_of_raft_gets_every_term():
     flows = [torch.randn(2, 2, 16, 16, requires_grad=True) for _ in range(4)]
     for term in task.loss(flows, *torch.rand(2, 2, 3, 16, 16), torch.tensor(False)).values():
         assert all(x.abs().sum() > 0 for x in torch.autograd.grad(term, flows, retain_graph=True))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_each_model_has_an_encoder_to_freeze(model):
+    task = build_task(*model_overrides(model))
+    found = matching(task, dict(task.named_modules()), "model.encoder", "trainer.freeze")
+    assert len(found) == len(task.model.encoder_names) > 0

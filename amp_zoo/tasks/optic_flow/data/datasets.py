@@ -20,7 +20,7 @@ import bisect
 import dataclasses
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ from amp_zoo.data import rng
 from amp_zoo.data.augment import Colours, draw_colours, draw_window
 from amp_zoo.data.clips import FrameCache
 from amp_zoo.data.crops import cut_out
-from amp_zoo.data.images import resize, to_float
+from amp_zoo.data.images import resize, shrink, to_float
 from amp_zoo.data.photos import stereo_pair
 from amp_zoo.data.reader import ImageReader
 from amp_zoo.data_record import DataRecord
@@ -48,6 +48,8 @@ from amp_zoo.tasks.optic_flow.data.synthetic import random_scene, render, true_f
 log = logging.getLogger(__name__)
 
 STEREO = "stereo"
+DEFAULT_CROP = (64, 64)  # where no motion could be measured
+_MEASURED_PAIRS = 8
 _STEREO_SIZE = (64, 96)  # about ⅛, where its motion is like that of the synthetic scenes
 _SYNTHETIC_EPOCH = 1024  # nominal: a scene depends on its position in the run, so none repeats
 _SYNTHETIC_VALIDATION = 128
@@ -67,10 +69,11 @@ def load_data(
 ) -> FlowData:
     """Find the data that `config` names. Each sample is a stack of `frame_count` frames."""
     if config.name == "samples":
+        assert config.crop  # the config has checked that
         log.info("Data: synthetic motion of real photos. Validation uses other photos.")
         return FlowData(
-            SyntheticTrainSamples(config, frame_count),
-            SyntheticValidationSamples(config, frame_count),
+            SyntheticTrainSamples(config, config.crop, frame_count),
+            SyntheticValidationSamples(config, config.crop, frame_count),
             has_target=True,
         )
     split = find_split(config, frame_count, ImageReader(broken, config.white_level), record)
@@ -90,13 +93,14 @@ class SyntheticTrainSamples:
     """The parameters of random scenes, which the device renders."""
 
     config: DataConfig
+    size: tuple[int, int]
     frame_count: int
 
     def __len__(self) -> int:
         return _SYNTHETIC_EPOCH
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        scene = random_scene("train", self.config.crop, self.frame_count, self.config.max_motion)
+        scene = random_scene("train", self.size, self.frame_count, self.config.max_motion)
         return {"scene": scene} | _colours(self.config)
 
 
@@ -106,8 +110,8 @@ class SyntheticValidationSamples:
     They are rendered on the CPU, so that every device is scored on the very same pixels.
     """
 
-    def __init__(self, config: DataConfig, frame_count: int) -> None:
-        self.config, self.frame_count = config, frame_count
+    def __init__(self, config: DataConfig, size: tuple[int, int], frame_count: int) -> None:
+        self.config, self.size, self.frame_count = config, size, frame_count
         self.scene_count = config.val_samples or _SYNTHETIC_VALIDATION
 
     def __len__(self) -> int:
@@ -117,7 +121,7 @@ class SyntheticValidationSamples:
     def __getitem__(self, index: int) -> dict[str, Any]:
         if index == self.scene_count:
             return _stereo_sample()
-        size, pair = self.config.crop, index % (self.frame_count - 1)
+        size, pair = self.size, index % (self.frame_count - 1)
         scene = random_scene("validation", size, self.frame_count, self.config.max_motion)
         scenes = default_collate([scene])
         frames, flows = render(scenes, "validation", size)[0], true_flows(scenes, size)[0]
@@ -164,16 +168,26 @@ class TrainSamples:
         self.starts = _FlatIndex([x.frames[: len(x.frames) - frame_count + 1] for x in spans])
         self.cache = FrameCache(config.max_side, config.cache_megabytes * 2**20)
         self.config, self.frame_count = config, frame_count
+        self.crop = config.crop or DEFAULT_CROP  # the task sets it, once it knows the motion
 
     def __len__(self) -> int:
         return len(self.starts)
+
+    def some_pairs(self) -> Iterator[Tensor]:
+        """Yield a few evenly spaced pairs of whole frames (2, 3, H, W), as training sees them."""
+        count = min(len(self), _MEASURED_PAIRS)
+        for number in range(count):
+            span_index, start = self.starts[(2 * number + 1) * len(self) // (2 * count)]
+            clip = self.clips[span_index]
+            with clip.reader.broken.checking_early():
+                yield shrink(clip.read(start, 2), self.config.max_side)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         span_index, start = self.starts[index]
         frames = self.cache.read(self.clips[span_index], start, self.frame_count)
         seeks_motion = self.config.moving_crops and rng.bernoulli(self.config.moving_crops)
         weights = _change(frames) if seeks_motion else None
-        window = draw_window(frames[0].shape[1:], self.config.crop, self.config.zoom, weights)
+        window = draw_window(frames[0].shape[1:], self.crop, self.config.zoom, weights)
         if rng.bernoulli(0.5):
             frames = frames[::-1]
         pixels = cut_out(frames, window)

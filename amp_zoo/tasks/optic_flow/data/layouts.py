@@ -1,6 +1,7 @@
 """Find the clips and true flows in each folder layout. No image is decoded here."""
 
 import dataclasses
+import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,8 @@ from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.data.formats import FLOW_SUFFIXES
 
 log = logging.getLogger(__name__)
+
+_AROUND_KITTIS_PAIR = ("_09", "_10", "_11", "_12")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +81,20 @@ def _kitti(root: Path, reader: ImageReader) -> Iterator[Span]:
     for part in ("training", "testing"):
         for clip in _clips(flows.root / part / "image_2", stem_before_underscore, reader):
             yield _span(clip, flows, [part, "flow_occ"], [file.stem for file in clip.files])
+
+
+def kitti_multi_view(root: Path, frame_count: int, reader: ImageReader) -> list[Span]:
+    """Return both cameras' runs of frames, without frames 9 to 12, which hold the scored pair."""
+    spans = []
+    for part, camera in itertools.product(("training", "testing"), ("image_2", "image_3")):
+        folder = descend(root, "KittiFlow") / part / camera
+        for clip in _clips(folder, stem_before_underscore, reader):
+            is_scored = [file.stem.endswith(_AROUND_KITTIS_PAIR) for file in clip.files]
+            for is_left_out, run in itertools.groupby(range(len(clip)), is_scored.__getitem__):
+                numbers = list(run)
+                if not is_left_out and len(numbers) >= frame_count:
+                    spans.append(Span(clip, range(numbers[0], numbers[-1] + 1)))
+    return spans
 
 
 def _chairs(root: Path, reader: ImageReader) -> Iterator[Span]:

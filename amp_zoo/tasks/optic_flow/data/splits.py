@@ -12,7 +12,13 @@ from amp_zoo.data.splits import Sample, Splitter, sample_of, stamps
 from amp_zoo.data_record import DataRecord, short_form
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.tasks.optic_flow.config import DataConfig
-from amp_zoo.tasks.optic_flow.data.layouts import Span, descend, find_spans, stem_before_underscore
+from amp_zoo.tasks.optic_flow.data.layouts import (
+    Span,
+    descend,
+    find_spans,
+    kitti_multi_view,
+    stem_before_underscore,
+)
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +46,8 @@ def find_split(
     if config.val_root:
         val_root = require_path(config.val_root, "data.val_root")
         scored = find_spans(config.name, val_root, "data.val_root", frame_count, reader)
+        if config.multi_view and spans:
+            spans = _split_kitti(spans, root, frame_count, reader).train
         samples = _samples(spans, root) if spans else []
         splitter = Splitter(record, config.root, f"data.val_root={val_root}")
         splitter.given(samples, _samples(scored, val_root))
@@ -47,18 +55,23 @@ def find_split(
     if config.name == "video":
         splitter = Splitter(record, root, f"data.val_share={config.val_share}")
         return _hold_out_ends(spans, root, config.val_share, frame_count, splitter)
-    split = _split_chairs(spans, root) if config.name == "chairs" else Split(spans, spans)
+    split = Split(spans, spans)
+    if config.name == "chairs":
+        split = _split_chairs(spans, root)
+    elif config.multi_view:
+        split = _split_kitti(spans, root, frame_count, reader)
     held_out = _samples(split.validation, root) if split.is_held_out else []
     Splitter(record, root, f"data={config.name}").given(_samples(split.train, root), held_out)
     return split
 
 
 def _samples(spans: list[Span], root: Path) -> list[Sample]:
-    """Return the files of whole clips: each frame's, or the one that holds them all."""
+    """Return the files of some spans: each frame's, or the one that holds them all."""
     return [
         sample_of(file, root, span.flow_files.get(number))
         for span in spans
         for number, file in enumerate(span.clip.files or [span.clip.path])
+        if number in span.frames
     ]
 
 
@@ -157,3 +170,23 @@ def _split_chairs(spans: list[Span], root: Path) -> Split:
             raise UserError(f"{file} has no line with 1 (train) or 2 (validation) for pair {name}.")
         parts[marks[number - 1]].append(span)
     return Split(parts["1"], parts["2"] or parts["1"])
+
+
+def _split_kitti(spans: list[Span], root: Path, frame_count: int, reader: ImageReader) -> Split:
+    """Train on KITTI's multi-view frames, and score on its pairs with true flow."""
+    train = kitti_multi_view(root, frame_count, reader)
+    if not train:
+        log.warning(
+            "data.multi_view: %s lacks KITTI's multi-view frames, such as training/image_2/"
+            "000000_00.png. So the run trains on the pairs that it scores.",
+            root,
+        )
+        return Split(spans, spans)
+    scored = [
+        dataclasses.replace(span, frames=range(number, number + 2), flow_files={number: file})
+        for span in spans
+        for number, file in span.flow_files.items()
+    ]
+    if frame_count > 2 and scored:
+        raise UserError("data.multi_view leaves pairs to score, and the model takes more frames.")
+    return Split(train, scored or train)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from amp_zoo.data import rng
 from amp_zoo.data.images import to_float
@@ -99,6 +100,11 @@ def render(scenes: Scene, split: Split, size: tuple[int, int]) -> Tensor:
     for cutout in range(_MAX_CUTOUTS):
         frames = frames.lerp(textures[:, 1 + cutout], alphas[:, cutout, :, None])
     return frames.contiguous()
+
+
+def render_one(scene: Scene, split: Split, size: tuple[int, int]) -> Tensor:
+    """Return the frames (T, 3, H, W) of one scene."""
+    return render(default_collate([scene]), split, size)[0]
 
 
 def true_flows(scenes: Scene, size: tuple[int, int]) -> Tensor:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from amp_zoo.networks.any_size import as_new_symbol, is_same_size, larger
+from amp_zoo.tasks.optic_flow.motion import Motion
 
 
 class FlowModel(nn.Module):
@@ -17,10 +18,15 @@ class FlowModel(nn.Module):
     """
 
     frame_count = 2
+    reach: float | None = None  # about the fastest motion that it can learn, in pixels, if known
+    encoder_names: Sequence[str] = ()  # the modules that `model.encoder` stands for
     output_count: int
     # The weights of its outputs in the loss, unless the config gives others.
     photometric_scales: Sequence[float]
     smoothness_scales: Sequence[float]
+
+    def fit_to(self, motion: Motion) -> None:
+        """Adapt to the motion of the training frames, without changing any weight's shape."""
 
     def load_pretrained(self) -> Mapping[str, str]:
         """Load starting weights, if the network has any, and return where they came from."""

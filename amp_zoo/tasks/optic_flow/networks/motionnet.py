@@ -37,6 +37,7 @@ class Refinement(nn.Module):
 class MotionNet(FlowModel):
     """Predicts flow at ½, ¼ and ⅛ size with a U-Net. The published network has a width of 64."""
 
+    encoder_names = ("to_half", "to_quarter", "to_eighth")
     output_count = 3
     photometric_scales = (1.0, 1.0, 1.0)
     smoothness_scales = (0.25, 0.5, 1.0)

@@ -1,7 +1,6 @@
-"""PWC-lite (Liu et al., ARFlow, 2020), with the standardised features of UFlow."""
+"""PWC-lite (Liu et al., ARFlow, 2020): as published, and in a form that learns sooner."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -9,112 +8,125 @@ from torch import Tensor, nn
 
 from amp_zoo.tasks.optic_flow.config import PwcLiteConfig
 from amp_zoo.tasks.optic_flow.geometry import Warp, resize_flow
+from amp_zoo.tasks.optic_flow.networks.arflow_weights import KEY, read_pwc_weights
 from amp_zoo.tasks.optic_flow.networks.base import FlowModel, fit_to_stride, split_pairs
 from amp_zoo.tasks.optic_flow.networks.correlation import Correlation
-
-_SLOPE = 0.1
-_SUMMARY_CHANNELS = 32
-
-
-def _layer(
-    inputs: int, outputs: int, kernel: int = 3, stride: int = 1, dilation: int = 1
-) -> nn.Sequential:
-    """Return a convolution with a leaky ReLU."""
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2 * dilation, dilation)
-    nn.init.kaiming_normal_(convolution.weight, a=_SLOPE)
-    return nn.Sequential(convolution, nn.LeakyReLU(_SLOPE, inplace=True))
-
-
-def _flow_head(inputs: int) -> nn.Conv2d:
-    """Return the convolution that outputs a flow.
-
-    It starts near zero flow, where the photometric gradient points the right way.
-    """
-    head = nn.Conv2d(inputs, 2, 3, padding=1, bias=False)
-    nn.init.normal_(head.weight, std=1e-3)
-    return head
-
-
-class Decoder(nn.Module):
-    """Computes features and a flow residual. Each layer reads the outputs of the two before it."""
-
-    def __init__(self, inputs: int, widths: Sequence[int]) -> None:
-        super().__init__()
-        input_widths = [inputs, widths[0], *map(sum, itertools.pairwise(widths))]
-        self.layers = nn.ModuleList(map(_layer, input_widths, widths))
-        self.head = _flow_head(input_widths[-1])
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        previous = x = self.layers[0](x)
-        for layer in itertools.islice(self.layers, 1, None):
-            output = layer(x)
-            x, previous = torch.cat([previous, output], dim=1), output
-        return previous, self.head(x)
-
-
-def _context_network(inputs: int, widths: Sequence[int]) -> nn.Sequential:
-    """Return dilated convolutions that refine a flow. Dilations double, but the last is 1."""
-    dilations = [2**index for index in range(len(widths) - 1)] + [1]
-    sizes = zip([inputs, *widths], widths, dilations, strict=False)
-    return nn.Sequential(*(_layer(a, b, dilation=d) for a, b, d in sizes), _flow_head(widths[-1]))
+from amp_zoo.tasks.optic_flow.networks.layers import (
+    SLOPE,
+    SUMMARY_CHANNELS,
+    Decoder,
+    context_network,
+    conv_layer,
+    feature_pyramid,
+    join,
+    level_dropout,
+    standardise_pixels,
+)
+from amp_zoo.tasks.optic_flow.networks.upsampling import ConvexUpsampling
 
 
 class PwcLite(FlowModel):
-    """Refines flow from the coarsest level to ¼. Outputs: full size, then ¼, ⅛ and so on."""
+    """Refines flow from the coarsest level to ¼. Outputs: full size, then ¼, ⅛ and so on.
+
+    Its inputs are centred, and as in UFlow its features are standardised before they are matched.
+    """
+
+    encoder_names = ("pyramid",)
+    has_head_biases = False
 
     def __init__(self, config: PwcLiteConfig) -> None:
         super().__init__()
-        self.output_count = len(config.pyramid)
+        self.config, self.output_count = config, len(config.pyramid)
         self.photometric_scales = (1.0, 0.25, 0.25)[: self.output_count]
         self.smoothness_scales = (0.0, 1.0)
-        self.pyramid = nn.ModuleList(
-            nn.Sequential(_layer(inputs, outputs, stride=2), _layer(outputs, outputs))
-            for inputs, outputs in itertools.pairwise([3, *config.pyramid])
-        )
+        self.reach = config.radius * 2 ** len(config.pyramid) / 2
+        self.pyramid = feature_pyramid(config.pyramid)
         self.summaries = nn.ModuleList(
-            _layer(channels, _SUMMARY_CHANNELS, kernel=1) for channels in config.pyramid[:0:-1]
+            conv_layer(channels, SUMMARY_CHANNELS, kernel=1) for channels in config.pyramid[:0:-1]
         )
         self.warp = Warp()
         self.correlation = Correlation(config.radius)
-        self.decoder = Decoder((2 * config.radius + 1) ** 2 + _SUMMARY_CHANNELS + 2, config.decoder)
-        self.context = (
-            _context_network(config.decoder[-1] + 2, config.context) if config.context else None
-        )
+        inputs, hidden = (2 * config.radius + 1) ** 2 + SUMMARY_CHANNELS + 2, config.decoder[-1]
+        self.decoder = Decoder(inputs, config.decoder, self.has_head_biases)
+        self.context = context_network(hidden + 2, config.context, self.has_head_biases)
+        is_learned = config.upsampling == "learned"
+        self.upsampling = ConvexUpsampling(hidden + SUMMARY_CHANNELS) if is_learned else None
         self.to(memory_format=torch.channels_last)
 
     def forward(self, frames: Tensor, both_ways: bool) -> list[Tensor]:
-        x = 2 * fit_to_stride(frames, 2 ** len(self.pyramid)).flatten(0, 1) - 1
+        x = self.prepare(fit_to_stride(frames, 2 ** len(self.pyramid)).flatten(0, 1))
         levels = []
         for level in self.pyramid:
             x = level(x)
             levels.append(x)
 
         flows: list[Tensor] = []  # from the coarsest level up; each new one goes in front
-        for features, summary in zip(levels[:0:-1], self.summaries, strict=True):
+        for features, summarise in zip(levels[:0:-1], self.summaries, strict=True):
             first, second = split_pairs(features.unflatten(0, frames.shape[:2]), both_ways)
             if flows:
-                flow = resize_flow(flows[0], first.shape[-2:])
-                second = self.warp(second, flow)
+                start = self.enlarge(flows[0], first.shape[-2:])
+                second = self.warp(second, start)
             else:
-                flow = frames.new_zeros(len(first), 2, *first.shape[-2:])
-            costs = F.leaky_relu(
-                self.correlation(_standardise(first), _standardise(second)), _SLOPE
-            )
-            hidden, residual = self.decoder(_join(costs, summary(first), flow))
-            flow = flow + residual
+                start = frames.new_zeros(len(first), 2, *first.shape[-2:])
+            costs, summary = F.leaky_relu(self.match(first, second), SLOPE), summarise(first)
+            hidden, residual = self.decoder(join(costs, summary, start))
+            flow = start + residual
             if self.context is not None:
-                flow = flow + self.context(_join(hidden, flow))
-            flows.insert(0, flow)
-        return [resize_flow(flows[0], frames.shape[-2:]), *flows]
+                flow = flow + self.context(join(hidden, flow))
+            flows.insert(0, level_dropout(start, flow, self.config.level_dropout, self.training))
+        finest = flows[0]
+        if self.upsampling is not None:
+            finest = self.upsampling(finest, join(hidden, summary))
+        return self.outputs(finest, flows, frames.shape[-2:])
+
+    def prepare(self, images: Tensor) -> Tensor:
+        return 2 * images - 1
+
+    def match(self, first: Tensor, second: Tensor) -> Tensor:
+        """Return the cost volume of two feature maps. Standardised, its costs are correlations."""
+        first, second = (x - x.mean((2, 3), keepdim=True) for x in (first, second))
+        return self.correlation(standardise_pixels(first), standardise_pixels(second))
+
+    def enlarge(self, flow: Tensor, size: tuple[int, ...]) -> Tensor:
+        return resize_flow(flow, size)
+
+    def outputs(self, finest: Tensor, flows: list[Tensor], size: tuple[int, ...]) -> list[Tensor]:
+        """Return the network's outputs, given each level's flow and the frames' size."""
+        return [resize_flow(finest, size), *flows]
+
+    def load_pretrained(self) -> Mapping[str, str]:
+        if self.config.weights is None:
+            return {}
+        weights = read_pwc_weights(self.config.weights, self.has_head_biases)
+        weights.load_into(self, KEY)
+        return {"pwc_lite": weights.source}
 
 
-def _standardise(features: Tensor) -> Tensor:
-    """Centre each channel, then standardise each pixel, so that the costs are correlations."""
-    features = features - features.mean((2, 3), keepdim=True)
-    return F.layer_norm(features.permute(0, 2, 3, 1), features.shape[1:2]).permute(0, 3, 1, 2)
+class ArFlow(PwcLite):
+    """PWC-lite as ARFlow published it. Outputs: each level enlarged, to full size, ½, ¼, ..."""
+
+    has_head_biases = True
+
+    def __init__(self, config: PwcLiteConfig) -> None:
+        super().__init__(config)
+        self.output_count = len(config.pyramid) - 1
+        self.photometric_scales = (1.0, 1.0, 1.0, 1.0)[: self.output_count]
+        self.smoothness_scales = (1.0,)
+
+    def prepare(self, images: Tensor) -> Tensor:
+        return images
+
+    def match(self, first: Tensor, second: Tensor) -> Tensor:
+        return self.correlation(first, second)
+
+    def enlarge(self, flow: Tensor, size: tuple[int, ...]) -> Tensor:
+        return _enlarge_from_corners(flow, 2)
+
+    def outputs(self, finest: Tensor, flows: list[Tensor], size: tuple[int, ...]) -> list[Tensor]:
+        enlarged = [_enlarge_from_corners(flow, 4) for flow in flows]
+        finest = enlarged[0] if self.upsampling is None else finest
+        return [resize_flow(finest, size), *enlarged[1:]]
 
 
-def _join(*maps: Tensor) -> Tensor:
-    """Concatenate channels in the first map's dtype, as the next convolution would take them."""
-    channels_last = [x.to(maps[0].dtype).permute(0, 2, 3, 1) for x in maps]
-    return torch.cat(channels_last, dim=-1).permute(0, 3, 1, 2)
+def _enlarge_from_corners(flow: Tensor, factor: int) -> Tensor:
+    return F.interpolate(factor * flow, scale_factor=factor, mode="bilinear", align_corners=True)

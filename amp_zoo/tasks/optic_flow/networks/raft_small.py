@@ -47,6 +47,8 @@ class CorrelationPyramid(CorrBlock):
 class RaftSmall(FlowModel):
     """Refines a flow in iterations, and returns each one's flow at full size, the last first."""
 
+    encoder_names = ("raft.feature_encoder", "raft.context_encoder")
+
     def __init__(self, config: RaftSmallConfig) -> None:
         super().__init__()
         self.config, self.output_count = config, config.iterations
