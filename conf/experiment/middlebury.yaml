@@ -1,5 +1,5 @@
 # @package _global_
-# optic_flow: a quarter of an hour on 2 cores; trains on Middlebury without labels, and scores on the same.
+# optic_flow: some minutes on 2 cores; trains on Middlebury without labels, and scores on the same.
 defaults:
   - override /task: optic_flow
   - override /data: middlebury
@@ -18,7 +18,7 @@ data:
   colour_jitter: 0.0
 
 trainer:
-  steps: 6000
+  steps: 3000
   batch_size: 1
   clip_norm: 20.0
   checkpoint_every: 500
