@@ -35,12 +35,12 @@ SYMPTOMS = {
 }
 
 
-# diagnosis/test_runs.py takes this one's three steps with a smaller network.
-LONG = "My flow network does not learn"
+# diagnosis/test_runs.py and check/scripts/symptoms provoke these two at smaller sizes.
+LONG = ("My flow network does not learn", "My perceptual loss crashes, or the output is noise")
 
 
 @pytest.mark.parametrize(
-    "symptom", [pytest.param(x, marks=[pytest.mark.learning] * (x == LONG)) for x in SYMPTOMS]
+    "symptom", [pytest.param(x, marks=[pytest.mark.learning] * (x in LONG)) for x in SYMPTOMS]
 )
 def test_troubleshooting_commands_print_and_exit_as_their_comments_say(symptom, capsys):
     for command, comment in SYMPTOMS[symptom]:

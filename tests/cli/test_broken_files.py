@@ -81,12 +81,13 @@ def test_a_picture_cut_short_is_left_out_and_counted_once(task, capsys):
 
 
 def test_a_run_that_meets_one_stops_with_its_name_and_goes_on_without_it():
-    file = lay_out("optic_flow")
+    file = lay_out("perceptual")
     file.write_bytes(file.read_bytes()[:200])
-    failed = run(*command("optic_flow"), code=1)
+    typed = command("perceptual")  # optic flow reads its frames before the run, for their motion
+    failed = run(*typed, code=1)
     assert "2.png" in failed["failure"]["message"]
     resumed = run(f"resume={failed['folder']}", SKIP, folder=failed["folder"])
-    with_workers = run(*command("optic_flow"), SKIP, "trainer.workers=2")
+    with_workers = run(*typed, SKIP, "trainer.workers=2")
     assert resumed["weights_sha256"] == with_workers["weights_sha256"]
     assert len(with_workers["skipped_files"]) == 1
     run(f"resume={failed['folder']}", "trainer.steps=5", folder=failed["folder"])

@@ -69,6 +69,7 @@ def git():
         pytest.skip("needs git, and a checkout of it")
 
 
+@pytest.mark.learning  # it starts a process for each revision
 def test_loading_is_measured_beside_another_revision(git):
     ((name, costs),) = loading.loading_costs(["keypoint_rcnn"], rounds=1, against="HEAD")
     assert name == "coco_keypoint"
