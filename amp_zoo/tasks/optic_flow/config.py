@@ -19,25 +19,25 @@ Upsampling = Literal["bilinear", "learned"]
 
 
 class PwcLiteConfig(Settings):
-    pyramid: tuple[PositiveInt, ...] = Field((16, 32, 32, 48), min_length=2)
-    decoder: tuple[PositiveInt, ...] = Field((48, 32, 32), min_length=2)
+    pyramid: tuple[PositiveInt, ...] = Field(default=(16, 32, 32, 48), min_length=2)
+    decoder: tuple[PositiveInt, ...] = Field(default=(48, 32, 32), min_length=2)
     context: tuple[PositiveInt, ...] = (32, 32)
     radius: PositiveInt = 2
     upsampling: Upsampling = "bilinear"
-    level_dropout: float = Field(0.0, ge=0, lt=1)
+    level_dropout: float = Field(default=0.0, ge=0, lt=1)
     weights: AbsolutePath | None = None
     keep_fp32: ModulePatterns = ("model.warp",)
 
 
 class SharedPyramidConfig(Settings):
-    levels: int | None = Field(None, ge=2)
+    levels: int | None = Field(default=None, ge=2)
     iterations: PositiveInt = 2
     pyramid: tuple[PositiveInt, PositiveInt] = (16, 32)
-    decoder: tuple[PositiveInt, ...] = Field((48, 32, 32), min_length=2)
+    decoder: tuple[PositiveInt, ...] = Field(default=(48, 32, 32), min_length=2)
     context: tuple[PositiveInt, ...] = (32, 32, 32)
     radius: PositiveInt = 2
     upsampling: Upsampling = "learned"
-    level_dropout: float = Field(0.0, ge=0, lt=1)
+    level_dropout: float = Field(default=0.0, ge=0, lt=1)
     keep_fp32: ModulePatterns = ("model.propagation", "model.warp", "model.lucas_kanade")
 
 
@@ -129,10 +129,10 @@ class SecondPassConfig(Settings):
     start: Fraction = 0.5
     ramp: Fraction = 0.1
     margin: PositiveInt = 16
-    zoom: float = Field(1.5, ge=1)
+    zoom: float = Field(default=1.5, ge=1)
     rotation: NonNegativeFloat = 0.2
-    between_frames: float = Field(0.015, ge=0, lt=0.5)
-    colour_jitter: float = Field(0.5, ge=0, lt=1)
+    between_frames: float = Field(default=0.015, ge=0, lt=0.5)
+    colour_jitter: float = Field(default=0.5, ge=0, lt=1)
     keep_fp32: ModulePatterns = ("second_pass.view", "second_pass.distance")
 
     def weight_at(self, fraction: float) -> float:
