@@ -8,8 +8,17 @@ import pytest
 import torch
 
 from amp_zoo.callbacks.skips import SkippedSteps
+from amp_zoo.engine.freezing import Frozen
 from tests.cli.test_stored_runs import STORED
-from tests.helpers import assert_identical, job, read_checkpoint, read_metrics, refusal, run
+from tests.helpers import (
+    assert_identical,
+    build_task,
+    job,
+    read_checkpoint,
+    read_metrics,
+    refusal,
+    run,
+)
 from tests.ranks.on_each_rank import BRIEF, TASKS
 
 FLOW = (*BRIEF, "precision=fp32", "data.crop=[32,32]", "data.val_samples=1")
@@ -61,6 +70,23 @@ def test_a_built_in_task_keeps_what_is_frozen_and_recomputes_and_resumes_exactly
     assert (weights[f"{frozen}.0.bn1.weight"] == 1).all()
     assert (weights[f"{frozen}.0.bn1.running_var"] == 1).all()
     assert (weights[f"{frozen[:-1]}2.0.downsample.1.running_var"] != 1).any()
+
+
+@pytest.mark.parametrize(
+    ("choice", "real"),
+    [
+        ("task=optic_flow", "model.pyramid"),
+        ("task.model.name=shared_pyramid", "model.pyramid"),
+        ("task.model.name=motionnet", "model.to_*"),
+        ("task.model.name=raft_small", "model.raft.[fc]*_encoder"),
+        ("task=perceptual", "model.net.encoder"),
+        ("task=mask_rcnn", "model.backbone.body"),
+        ("task=domain_adaptation", "student.backbone"),
+    ],
+)
+def test_model_encoder_is_each_tasks_encoder(choice, real):
+    task = build_task(choice)
+    assert Frozen(task, ["model.encoder"])._parameters == Frozen(task, [real])._parameters
 
 
 def test_turning_a_control_on_is_a_change_for_a_run_that_predates_it():

@@ -41,6 +41,7 @@ class DomainAdaptation(TrainedStages):
     primary_metric = "miou"
     higher_is_better = True
     measures_on_device = True
+    module_aliases = {"model.encoder": ["student.backbone"]}  # noqa: RUF012
     collate = staticmethod(datasets.collate)
 
     def __init__(self, config: AdaptationConfig) -> None:

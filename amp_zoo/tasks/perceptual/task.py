@@ -34,6 +34,7 @@ class Perceptual(Task):
     compiled_methods = ("compute_losses",)
     static_shapes = True
     measures_on_device = True
+    module_aliases = {"model.encoder": ["model.net.encoder"]}  # noqa: RUF012
 
     def __init__(self, config: PerceptualConfig) -> None:
         super().__init__()

@@ -47,6 +47,7 @@ class Rcnn(Task):
     higher_is_better = True
     network_inputs = ("image",)
     measures_on_device = True
+    module_aliases = {"model.encoder": ["model.backbone.body"]}  # noqa: RUF012
     collate = staticmethod(datasets.collate)
     # Random weights need every layer trained and live BatchNorm. A resumed run must know which.
     backbone_is_trained: Tensor
