@@ -95,13 +95,17 @@ def next_steps(summary: Mapping[str, Any], folder: RunFolder, job: Job) -> list[
     elif not _is_about_precision(summary):
         commands.append(f"{train} resume={path}")
     elif safer := _SAFER.get(summary["precision"]):
+        from amp_zoo.engine.failure import AT_THE_END  # imports torch
+
+        best = short_path(folder.best_checkpoint) if summary["best"] else None
+        has_steps_left = AT_THE_END not in summary["failure"]["message"]
+        go_on = f"resume={path}" if has_steps_left else f"checkpoint={best or path}"
         if summary["precision"] != "half":
             commands.append(f"{run} mode=diagnose checkpoint={path}")
-            commands.append(f"{train} resume={path} precision.repair=true")
+            commands.append(f"{train} {go_on} precision.repair=true")
         if summary["steps"] == summary["skipped_steps"]:
-            commands.append(f"{train} resume={path} precision={safer}")
-        elif summary["best"]:  # the last weights may be past saving
-            best = short_path(folder.best_checkpoint)
+            commands.append(f"{train} {go_on} precision={safer}")
+        elif best:  # the last weights may be past saving
             commands.append(f"{train} checkpoint={best} precision={safer}")
     return ["Next:", *(f"  {command}" for command in commands), *hints]
 

@@ -27,6 +27,7 @@ from amp_zoo.terminal import say
 log = logging.getLogger(__name__)
 
 MAX_SKIPS_IN_A_ROW = 32
+AT_THE_END = "After the last step"  # begins the message of a failure that leaves no step to resume
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc|_ALLOC_FAILED")
 _FROM_CUDA = re.compile("cuda|cudnn|cublas|device-side", re.IGNORECASE)
 
@@ -55,10 +56,10 @@ def stall_reason(
 def check_last_weights(task: Task, state: RunState) -> None:
     """Raise `Stalled` if the last update ruined the weights, which no later step would notice."""
     if weights := _not_finite(task.named_parameters()):
-        message = f"After the last step, weights are not finite: {first_few(weights)}."
+        message = f"{AT_THE_END}, weights are not finite: {first_few(weights)}."
         raise Stalled(message, [], weights)
     if math.isnan(state.metrics.get(state.primary_metric or "", 0.0)):
-        raise Stalled(f"After the last step, {state.primary_metric} is NaN.", [], [])
+        raise Stalled(f"{AT_THE_END}, {state.primary_metric} is NaN.", [], [])
 
 
 def explain_stall(

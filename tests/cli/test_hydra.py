@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import shlex
 import shutil
@@ -191,6 +192,14 @@ def test_each_command_printed_as_the_next_step_works_as_typed(capsys):
     commands = [shlex.split(line) for line in output.partition("Next:\n")[2].splitlines()]
     assert [x[1:3] for x in commands] == [["-m", "tensorboard.main"], *[["-m", "amp_zoo"]] * 2]
     assert [main(x[3:]) for x in commands[1:]] == [0, 0]
+
+
+def test_a_run_that_fails_after_its_last_step_is_not_told_to_resume(capsys, monkeypatch):
+    monkeypatch.setattr("amp_zoo.Task.summarize", lambda task, _: {task.primary_metric: math.nan})
+    assert main([*OWN, "precision.initial_scale=1", "output_dir=run"]) == 1
+    next_steps = capsys.readouterr().out.partition("Next:")[2]
+    assert "checkpoint=run precision.repair=true" in next_steps
+    assert "resume=" not in next_steps
 
 
 def test_after_patience_the_next_steps_use_the_best_weights(capsys):

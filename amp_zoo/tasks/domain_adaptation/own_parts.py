@@ -9,15 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from amp_zoo.errors import UserError
-from amp_zoo.networks.weights import find_weights
-from amp_zoo.settings import WEIGHTS_WORDS
 from amp_zoo.tasks.domain_adaptation.config import AdaptationConfig, DataConfig, ModelConfig
 from amp_zoo.tasks.domain_adaptation.data.views import IGNORED
 from amp_zoo.tasks.domain_adaptation.segmentation import Segmentation, SegmentationNetwork
 from amp_zoo.tasks.own_parts.building import build, dummy_images, explain, trial_run
 from amp_zoo.tasks.own_parts.config import Section
 from amp_zoo.tasks.own_parts.losses import ExtraLosses
-from amp_zoo.tasks.own_parts.network import NETWORK_KEY, OWN_WEIGHTS, build_network
+from amp_zoo.tasks.own_parts.network import NETWORK_KEY, build_network, load_own_weights
 
 _CLASS_COUNT = "num_classes"
 _BACKBONE_NAMES = ("backbone", "encoder")
@@ -45,12 +43,7 @@ class OwnSegmenter(SegmentationNetwork):
 
     def load_pretrained(self, config: ModelConfig, key: str) -> str:
         """Load a file's weights into the whole network. Without one it stays as it was built."""
-        setting = getattr(config, key)
-        if setting in WEIGHTS_WORDS:
-            return OWN_WEIGHTS
-        weights = find_weights(setting, f"task.model.{key}")
-        weights.load_into(self.net, f"task.model.{key}")
-        return weights.source
+        return load_own_weights(self.net, getattr(config, key), f"task.model.{key}")
 
 
 def _with_class_count(section: Section, class_count: int) -> Section:
@@ -104,7 +97,7 @@ def check_network(network: nn.Module, key: str, class_count: int, data: DataConf
 
 def build_extra_losses(config: AdaptationConfig, class_count: int) -> ExtraLosses:
     """Build the user's terms, and try each on logits and labels of a crop's size."""
-    terms = ExtraLosses(config.extra_losses, _BUILT_IN_TERMS)
+    terms = ExtraLosses(config.own_losses, _BUILT_IN_TERMS)
     if terms:
         logits = dummy_images(2, class_count, *config.data.crop)
         labels = logits.argmax(1).index_fill(1, torch.tensor(0), IGNORED)

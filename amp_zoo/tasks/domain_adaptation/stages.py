@@ -80,8 +80,8 @@ class TrainedStages(Task):
         self.class_means = ClassMeans()
         self.carry = Warp()  # carries a map from one view into another
         self.loss = Terms()
-        self.extra_losses = build_extra_losses(config, class_count)
-        self.keep_fp32 = (*config.keep_fp32, *self.extra_losses.fp32_set)
+        self.own_terms = build_extra_losses(config, class_count)
+        self.keep_fp32 = (*config.keep_fp32, *self.own_terms.fp32_set)
         if isinstance(self.student, OwnSegmenter):  # "*" is the student and each of its copies
             self.keep_fp32 = fp32_set_with(self.student.net, "*.net", self.keep_fp32)
         self.rectifier = Rectifier(config.stage1.temperature, config.stage1.threshold)
@@ -111,7 +111,7 @@ class TrainedStages(Task):
         labels = batch["source_labels"]
         resized = resize_map(logits, labels.shape[-2:])
         loss = self.loss.cross_entropy(resized, labels, self.class_weights)
-        return {"source": weight * loss, **self.extra_losses(resized, labels)}, logits.detach()
+        return {"source": weight * loss, **self.own_terms(resized, labels)}, logits.detach()
 
     # Warm-up
 

@@ -48,9 +48,9 @@ class DomainAdaptation(TrainedStages):
         class_names = datasets.class_names(config.data)
         super().__init__(config, len(class_names))
         self.class_names = class_names
-        self.augment = None
-        if config.augment:
-            self.augment = ImageAugmentation(config.augment, config.data.size)
+        self._augmentation = None
+        if config.own_augment:
+            self._augmentation = ImageAugmentation(config.own_augment, config.data.size)
         self.prepared: list[str] = []  # those of `_STAGE1_NEEDS` that are in place
         self.restart_origin: dict[str, str] = {}  # the `setting` that it follows, its `source`
 
@@ -145,7 +145,7 @@ class DomainAdaptation(TrainedStages):
         views: Literal["none", "weak", "all"] = "all"
         if stage == "warmup":
             views = "weak" if self.config.warmup.adversarial_weight else "none"
-        return datasets.TrainSamples(self.data, self.config.data, views, self.augment)
+        return datasets.TrainSamples(self.data, self.config.data, views, self._augmentation)
 
     def after_transfer(self, batch: Mapping[str, Any]) -> Batch:
         return transfer.finish_batch(batch, self.config.data)

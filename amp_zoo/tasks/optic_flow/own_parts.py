@@ -1,6 +1,7 @@
 """This task's contracts for a user's network, loss terms and transform. See docs/own_parts.md."""
 
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torchvision import tv_tensors
 
 from amp_zoo.data.images import to_float
 from amp_zoo.engine.task import Samples
+from amp_zoo.networks.any_size import round_up
 from amp_zoo.tasks.optic_flow.config import FlowConfig
 from amp_zoo.tasks.optic_flow.data.synthetic import render_one
 from amp_zoo.tasks.optic_flow.geometry import resize_flow
@@ -26,6 +28,8 @@ from amp_zoo.tasks.own_parts.network import (
     trial_size,
 )
 
+log = logging.getLogger(__name__)
+
 _BUILT_IN_TERMS = ("charbonnier", "ssim", "census", "smoothness", "second_pass")
 _TRIAL_SIZE = (64, 96)
 
@@ -39,25 +43,57 @@ class OwnFlowNetwork(FlowModel):
         super().__init__()
         self.net = build_network(section)
         self._multiple = size_multiple_of(self.net)
-        first, second = dummy_images(2, 3, 3, *trial_size(self._multiple))
+        self._smallest_side = round_up(getattr(self.net, "smallest_side", 1), self._multiple)
+        self.encoder_names = ["net.encoder"] if hasattr(self.net, "encoder") else []
+        self._widths = self._try_network()
+        self.output_count = len(self._widths)
+        if self._are_iterations:
+            self.photometric_scales = [0.8**age for age in range(self.output_count)]
+        else:
+            self.photometric_scales = (1.0, 0.25, 0.25)[: self.output_count]
+
+    def _try_network(self) -> list[int]:
+        """Check the contract, and return the width of each flow in train mode."""
         contract = (
             "the network takes (first, second), each (N, 3, H, W) in [0, 1], and returns a flow "
             "(N, 2, h, w) in pixels of its own size, or a list of them, finest first. H and W are "
-            f"any multiples of {self._multiple}, which its attribute size_multiple can change."
+            f"any multiples of {self._multiple}, which its attributes size_multiple and "
+            "smallest_side can change."
         )
-        flows = trial_run(
-            self.net, [first, second], NETWORK_KEY, contract, lambda x: _are_flows(x, len(first))
-        )
-        self.output_count = len(_as_list(flows))
-        self.encoder_names = ["net.encoder"] if hasattr(self.net, "encoder") else []
-        self.photometric_scales = (1.0, 0.25, 0.25)[: self.output_count]
+        size = [max(side, self._smallest_side) for side in trial_size(self._multiple)]
+        first, second = dummy_images(2, 3, 3, *size)
+        outputs = []
+
+        def fits(output: Any) -> bool:
+            outputs.append(output)
+            return _are_flows(output, len(first))
+
+        trial_run(self.net, [first, second], NETWORK_KEY, contract, fits)
+        # Train mode is tried last. In eval mode, many networks return their finest flow alone.
+        return [flow.shape[-1] for flow in _as_list(outputs[-1])]
+
+    @property
+    def _are_iterations(self) -> bool:
+        return len(self._widths) > 1 and len(set(self._widths)) == 1
 
     def forward(self, frames: Tensor, both_ways: bool) -> list[Tensor]:
-        first, second = split_pairs(fit_to_stride(frames, self._multiple), both_ways)
+        fitted = fit_to_stride(frames, self._multiple, self._smallest_side)
+        first, second = split_pairs(fitted, both_ways)
         finest, *coarser = _as_list(self.net(first.contiguous(), second.contiguous()))
         return [resize_flow(finest, frames.shape[-2:]), *coarser]
 
     def load_pretrained(self) -> Mapping[str, str]:
+        """Load nothing, as that is up to the user's code. Say how the network is used."""
+        log.info(
+            "%s replaces task.model. Its flows: %d, by default with the weights %s in the loss.",
+            *(NETWORK_KEY, self.output_count, [round(x, 2) for x in self.photometric_scales]),
+        )
+        if self._are_iterations:
+            log.warning(
+                "%s returns flows of one size, and the FIRST is taken for the prediction. If its "
+                "best comes last, as RAFT's does, reverse the list.",
+                NETWORK_KEY,
+            )
         return {"network": OWN_WEIGHTS}
 
 
@@ -76,7 +112,7 @@ def _are_flows(output: Any, count: int) -> bool:
 
 def build_extra_losses(config: FlowConfig) -> ExtraLosses:
     """Build and try the user's terms, if there are any."""
-    losses = ExtraLosses(config.extra_losses, _BUILT_IN_TERMS)
+    losses = ExtraLosses(config.own_losses, _BUILT_IN_TERMS)
     if losses:
         flow, first, second = dummy_images(3, 2, 3, *(config.data.crop or _TRIAL_SIZE))
         arguments = "(flow, first, second): (N, 2, H, W) in pixels, and two (N, 3, H, W) in [0, 1]"

@@ -42,11 +42,14 @@ class OpticFlow(Task):
     def __init__(self, config: FlowConfig) -> None:
         super().__init__()
         self.config = config
-        self.model = OwnFlowNetwork(config.network) if config.network else build_model(config.model)
+        self.model = (
+            OwnFlowNetwork(config.own_network) if config.own_network else build_model(config.model)
+        )
         self.loss = FlowLoss(config.loss, self.model)
-        self.extra_losses = build_extra_losses(config)
-        has_second_pass = config.second_pass.method != "none"
-        self.second_pass = SecondPass(config.second_pass) if has_second_pass else None
+        self.own_terms = build_extra_losses(config)
+        self._has_second_pass = config.second_pass.method != "none"
+        if self._has_second_pass:
+            self.second_pass = SecondPass(config.second_pass)
         self.keep_fp32 = self._fp32_set()
         self.module_aliases = {"model.encoder": [f"model.{x}" for x in self.model.encoder_names]}
         self._motion: Motion | None = None
@@ -57,8 +60,8 @@ class OpticFlow(Task):
             patterns = list(fp32_set_with(self.model.net, "model.net", config.keep_fp32))
         else:
             patterns = [*config.keep_fp32, *config.model.keep_fp32]
-        patterns += config.second_pass.keep_fp32 if self.second_pass else ()
-        return [*patterns, *self.extra_losses.fp32_set]
+        patterns += config.second_pass.keep_fp32 if self._has_second_pass else ()
+        return [*patterns, *self.own_terms.fp32_set]
 
     @functools.cached_property
     def data(self) -> FlowData:
@@ -96,8 +99,8 @@ class OpticFlow(Task):
                 f"task.second_pass.margin={config.second_pass.margin} leaves nothing of a crop of "
                 f"{list(self._crop)}."
             )
-        if config.augment:
-            return AugmentedSamples(samples, config.augment, self.model.frame_count, self._crop)
+        if config.own_augment:
+            return AugmentedSamples(samples, config.own_augment, self.model.frame_count, self._crop)
         return samples
 
     @staticmethod
@@ -121,7 +124,7 @@ class OpticFlow(Task):
         mask_occluded = torch.full((), fraction >= config.loss.occlusion.start, device=device)
         is_late = config.loss.census_from is not None and fraction >= config.loss.census_from
         weight = None
-        if self.second_pass is not None and fraction >= config.second_pass.start:
+        if self._has_second_pass and fraction >= config.second_pass.start:
             weight = torch.full((), config.second_pass.weight_at(fraction), device=device)
         return self.compute_losses(batch, mask_occluded, is_late, weight)
 
@@ -136,15 +139,15 @@ class OpticFlow(Task):
 
         It is compiled once more for `census_from`, or for the second pass.
         """
-        both_ways = self.loss.needs_reverse_flow or self.second_pass is not None
+        both_ways = self.loss.needs_reverse_flow or self._has_second_pass
         flows = self.model(batch["image"], both_ways)
         first, second = split_pairs(batch["frames"], both_ways)
         terms = self.loss(flows, first, second, mask_occluded, is_late)
-        if self.second_pass is not None and second_pass_weight is not None:
+        if second_pass_weight is not None:
             distance = self.second_pass(self.model, batch["image"], flows[0])
             terms["second_pass"] = second_pass_weight * distance
-        if self.extra_losses:
-            terms |= self.extra_losses(resize_flow(flows[0], first.shape[-2:]), first, second)
+        if self.own_terms:
+            terms |= self.own_terms(resize_flow(flows[0], first.shape[-2:]), first, second)
         return terms
 
     # Evaluation and prediction

@@ -35,6 +35,11 @@ class Augmentation:
 
     def __init__(self, section: Section, contract: str, fits: Callable[..., bool]) -> None:
         self.transform = build(section, AUGMENT_KEY, may_be_function=True)
+        if type(self.transform).__module__ == "torchvision.transforms.transforms":
+            raise UserError(
+                f"{AUGMENT_KEY}: {section['_target_']} takes one image, which nothing can follow. "
+                f"Use torchvision.transforms.v2.{type(self.transform).__name__}."
+            )
         self._contract, self._fits = contract, fits
         if not callable(self.transform):
             raise UserError(

@@ -108,7 +108,7 @@ def describe(value: Any, with_range: bool = False) -> str:
     """Describe a value by its tensors' shapes, like "[a tensor (2, 3), a str]"."""
     if isinstance(value, Tensor):
         dtype = "" if value.dtype == torch.float32 else f"{value.dtype} ".removeprefix("torch.")
-        text = f"a {dtype}tensor {tuple(value.shape)}"
+        text = f"{'an' if dtype.startswith('int') else 'a'} {dtype}tensor {tuple(value.shape)}"
         if with_range and value.numel() and value.is_floating_point():
             text += f" from {value.min():.3g} to {value.max():.3g}"
         return text

@@ -1,13 +1,17 @@
 """`task.extra_losses`: a user's loss terms, beside the built-in ones."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.own_parts.building import build, describe, trial_run
 from amp_zoo.tasks.own_parts.config import LOSS_WEIGHT, Section
+
+log = logging.getLogger(__name__)
 
 _KEY = "task.extra_losses"
 _RESERVED = ("total",)  # the engine logs the sum of all terms under this name
@@ -16,7 +20,7 @@ _RESERVED = ("total",)  # the engine logs the sum of all terms under this name
 class ExtraLosses(nn.Module):
     """Computes the user's weighted terms, by name. They are frozen, and stay in eval mode.
 
-    A task holds it as `extra_losses`, and adds `fp32_set` to its own. With no terms, it returns {}.
+    A task holds it as `own_terms`, and adds `fp32_set` to its own. With no terms, it returns {}.
 
     Args:
         sections: The value of `task.extra_losses`.
@@ -28,6 +32,7 @@ class ExtraLosses(nn.Module):
     ) -> None:
         super().__init__()
         self._weights: dict[str, float] = {}
+        self._warned_of: set[str] = set()
         for name, section in (sections or {}).items():
             if section is None:
                 continue
@@ -50,7 +55,7 @@ class ExtraLosses(nn.Module):
     @property
     def fp32_set(self) -> tuple[str, ...]:
         """The patterns that keep the terms in fp32."""
-        return ("extra_losses",) if self._weights else ()
+        return ("own_terms",) if self._weights else ()
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
@@ -62,8 +67,19 @@ class ExtraLosses(nn.Module):
             # Through `forward`, so that it is not tried in train mode, which it is never in.
             trial_run(term.forward, inputs, f"{_KEY}.{name}", contract, _is_scalar)
 
+    def _warn_if_constant(self, name: str, value: Tensor, inputs: Sequence[Any]) -> None:
+        """Warn once of a term that cannot train the network, as one computed in NumPy."""
+        if torch.compiler.is_compiling() or value.requires_grad or name in self._warned_of:
+            return
+        if torch.is_grad_enabled() and _has_gradient(inputs[0]):
+            self._warned_of.add(name)
+            log.warning("%s.%s has no gradient in this step, so it trains nothing.", _KEY, name)
+
     def forward(self, *inputs: Any) -> dict[str, Tensor]:
-        return {name: self._weights[name] * term(*inputs) for name, term in self.named_children()}
+        terms = {name: self._weights[name] * term(*inputs) for name, term in self.named_children()}
+        for name, value in terms.items():
+            self._warn_if_constant(name, value, inputs)
+        return terms
 
 
 class _Function(nn.Module):
@@ -79,3 +95,8 @@ class _Function(nn.Module):
 
 def _is_scalar(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()
+
+
+def _has_gradient(prediction: Tensor | Mapping[str, Tensor]) -> bool:
+    tensors = prediction.values() if isinstance(prediction, Mapping) else [prediction]
+    return any(x.requires_grad for x in tensors)

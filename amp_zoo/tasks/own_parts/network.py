@@ -6,6 +6,8 @@ from collections.abc import Collection, Sequence
 from torch import nn
 
 from amp_zoo.errors import UserError
+from amp_zoo.networks.weights import find_weights
+from amp_zoo.settings import WEIGHTS_WORDS
 from amp_zoo.tasks.own_parts.building import build, describe
 from amp_zoo.tasks.own_parts.config import Section
 
@@ -22,6 +24,15 @@ def build_network(section: Section) -> nn.Module:
             f"and returned {describe(network)}."
         )
     return network
+
+
+def load_own_weights(network: nn.Module, setting: str, key: str) -> str:
+    """Load a file's weights into the whole network, if `setting` names one. Return the source."""
+    if setting in WEIGHTS_WORDS:
+        return OWN_WEIGHTS
+    weights = find_weights(setting, key)
+    weights.load_into(network, key)
+    return weights.source
 
 
 def size_multiple_of(network: nn.Module) -> int:

@@ -89,8 +89,8 @@ class Restorer(nn.Module):
 
 def build_model(config: PerceptualConfig) -> Restorer | OwnRestorer:
     """Return the user's network, or else that of `task.model`, with random weights."""
-    if config.network:
-        return OwnRestorer(config.network)
+    if config.own_network:
+        return OwnRestorer(config.own_network, config.model.weights)
     model = Restorer(config.model)
     if config.model.encoder not in _RESNETS:  # those run in every architecture that takes them
         model.check(config.data.crop)

@@ -16,8 +16,8 @@ from amp_zoo.tasks.own_parts.config import Section
 from amp_zoo.tasks.own_parts.losses import ExtraLosses
 from amp_zoo.tasks.own_parts.network import (
     NETWORK_KEY,
-    OWN_WEIGHTS,
     build_network,
+    load_own_weights,
     size_multiple_of,
     trial_size,
 )
@@ -29,9 +29,9 @@ log = logging.getLogger(__name__)
 class OwnRestorer(nn.Module):
     """Wraps a user's network, so that it takes images (N, 3, H, W) in [0, 1] of any size."""
 
-    def __init__(self, section: Section) -> None:
+    def __init__(self, section: Section, weights: str) -> None:
         super().__init__()
-        self.net = build_network(section)
+        self.net, self._weights = build_network(section), weights
         self._multiple = size_multiple_of(self.net)
         images = dummy_images(2, 3, *trial_size(self._multiple))
         contract = (
@@ -49,14 +49,14 @@ class OwnRestorer(nn.Module):
         return output if self.training else output.clamp(0, 1)
 
     def load_pretrained(self) -> str:
-        """Load nothing, as that is up to the user's code. Only a new run calls this."""
+        """Load `task.model.weights`, if that is a file. Only a new run calls this."""
         if self._first_range[0] < 0 or self._first_range[1] > 1:
             log.warning(
                 "%s should return values in [0, 1], and began with %.3g to %.3g. They are trained "
                 "as they are, and clamped to be scored or written.",
                 *(NETWORK_KEY, *self._first_range),
             )
-        return OWN_WEIGHTS
+        return load_own_weights(self.net, self._weights, "task.model.weights")
 
 
 def is_like(output: Any, images: Tensor) -> bool:
@@ -67,7 +67,7 @@ def is_like(output: Any, images: Tensor) -> bool:
 
 def build_extra_losses(config: PerceptualConfig) -> ExtraLosses:
     """Build and try the user's terms, if there are any."""
-    losses = ExtraLosses(config.extra_losses, built_in=("feature", "style", "pixel"))
+    losses = ExtraLosses(config.own_losses, built_in=("feature", "style", "pixel"))
     if losses:
         prediction, target = dummy_images(2, 2, 3, *config.data.crop)
         losses.check([prediction, target], "(prediction, target), each (N, 3, H, W) in [0, 1]")

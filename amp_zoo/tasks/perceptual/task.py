@@ -41,11 +41,11 @@ class Perceptual(Task):
         self.config = config
         self.model = build_model(config)
         self.loss = PerceptualLoss(config.loss)
-        self.extra_losses = build_extra_losses(config)
+        self.own_terms = build_extra_losses(config)
         kept = config.keep_fp32
-        if config.network:
+        if config.own_network:
             kept = fp32_set_with(self.model.net, "model.net", kept, BUILT_IN_FP32_SET)
-        self.keep_fp32 = (*kept, *self.extra_losses.fp32_set)
+        self.keep_fp32 = (*kept, *self.own_terms.fp32_set)
 
     @functools.cached_property
     def data(self) -> PerceptualData:
@@ -54,9 +54,9 @@ class Perceptual(Task):
     # Training
 
     def train_data(self, stage: str) -> Samples:
-        if not self.config.augment:
+        if not self.config.own_augment:
             return self.data.train
-        augment = CropAugmentation(self.config.augment, self.config.data.crop)
+        augment = CropAugmentation(self.config.own_augment, self.config.data.crop)
         return AugmentedSamples(self.data.train, augment)
 
     @staticmethod
@@ -80,7 +80,7 @@ class Perceptual(Task):
     def compute_losses(self, batch: Mapping[str, Tensor]) -> Losses:
         """Run the network and the loss. It compiles to two graphs: before the freeze, and after."""
         prediction, target = self(batch), batch["target"]
-        return {**self.loss(prediction, target), **self.extra_losses(prediction, target)}
+        return {**self.loss(prediction, target), **self.own_terms(prediction, target)}
 
     # Evaluation and prediction
 
@@ -122,7 +122,9 @@ class Perceptual(Task):
     # Starting and restoring
 
     def load_pretrained(self) -> Mapping[str, str]:
-        sources = {"network" if self.config.network else "encoder": self.model.load_pretrained()}
+        sources = {
+            "network" if self.config.own_network else "encoder": self.model.load_pretrained()
+        }
         if self.loss.features is not None:
             sources["features"] = self.loss.features.load_pretrained()
         return sources

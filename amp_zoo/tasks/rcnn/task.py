@@ -58,8 +58,8 @@ class Rcnn(Task):
         self._source = datasets.DataSource(config.data, self.head, classes)
         self.classes = classes or self._source.classes()
         self.sigmas = oks_sigmas(self.classes.keypoints, config.data.kpt_oks_sigmas)
-        self.model = build_model(config.model, self.head, self.classes, config.network)
-        self.extra_losses = build_extra_losses(config, self.model, self.head, self.classes)
+        self.model = build_model(config.model, self.head, self.classes, config.own_network)
+        self.own_terms = build_extra_losses(config, self.model, self.head, self.classes)
         self.register_buffer("backbone_is_trained", torch.tensor(False))
         self._freezes_backbone = False  # the buffer's value, which the host need not wait for
         self.register_load_state_dict_post_hook(Rcnn._read_backbone_flag)
@@ -71,9 +71,9 @@ class Rcnn(Task):
         ]
         self.primary_metric = f"{self.head}_ap"
         kept = config.keep_fp32
-        if config.network:
+        if config.own_network:
             kept = fp32_set_with(self.model.backbone.body, "model.backbone.body", kept)
-        self.keep_fp32 = (*kept, *self.extra_losses.fp32_set)
+        self.keep_fp32 = (*kept, *self.own_terms.fp32_set)
 
     @functools.cached_property
     def data(self) -> Split:
@@ -94,7 +94,11 @@ class Rcnn(Task):
     @functools.cached_property
     def _train_samples(self) -> Samples:
         samples = datasets.TrainSamples(self.data, self.head, self.config.data)
-        return AugmentedSamples(samples, self.config.augment) if self.config.augment else samples
+        return (
+            AugmentedSamples(samples, self.config.own_augment)
+            if self.config.own_augment
+            else samples
+        )
 
     def after_transfer(self, batch: Batch) -> Batch:
         return transfer.finish_batch(batch)
@@ -112,12 +116,12 @@ class Rcnn(Task):
         """Return two losses of the RPN, two of the box head, `head`'s, and any of the user's."""
         if "dropped_objects" in batch:
             self.log("dropped_objects", sum(batch["dropped_objects"]))
-        if not self.extra_losses:
+        if not self.own_terms:
             return self._built_in_losses(batch)
         features = []  # torchvision's model does not return them
         with self.model.backbone.register_forward_hook(lambda _, __, x: features.append(x)):
             losses = self._built_in_losses(batch)
-        return losses | self.extra_losses(features[0], batch["target"])
+        return losses | self.own_terms(features[0], batch["target"])
 
     def _built_in_losses(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.model(batch["image"], batch["target"])
@@ -175,7 +179,7 @@ class Rcnn(Task):
 
     def load_pretrained(self) -> Mapping[str, str]:
         sources, is_trained = pretrained.load_pretrained(
-            self.model, self.config.model, self.head, self.classes, bool(self.config.network)
+            self.model, self.config.model, self.head, self.classes, bool(self.config.own_network)
         )
         self.backbone_is_trained.fill_(is_trained)
         self._freezes_backbone = is_trained
@@ -205,7 +209,7 @@ class Rcnn(Task):
         if is_new_run and len(ids) == len(trained.ids):
             trained = dataclasses.replace(trained, ids=[ids[label] for label in sorted(ids)])
         if len(trained.ids) != len(self.classes.ids):
-            self.model = build_model(self.config.model, self.head, trained, self.config.network)
+            self.model = build_model(self.config.model, self.head, trained, self.config.own_network)
         self.classes = trained
 
     @classmethod

@@ -32,7 +32,7 @@ def test_all_three_parts_go_through_every_stage_and_into_a_loaded_model():
     summary = run(*SMALL, *BRIEF, TINY, EXTRA, *ROTATE, *options, "trainer.log_every=1")
     folder = summary["folder"]
     assert (len(summary["stages"]), summary["skipped_steps"]) == (7, 0)
-    assert {"*.net.classifier", "extra_losses", "loss.*"} < set(summary["keep_fp32"])
+    assert {"*.net.classifier", "own_terms", "loss.*"} < set(summary["keep_fp32"])
     assert sum("loss/again" in line for line in read_metrics(folder)) == 4
     assert "has no BatchNorm" in (folder / "run.log").read_text()
 

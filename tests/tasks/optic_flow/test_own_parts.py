@@ -9,7 +9,9 @@ from amp_zoo.data.images import write_png
 from amp_zoo.engine.seeding import seed_generators
 from amp_zoo.engine.task import Progress
 from amp_zoo.errors import UserError
-from tests.helpers import build_task, read_metrics, refusal, run
+from amp_zoo.tasks.optic_flow.config import FlowConfig
+from amp_zoo.tasks.optic_flow.task import OpticFlow
+from tests.helpers import build_task, job, read_metrics, refusal, run
 from tests.tasks import device_checks as checks
 
 SOURCE = """
@@ -30,11 +32,25 @@ class Net(nn.Module):
         coarse = nn.functional.avg_pool2d(flow, 2) / 2
         return {
             "list": [flow, coarse],
+            "list_to_train": [flow, coarse] if self.training else flow,
+            "iterations": [flow, flow, flow, flow],
             "ones": 0 * flow + 1,
             "coarse_first": [coarse, flow],
             "channels_last": flow.permute(0, 2, 3, 1),
             "dict": {"flow": flow},
         }[self.output]
+
+
+class Large(Net):
+    smallest_side = 120
+
+    def forward(self, first, second):
+        assert min(first.shape[2:]) >= 120
+        return super().forward(first, second)
+
+
+def in_numpy(flow, first, second):
+    return torch.tensor(flow.detach().numpy().mean())
 
 
 def speed(flow, first, second):
@@ -104,3 +120,53 @@ def test_all_frames_of_a_sample_get_the_same_augmentation(data):
     flip = ["_target_=torchvision.transforms.v2.RandomVerticalFlip", "p=1"]
     flipped = frames(*(f"+task.augment.{x}" for x in flip))
     torch.testing.assert_close(flipped, frames().flip(-2))
+
+
+@pytest.mark.parametrize(
+    ("output", "scales"), [("list_to_train", [1, 0.25]), ("iterations", [1, 0.8, 0.64, 0.512])]
+)
+def test_the_flows_of_train_mode_all_get_a_loss(output, scales, caplog):
+    task = build_task(NET, f"+task.network.output={output}")
+    assert list(task.loss.scales) == pytest.approx(scales)
+    task.load_pretrained()
+    assert ("reverse the list" in caplog.text) == (output == "iterations")
+
+
+def test_small_frames_are_enlarged_for_a_network_that_asks():
+    task = build_task("+task.network._target_=my_flow.Large")
+    assert task({"image": torch.rand(1, 2, 3, 40, 50)})["flow"].shape == (1, 2, 40, 50)
+
+
+def test_a_term_without_a_gradient_is_warned_of_once(caplog):
+    terms = [f"+task.extra_losses.{x}._target_=my_flow.{x}" for x in ("in_numpy", "speed")]
+    task = build_task(NET, *terms)
+    batch = task.after_transfer(checks.training_batch(task, []))
+    for _ in range(2):
+        task.losses(batch, Progress(0, "train", 0, 1))
+    assert [x for x in caplog.messages if "no gradient" in x] == [
+        "task.extra_losses.in_numpy has no gradient in this step, so it trains nothing."
+    ]
+
+
+def test_a_v1_transform_is_told_its_successor():
+    task = build_task("+task.augment._target_=torchvision.transforms.RandomHorizontalFlip")
+    with pytest.raises(UserError, match=r"transforms\.v2\.RandomHorizontalFlip"):
+        task.train_data("train")
+
+
+def test_a_subclass_keeps_its_own_meaning_of_the_new_names():
+    class Config(FlowConfig):
+        augment: bool
+        network: str
+
+    class Task(OpticFlow):
+        def extra_losses(self):
+            return "mine"
+
+        second_pass = extra_losses
+
+    values = job().task_config.model_dump() | {"augment": True, "network": "small"}
+    task = Task(Config.model_validate(values))
+    assert (task.extra_losses(), task.second_pass()) == ("mine", "mine")
+    batch = task.after_transfer(checks.training_batch(task, []))
+    assert "census" in task.losses(batch, Progress(0, "train", 0, 1))

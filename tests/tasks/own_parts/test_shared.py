@@ -148,7 +148,7 @@ def test_extra_terms_are_modules_functions_or_what_a_function_builds(write_mine)
     losses, inputs = ExtraLosses(sections, ["pixel"]), (torch.full([3], 2.0), torch.zeros(3))
     losses.check(inputs, "(prediction, target)")
     assert losses(*inputs) == {"module": 1, "function": 4, "partial": 8, "built": 16}
-    assert losses and losses.fp32_set == ("extra_losses",)
+    assert losses and losses.fp32_set == ("own_terms",)
     empty = ExtraLosses(None, [])
     assert not empty and empty(*inputs) == {} and empty.fp32_set == ()
 

@@ -67,7 +67,7 @@ def mine(write_mine):
 def test_all_three_parts_train_and_the_stored_run_opens_only_with_trust(capsys):
     summary = run(*ALL, "trainer.freeze=[model.net.down]", folder="run")
     printed = capsys.readouterr().out
-    assert summary["keep_fp32"] == ["loss.gram", "model.net.head", "extra_losses"]
+    assert summary["keep_fp32"] == ["loss.gram", "model.net.head", "own_terms"]
     assert summary["skipped_steps"] == 0 and "network" in summary["pretrained"]
     assert any(line.get("loss/edges", 0) > 0 for line in read_metrics("run"))
 
@@ -117,7 +117,7 @@ def test_the_network_gets_the_images_as_they_are_padded_to_its_multiple():
 def test_the_extra_term_is_weighted_and_gets_the_prediction_and_the_target():
     task = build_task(*NETWORK, *EDGES).eval()
     batch = {"image": torch.rand(1, 3, 8, 8), "target": torch.rand(1, 3, 8, 8)}
-    term = task.extra_losses.edges
+    term = task.own_terms.edges
     expected = 0.5 * F.conv2d(task(batch) - batch["target"], term.weight, term.bias).abs().mean()
     assert_identical(task.compute_losses(batch)["edges"], expected)
 

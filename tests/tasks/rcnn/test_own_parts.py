@@ -70,7 +70,7 @@ def test_all_three_parts_train_and_the_run_loads_with_trust(head):
     augment = f"+task.augment={{_target_:{V2}.RandomAffine,degrees:20,translate:[0.4,0.4]}}"
     summary = run(TASKS[head], *OWN, extra, augment, *BRIEF, "trainer.log_every=1", folder="run")
     assert summary["skipped_steps"] == 0
-    assert summary["keep_fp32"][-2:] == ["model.backbone.body.layers.0", "extra_losses"]
+    assert summary["keep_fp32"][-2:] == ["model.backbone.body.layers.0", "own_terms"]
     steps = [line for line in read_metrics("run") if "loss/total" in line]
     assert steps and all(x["loss/energy"] > 0 and "task/dropped_objects" in x for x in steps)
     with pytest.raises(UserError, match="trust_code=True"):
