@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -30,16 +30,15 @@ _RENAMES = {
 
 
 class Dinov2(VisionTransformer):
-    """Maps normalised images (N, 3, H, W) to the patch features (N, C, h, w) of some blocks.
+    """Maps normalised images (N, 3, H, W) to the features of their patches, (N, C, h, w).
 
-    An image is first stretched to a multiple of the patch size, so each map covers it exactly.
+    An image is first stretched to a multiple of the patch size, so the map covers it exactly.
 
     Args:
         size: `small`, `base` or `large`.
-        taps: The blocks whose outputs are returned. −1 is the last.
     """
 
-    def __init__(self, size: str, taps: Collection[int]) -> None:
+    def __init__(self, size: str) -> None:
         width, depth = _WIDTHS_AND_DEPTHS[size]
         super().__init__(
             img_size=_GRID * PATCH,
@@ -50,20 +49,15 @@ class Dinov2(VisionTransformer):
             num_heads=width // _HEAD_WIDTH,
             init_values=1.0,
         )
-        self.size, self.taps = size, [tap % depth for tap in taps]
+        self.size = size
 
-    def forward(self, images: Tensor) -> list[Tensor]:  # type: ignore[override]
+    def forward(self, images: Tensor) -> Tensor:  # type: ignore[override]
         size = [round_up(side, PATCH) for side in images.shape[-2:]]
         if not is_same_size(images.shape[-2:], size):
             images = F.interpolate(images, size, mode="bilinear")
         patches = self.patch_embed.proj(images)
-        tokens, grid = self._with_positions(patches), patches.shape[-2:]
-        maps = []
-        for index, block in enumerate(self.blocks):
-            tokens = block(tokens)
-            if index in self.taps:
-                maps.append(self.norm(tokens[:, 1:]).transpose(1, 2).unflatten(2, grid))
-        return maps
+        tokens = self.norm(self.blocks(self._with_positions(patches)))
+        return tokens[:, 1:].transpose(1, 2).unflatten(2, patches.shape[-2:])
 
     def _with_positions(self, patches: Tensor) -> Tensor:
         """Return the class token and the patches, (N, 1 + h·w, C), with their positions added.

@@ -8,8 +8,9 @@ task:
   _target_: amp_zoo.tasks.domain_adaptation.task.DomainAdaptation
   _schema_: amp_zoo.tasks.domain_adaptation.config.AdaptationConfig
 
-  # Any of these, in this order. batch_norm, soft_labels and prototypes take no steps.
-  stages: [warmup, batch_norm, soft_labels, prototypes, stage1, distil1, distil2]
+  # Any of these, in this order, which is the paper's. After warmup, batch_norm may be added.
+  # batch_norm, soft_labels and prototypes take no steps.
+  stages: [warmup, soft_labels, prototypes, stage1, distil1, distil2]
 
   keep_fp32:
     - carry        # warps maps between views: a half sampling grid is off by pixels
@@ -35,6 +36,7 @@ task:
   augment: null       # +task.augment._target_=torchvision.transforms.v2.RandomPhotometricDistort
 
   class_balance: 0.5  # cross-entropy weights a class by its frequency in the source, to the power of −this
+  balance_pseudo_labels: true  # false weights the source's labels alone
 
   warmup:
     share: 0.5           # of trainer.steps, relative to the other stages that run

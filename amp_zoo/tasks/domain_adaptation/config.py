@@ -113,6 +113,7 @@ class AdaptationConfig(OwnPartsConfig):
     stages: Annotated[tuple[StageName, ...], BeforeValidator(as_list)] = Field(min_length=1)
     model: ModelConfig
     class_balance: Fraction
+    balance_pseudo_labels: bool = True
     warmup: WarmupConfig
     stage1: Stage1Config
     distil: DistilConfig

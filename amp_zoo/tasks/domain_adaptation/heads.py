@@ -53,17 +53,16 @@ class AtrousHead(nn.Module):
 
 
 class PatchHead(nn.Module):
-    """Mixes the patch features of several transformer blocks, at twice the patches' resolution."""
+    """Splits each of a transformer's patches into 2×2 cells, and mixes neighbouring cells."""
 
     width = 64
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.project = nn.Conv2d(channels, self.width, 1)
+        self.split = nn.Sequential(nn.Conv2d(channels, 4 * self.width, 1), nn.PixelShuffle(2))
         self.mix = nn.Sequential(
             nn.ReLU(), nn.Conv2d(self.width, self.width, 3, padding=1), nn.GroupNorm(8, self.width)
         )
 
-    def forward(self, blocks: list[Tensor]) -> Tensor:
-        x = self.project(torch.cat(blocks, dim=1))
-        return self.mix(resize_map(x, (2 * x.shape[-2], 2 * x.shape[-1])))
+    def forward(self, patches: Tensor) -> Tensor:
+        return self.mix(self.split(patches))

@@ -18,7 +18,6 @@ from amp_zoo.tasks.domain_adaptation.segmentation import Segmentation, Segmentat
 from amp_zoo.tasks.domain_adaptation.smp_network import SmpSegmenter
 
 _DINOV2 = "dinov2_"
-_DINOV2_TAPS = (-4, -3, -2, -1)
 
 
 class Segmenter(SegmentationNetwork):
@@ -93,13 +92,13 @@ class Segmenter(SegmentationNetwork):
 
 
 class Dinov2Segmenter(SegmentationNetwork):
-    """Computes features and class logits from DINOv2's last four blocks, at ⅐ resolution."""
+    """Computes features and class logits from DINOv2's patch features, at ⅐ resolution."""
 
     def __init__(self, name: str, class_count: int) -> None:
         super().__init__()
         self.normalise = Normalise()
-        self.backbone = Dinov2(name.removeprefix(_DINOV2), _DINOV2_TAPS)
-        self.head = PatchHead(len(_DINOV2_TAPS) * self.backbone.embed_dim)
+        self.backbone = Dinov2(name.removeprefix(_DINOV2))
+        self.head = PatchHead(self.backbone.embed_dim)
         self.width = self.head.width
         self.classifier = nn.Conv2d(self.width, class_count, 1, bias=False)
 

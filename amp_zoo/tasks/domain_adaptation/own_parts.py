@@ -11,11 +11,20 @@ from torch import Tensor, nn
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.domain_adaptation.config import AdaptationConfig, DataConfig, ModelConfig
 from amp_zoo.tasks.domain_adaptation.data.views import IGNORED
-from amp_zoo.tasks.domain_adaptation.segmentation import Segmentation, SegmentationNetwork
+from amp_zoo.tasks.domain_adaptation.segmentation import (
+    Segmentation,
+    SegmentationNetwork,
+    stretch_to_multiple,
+)
 from amp_zoo.tasks.own_parts.building import build, dummy_images, explain, trial_run
 from amp_zoo.tasks.own_parts.config import Section
 from amp_zoo.tasks.own_parts.losses import ExtraLosses
-from amp_zoo.tasks.own_parts.network import NETWORK_KEY, build_network, load_own_weights
+from amp_zoo.tasks.own_parts.network import (
+    NETWORK_KEY,
+    build_network,
+    load_own_weights,
+    size_multiple_of,
+)
 
 _CLASS_COUNT = "num_classes"
 _BACKBONE_NAMES = ("backbone", "encoder")
@@ -31,10 +40,11 @@ class OwnSegmenter(SegmentationNetwork):
     def __init__(self, section: Section, class_count: int, data: DataConfig) -> None:
         super().__init__()
         self.net = build_network(_with_class_count(section, class_count))
-        self.width = check_network(self.net, NETWORK_KEY, class_count, data)
+        self._multiple = size_multiple_of(self.net)
+        self.width = check_network(self.net, NETWORK_KEY, class_count, data, self._multiple)
 
     def forward(self, images: Tensor) -> Segmentation:
-        return _as_segmentation(self.net(images))
+        return _as_segmentation(self.net(stretch_to_multiple(images, self._multiple)))
 
     def backbone_parameters(self) -> list[nn.Parameter]:
         children = dict(self.net.named_children())
@@ -66,7 +76,9 @@ def _as_segmentation(output: Any) -> Segmentation:
     return Segmentation(features, logits)
 
 
-def check_network(network: nn.Module, key: str, class_count: int, data: DataConfig) -> int:
+def check_network(
+    network: nn.Module, key: str, class_count: int, data: DataConfig, multiple: int = 1
+) -> int:
     """Try a network on a crop and on a whole image, and return its number of features."""
     contract = (
         "a segmentation network takes RGB images (N, 3, H, W), and returns logits "
@@ -81,7 +93,8 @@ def check_network(network: nn.Module, key: str, class_count: int, data: DataConf
             return False
         return all(is_map) and maps.logits.shape[1] == class_count
 
-    trial_run(network, [dummy_images(2, 3, *data.crop)], key, contract, lambda x: fits(x, 2))
+    crops = [stretch_to_multiple(dummy_images(2, 3, *data.crop), multiple)]
+    trial_run(network, crops, key, contract, lambda x: fits(x, 2))
     try:
         teacher = copy.deepcopy(network).eval()
     except Exception as error:  # a user's attribute can raise anything
@@ -90,7 +103,7 @@ def check_network(network: nn.Module, key: str, class_count: int, data: DataConf
             f"{explain(error)}"
         ) from error
     # Through `__call__`, so that it is tried in eval mode alone: only crops are trained on.
-    whole = [dummy_images(1, 3, *data.size)]
+    whole = [stretch_to_multiple(dummy_images(1, 3, *data.size), multiple)]
     output = trial_run(teacher.__call__, whole, key, contract, lambda x: fits(x, 1))
     return _as_segmentation(output).features.shape[1]
 

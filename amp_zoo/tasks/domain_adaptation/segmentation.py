@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from amp_zoo.networks.any_size import is_same_size
+from amp_zoo.networks.any_size import is_same_size, round_up
 from amp_zoo.tasks.domain_adaptation.config import ModelConfig
 
 
@@ -39,6 +39,11 @@ def resize_map(values: Tensor, size: tuple[int, ...]) -> Tensor:
     if is_same_size(values.shape[-2:], size):
         return values
     return F.interpolate(values, size, mode="bilinear")
+
+
+def stretch_to_multiple(images: Tensor, multiple: int) -> Tensor:
+    """Enlarge images until both sides are multiples. Padding would end up in a network's maps."""
+    return resize_map(images, tuple(round_up(side, multiple) for side in images.shape[-2:]))
 
 
 def predicted_classes(scores: Tensor, size: tuple[int, ...]) -> Tensor:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from amp_zoo.networks import smp_models
-from amp_zoo.networks.any_size import round_up
 from amp_zoo.networks.imagenet import Normalise
 from amp_zoo.tasks.domain_adaptation.config import DataConfig, ModelConfig
 from amp_zoo.tasks.domain_adaptation.own_parts import check_network
@@ -14,6 +13,7 @@ from amp_zoo.tasks.domain_adaptation.segmentation import (
     Segmentation,
     SegmentationNetwork,
     resize_map,
+    stretch_to_multiple,
 )
 
 
@@ -40,9 +40,11 @@ class SmpSegmenter(SegmentationNetwork):
         self.width = check_network(self, key, class_count, data)
 
     def forward(self, images: Tensor) -> Segmentation:
-        # Stretched and not padded, so that both maps cover the image exactly.
-        size = self._fixed_size or tuple(round_up(x, smp_models.STRIDE) for x in images.shape[-2:])
-        features = self.net(resize_map(self.normalise(images), size))
+        if self._fixed_size:
+            images = resize_map(images, self._fixed_size)
+        else:
+            images = stretch_to_multiple(images, smp_models.STRIDE)
+        features = self.net(self.normalise(images))
         return Segmentation(features, self.classifier(features))
 
     def backbone_parameters(self) -> list[nn.Parameter]:

@@ -92,6 +92,11 @@ class TrainedStages(Task):
     def _frozen_student(self) -> SegmentationNetwork:
         return copy.deepcopy(self.student).requires_grad_(False).eval()
 
+    @property
+    def _target_weights(self) -> Tensor | None:
+        """The class weights of each cross-entropy with pseudo-labels."""
+        return self.class_weights if self.config.balance_pseudo_labels else None
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.teacher.eval()
@@ -195,7 +200,7 @@ class TrainedStages(Task):
         logits = resize_map(
             self.student(batch["weak_image"]).logits, quarter_size(batch["weak_image"])
         )
-        cross_entropy = loss.cross_entropy(logits, pseudo.labels, self.class_weights)
+        cross_entropy = loss.cross_entropy(logits, pseudo.labels, self._target_weights)
         reverse = loss.reverse_cross_entropy(logits, pseudo.labels)
         return {
             "target_ce": config.ce_weight * cross_entropy,
@@ -223,7 +228,9 @@ class TrainedStages(Task):
         if config.strong_label_weight:
             labels = self.carry(pseudo.labels, batch["strong_view"], size, "nearest").values
             cross_entropy = self.loss.cross_entropy(
-                resize_map(strong.logits, size), labels.where(visible, IGNORED), self.class_weights
+                resize_map(strong.logits, size),
+                labels.where(visible, IGNORED),
+                self._target_weights,
             )
             terms["strong_ce"] = config.strong_label_weight * cross_entropy
         return terms
@@ -266,7 +273,7 @@ class TrainedStages(Task):
         logits = resize_map(
             self.student(batch["strong_image"]).logits, quarter_size(batch["weak_image"])
         )
-        cross_entropy = self.loss.cross_entropy(logits, targets.labels, self.class_weights)
+        cross_entropy = self.loss.cross_entropy(logits, targets.labels, self._target_weights)
         divergence = self.loss.divergence(logits, targets.probabilities, targets.visible)
         return {
             "distil_ce": config.ce_weight * cross_entropy,

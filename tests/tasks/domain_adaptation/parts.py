@@ -8,6 +8,7 @@ class Tiny(nn.Module):
     """Has no BatchNorm and no buffer. Its logits are twice as fine as its features."""
 
     keep_fp32 = ("classifier",)
+    size_multiple = 8
 
     def __init__(self, num_classes, width=8, returns="pair"):
         super().__init__()
@@ -16,6 +17,7 @@ class Tiny(nn.Module):
         self.returns = returns
 
     def forward(self, images):
+        assert images.shape[-2] % 8 == images.shape[-1] % 8 == 0
         features = self.encoder(images).relu()
         logits = self.classifier(features)
         return {

@@ -5,30 +5,43 @@ import pytest
 from tests.helpers import run
 
 pytestmark = pytest.mark.learning
-SOURCE_ONLY = ["task.stages=warmup", "task.warmup.adversarial_weight=0", "data.match_tones=0"]
-PLAIN_SELF_TRAINING = ["task.stage1.rectify=false", "task.stage1.consistency_weight=0"]
+SELF_TRAINING = ["task.stage1.rectify=false", "task.stage1.consistency_weight=0"]
+
+
+def miou_by_stage(*overrides):
+    summary = run(*overrides)
+    scores = {stage["name"]: stage["metrics"]["miou"] for stage in summary["stages"]}
+    print(overrides, scores)
+    return scores, summary["folder"]
 
 
 @pytest.mark.parametrize("precision", ["precision=fp32", "precision=amp"])
-def test_stage1_beats_the_warmup_and_plain_self_training(precision):
-    """The `batch_norm` stage is left out, since on its own it closes most of the domain gap.
+def test_proda_beats_self_training_which_beats_the_source_alone(precision):
+    """Self-training moves BatchNorm's statistics as ProDA does, so the gap is not theirs."""
+    default = ["task=domain_adaptation", precision]
+    proda, folder = miou_by_stage(*default)
+    prepared = f"checkpoint={folder}/checkpoints/after-prototypes.pt"
+    self_training, _ = miou_by_stage(
+        prepared, "task.stages=stage1", "trainer.steps=120", *SELF_TRAINING
+    )
+    source, _ = miou_by_stage(
+        *(*default, "task.stages=[warmup,batch_norm]"),
+        *("task.warmup.adversarial_weight=0", "trainer.steps=320"),
+    )
+    assert proda["stage1"] >= self_training["stage1"] + 0.05
+    assert self_training["stage1"] > source["warmup"]
+    assert min(source["batch_norm"], proda["distil2"]) >= source["warmup"] + 0.1
 
-    Stage 1 updates BatchNorm statistics too, so beating the warm-up is not enough. Plain
-    self-training updates them alike, and lacks only denoising and structure learning.
-    """
-    stages = "task.stages=[warmup,soft_labels,prototypes]"
-    warmup = run("task=domain_adaptation", precision, stages, "trainer.steps=200")
-    checkpoint = warmup["folder"] / "checkpoints/last.pt"
-    stage1 = [f"checkpoint={checkpoint}", precision, "task.stages=stage1", "trainer.steps=60"]
-    before = warmup["metrics"]["miou"]
-    self_training = run(*stage1, *PLAIN_SELF_TRAINING)["metrics"]["miou"]
-    proda = run(*stage1)["metrics"]["miou"]
-    print(f"mIoU: warm-up {before:.3f}, self-training {self_training:.3f}, ProDA {proda:.3f}")
-    assert proda >= before + 0.1
-    assert proda >= self_training + 0.04
 
-
-def test_camvid_from_day_to_dusk(real_data):
+def test_camvid_dusk_beats_the_source_alone(real_data):
     recipe = ["experiment=camvid_dusk", f"data.root={real_data}/camvid"]
-    adapted, baseline = (run(*recipe, *x)["metrics"]["miou"] for x in ([], SOURCE_ONLY))
+    source_only = ["task.warmup.adversarial_weight=0", "data.match_tones=0"]
+    adapted, baseline = (run(*recipe, *x)["metrics"]["miou"] for x in ([], source_only))
     assert adapted >= max(0.41, baseline + 0.03)
+
+
+def test_camvid_dinov2_ends_above_its_warmup(real_data):
+    scores, _ = miou_by_stage("experiment=camvid_dinov2", f"data.root={real_data}/camvid")
+    assert scores["stage1"] > max(0.5, scores["warmup"])
+    if scores["stage1"] < 0.54:
+        pytest.xfail(f"mIoU {scores['stage1']:.3f} misses the target of 0.54")

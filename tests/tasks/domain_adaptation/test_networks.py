@@ -15,33 +15,33 @@ from tests.helpers import assert_identical, build_task, job, read_checkpoint, ru
 from tests.tasks.domain_adaptation import parts
 
 SMALL = ["task=domain_adaptation", "data.size=[48,64]", "data.crop=[48,48]", "data.val_samples=1"]
+OWN_PARTS = ("network", "extra_losses", "augment")
 PAPER = ["experiment=gta5_cityscapes", "data=streets"]
 
 
 @pytest.fixture
 def tiny_dinov2(monkeypatch):
-    monkeypatch.setitem(dinov2._WIDTHS_AND_DEPTHS, "small", (128, 4))
+    monkeypatch.setitem(dinov2._WIDTHS_AND_DEPTHS, "small", (64, 2))
 
 
 def assert_agrees(backbone, reference):
     images = torch.randn(2, 3, 42, 70)
     with torch.no_grad():
-        blocks = reference.eval()(images, output_hidden_states=True).hidden_states
-        expected = [reference.layernorm(blocks[tap])[:, 1:] for tap in (-3, -1)]
-        actual = [x.flatten(2).transpose(1, 2) for x in backbone.eval()(images)]
+        expected = reference.eval()(images).last_hidden_state[:, 1:]
+        actual = backbone.eval()(images).flatten(2).transpose(1, 2)
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.learning
 def test_dinov2_with_the_published_weights_computes_what_transformers_does():
     transformers = pytest.importorskip("transformers")
-    backbone = dinov2.Dinov2("small", [-3, -1])
+    backbone = dinov2.Dinov2("small")
     assert backbone.load_weights("pretrained", "weights") == "hf://facebook/dinov2-small"
     assert_agrees(backbone, transformers.Dinov2Model.from_pretrained("facebook/dinov2-small"))
 
 
 def test_dinov2_takes_a_file_with_timms_keys_and_refuses_another_networks(tiny_dinov2):
-    first, second = (dinov2.Dinov2("small", [-1]) for _ in range(2))
+    first, second = (dinov2.Dinov2("small") for _ in range(2))
     safetensors.torch.save_file(first.state_dict(), "timm.safetensors")
     second.load_weights("timm.safetensors", "weights")
     assert_identical(second.state_dict(), first.state_dict())
@@ -110,6 +110,6 @@ def test_a_yaml_file_without_the_later_keys_means_what_the_defaults_do():
     values = config.model_dump()
     for key in ("discriminator", "architecture", "encoder"):
         assert remove(values, f"model.{key}")
-    for key in ("warmup.train_scale_and_shift", "network", "extra_losses", "augment"):
+    for key in ("warmup.train_scale_and_shift", "balance_pseudo_labels", *OWN_PARTS):
         assert remove(values, key)
     assert parse(AdaptationConfig, values) == config

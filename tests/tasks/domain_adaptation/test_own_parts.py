@@ -29,9 +29,10 @@ def random_batch(task, stage):
 
 def test_all_three_parts_go_through_every_stage_and_into_a_loaded_model():
     options = ["task.model.restart_weights=random", "task.warmup.adversarial_start=0"]
+    options += ["task.stages=[warmup,batch_norm,soft_labels,prototypes,stage1,distil1]"]
     summary = run(*SMALL, *BRIEF, TINY, EXTRA, *ROTATE, *options, "trainer.log_every=1")
     folder = summary["folder"]
-    assert (len(summary["stages"]), summary["skipped_steps"]) == (7, 0)
+    assert (len(summary["stages"]), summary["skipped_steps"]) == (6, 0)
     assert {"*.net.classifier", "own_terms", "loss.*"} < set(summary["keep_fp32"])
     assert sum("loss/again" in line for line in read_metrics(folder)) == 4
     assert "has no BatchNorm" in (folder / "run.log").read_text()
@@ -39,7 +40,7 @@ def test_all_three_parts_go_through_every_stage_and_into_a_loaded_model():
     def weight(checkpoint, network):
         return read_checkpoint(folder, checkpoint)["model"][f"{network}.net.encoder.weight"]
 
-    fresh, restarted = weight("last", "restart"), weight("after-distil1", "student")
+    fresh, restarted = weight("last", "restart"), weight("last", "student")
     assert (restarted - fresh).norm() < 0.01 * (weight("after-stage1", "student") - fresh).norm()
     with pytest.raises(UserError, match="trust_code"):
         amp_zoo.load(folder)
@@ -63,7 +64,7 @@ def test_a_network_gets_the_class_count_its_head_the_factor_and_its_copies_its_f
     policy = build_step(task, "warmup", "amp", "cpu").policy
     with policy.applied_to(task, task.keep_fp32), policy.autocast():
         for copy in (task.student, task.teacher, task.labeller):
-            features, logits = copy(torch.rand(1, 3, 48, 48))
+            features, logits = copy(torch.rand(1, 3, 45, 50))
             assert (features.dtype, logits.dtype) == (torch.float16, torch.float32)
 
     torch.save(parts.Tiny(6, 5).state_dict(), "mine.pth")

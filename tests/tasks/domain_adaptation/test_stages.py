@@ -125,3 +125,18 @@ def test_distillation(task, batch):
         "distil_kl": divergence(target, logits),
     }
     assert_terms(task, batch, "distil1", expected)
+
+
+@pytest.mark.parametrize(
+    ("stage", "terms"), [("stage1", {"target_ce", "strong_ce"}), ("distil1", {"distil_ce"})]
+)
+def test_class_weights_can_be_kept_from_the_pseudo_labels(task, batch, stage, terms):
+    def losses():
+        parts = task.losses(batch, Progress(0, stage, 0, 9))
+        return {name: loss for part in parts for name, loss in part.losses.items()}
+
+    plain = losses()
+    task.class_weights.copy_(torch.arange(1.0, CLASSES + 1) ** 2)
+    for is_balanced, expected in [(True, {"source", *terms}), (False, {"source"})]:
+        task.config = task.config.model_copy(update={"balance_pseudo_labels": is_balanced})
+        assert {name for name, x in losses().items() if not x.isclose(plain[name])} == expected

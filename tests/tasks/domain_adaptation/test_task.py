@@ -41,6 +41,7 @@ def write_folders(root):
 def whole_run(tmp_path_factory):
     root = tmp_path_factory.mktemp("adaptation")
     overrides = [*write_folders(root / "data"), "trainer.steps=7", "task.model.weights=random"]
+    overrides += [f"task.stages=[{','.join(STAGES)}]"]
     overrides += ["task.warmup.share=1", "task.stage1.share=2", "task.distil.share=2"]
     overrides += ["task.model.restart_weights=random", "task.stage1.strong_label_weight=1"]
     yield overrides, run(*overrides, folder=root / "run")

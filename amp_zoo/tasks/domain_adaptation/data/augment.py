@@ -13,12 +13,11 @@ from torchvision import tv_tensors
 
 from amp_zoo.data.images import to_uint8
 from amp_zoo.tasks.domain_adaptation.data.views import IGNORED, OUTSIDE
-from amp_zoo.tasks.own_parts.augment import Augmentation
+from amp_zoo.tasks.own_parts.augment import Augmentation, is_image
 from amp_zoo.tasks.own_parts.building import dummy_images
 from amp_zoo.tasks.own_parts.config import Section
 
 _FIRST_NUMBER = 256  # above every colour that padding can have
-_ROUNDING = 0.01  # resampling can take floats a little out of their range
 _CONTRACT = (
     "a transform takes an Image (3, H, W) and two Masks (H, W), its labels and its pixels' "
     "numbers. It returns all three at one size, with the image in uint8 or in [0, 1]."
@@ -65,12 +64,8 @@ def _inputs(image: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor, Tenso
 
 
 def _fits(image: Any, labels: Any, numbers: Any) -> bool:
-    if not all(isinstance(x, Tensor) for x in (image, labels, numbers)):
+    masks = labels, numbers
+    if not (is_image(image) and all(isinstance(x, Tensor) for x in masks)):
         return False
-    if image.shape != (3, *labels.shape) or numbers.shape != labels.shape or labels.ndim != 2:
-        return False
-    if labels.is_floating_point() or numbers.dtype not in (torch.int32, torch.int64):
-        return False
-    if image.is_floating_point():
-        return bool(image.min() >= -_ROUNDING and image.max() <= 1 + _ROUNDING)
-    return image.dtype == torch.uint8
+    has_integers = not labels.is_floating_point() and numbers.dtype in (torch.int32, torch.int64)
+    return has_integers and all(x.shape == image.shape[1:] for x in masks)

@@ -1,0 +1,38 @@
+# @package _global_
+# domain_adaptation: CamVid from day to dusk, with a light head on a frozen DINOv2.
+defaults:
+  - override /task: domain_adaptation
+  - override /data: label_folders
+
+task:
+  stages: [warmup, soft_labels, prototypes, stage1]
+  model: {name: dinov2_small, weights: pretrained}
+  balance_pseudo_labels: false
+  optimizer: {lr: 1.0e-5}  # the backbone's, if it is tuned
+  warmup: {share: 2, head_lr_factor: 300.0, adversarial_weight: 0.0}
+  stage1:
+    share: 1
+    head_lr_factor: 300.0
+    temperature: 3.0
+    threshold: 0.7
+    ce_weight: 1.0
+    reverse_ce_weight: 0.1
+    regulariser_weight: 0.0
+    consistency_weight: 0.0
+  distil: {head_lr_factor: 300.0}
+
+data:
+  source: day
+  target: dusk
+  validation: dusk_val
+  class_names: [sky, building, pole, road, pavement, tree, sign, fence, car, pedestrian, bicyclist]
+  ignore_index: 11
+  size: [252, 336]  # multiples of the patches' 14 px
+  crop: [252, 336]
+  zoom: [1.0, 1.15]
+  match_tones: 0.5
+
+trainer:
+  steps: 240
+  batch_size: 2
+  freeze: [student.backbone]  # [] tunes it
