@@ -100,3 +100,25 @@ def test_the_gram_matrix_overflows_fp16_but_for_the_tasks_fp32_set():
     for kept, expected in (([], float("inf")), (["loss.gram"], 2.0)):
         with amp_zoo.autocast(task, keep_fp32=kept):
             assert task.loss.gram(features).flatten().tolist() == [expected] * 4
+
+
+def test_the_vgg_autoencoders_loss_is_smooth_l1_of_vgg16s_features_at_224_and_nothing_else():
+    stock = stock_vgg()
+    torch.save(stock.state_dict(prefix="features."), "vgg.pth")
+    recipe = job("experiment=vgg_autoencoder", "task.loss.weights=vgg.pth").task_config
+    loss = PerceptualLoss(recipe.loss)
+    loss.features.load_pretrained()
+    images = torch.rand(2, 1, 3, 40, 56)
+    x = F.interpolate(normalize(images[:, 0], MEAN, STD), (224, 224), mode="bilinear")
+    expected = 0
+    for start, stop in [(0, 4), (4, 9), (9, 16), (16, 23)]:
+        x = stock[start:stop](x).detach()
+        expected += F.smooth_l1_loss(*x)
+    torch.testing.assert_close(loss(*images), {"feature": expected}, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("recipe", ["vgg_autoencoder", "coco_denoise"])
+def test_a_recipe_about_pretrained_features_never_falls_back_to_random_ones(recipe):
+    features = FeatureNetwork(job(f"experiment={recipe}").task_config.loss)
+    with pytest.raises(UserError, match=r"task.loss.weights=pretrained: cannot fetch"):
+        features.load_pretrained()

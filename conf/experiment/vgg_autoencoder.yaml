@@ -1,0 +1,16 @@
+# @package _global_
+# perceptual: reconstruct images from VGG16's features alone, with smooth L1, at 224 px.
+# No pixel term stands in for a feature term that fails, so a fault of the precision shows.
+defaults:
+  - override /task: perceptual
+
+task:
+  loss:
+    network: vgg16
+    weights: pretrained  # fail without them, since nothing else would be left to learn from
+    layers: [relu1_2, relu2_2, relu3_3, relu4_3]
+    resize: 224
+    distance: smooth_l1
+    feature_weight: 1.0
+    style_weight: 0.0
+    pixel_weight: 0.0
