@@ -5,7 +5,7 @@ defaults:
   - _self_
 
 task:
-  mask_pasting: exact
+  mask_pasting: null
   model:
     weights: pretrained
   optimizer: {lr: 0.0025}  # for 2 images a step

@@ -82,9 +82,11 @@ def trial_run(
             output = call()  # first, as it gives a lazy module the buffers to save
         buffers = BufferSnapshot(part)
         buffers.save()
-        with _in_mode(part, training=True):
-            call()
-        buffers.restore()
+        try:
+            with _in_mode(part, training=True):
+                call()
+        finally:
+            buffers.restore()
         return output
 
 

@@ -9,7 +9,7 @@ from amp_zoo.settings import AbsolutePath, Fraction, ModulePatterns, Settings, W
 from amp_zoo.tasks.own_parts.config import OwnPartsConfig
 
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101")  # any other backbone is timm's
-MaskPasting = Literal["exact", "torchvision"]
+MaskPasting = Literal["torchvision"] | None  # None is exact
 
 
 class ProposalCounts(Settings):
@@ -73,7 +73,7 @@ class RcnnConfig(OwnPartsConfig):
     optimizer: OptimizerConfig
     schedule: ScheduleConfig
     overlay_score: Fraction
-    mask_pasting: MaskPasting = "exact"
+    mask_pasting: MaskPasting = None
     keep_fp32: ModulePatterns
     data: DataConfig
 

@@ -22,7 +22,7 @@ def to_results(
     output: Mapping[str, Tensor],
     network_size: tuple[int, ...],
     file_size: tuple[int, ...],
-    pasting: MaskPasting = "exact",
+    pasting: MaskPasting = None,
 ) -> list[dict[str, Any]]:
     """Convert one image's detections to COCO results. Each `category_id` is still a label.
 
@@ -43,7 +43,7 @@ def to_detections(
     output: Mapping[str, Tensor],
     network_size: tuple[int, ...],
     file_size: tuple[int, ...],
-    pasting: MaskPasting = "exact",
+    pasting: MaskPasting = None,
 ) -> dict[str, Tensor]:
     """Return one image's detections as torchvision's dict. Masks are probabilities (N, 1, H, W)."""
     scale = (file_size[1] / network_size[1], file_size[0] / network_size[0])
@@ -121,7 +121,7 @@ def _paste(
     for axis, side in enumerate(size[::-1]):
         low, high = boxes[:, :1, axis], boxes[:, 1:, axis]
         pixels = torch.arange(side, device=boxes.device)
-        if pasting == "exact":
+        if pasting is None:
             position, is_inside = _exact_positions(pixels, low, high, len(cells), scale[axis])
         else:
             position, is_inside = _torchvision_positions(pixels, low, high, len(cells))

@@ -18,7 +18,7 @@ task:
     detections: 30          # the most in an image
     min_score: 0.05
   overlay_score: 0.5        # overlays show the detections above this
-  mask_pasting: exact       # or torchvision, which rounds boxes to whole pixels, as published APs do
+  mask_pasting: null        # null is exact; torchvision rounds boxes to whole pixels, as published APs do
 
   # Your own parts, each built by Hydra's instantiate; see docs/own_parts.md.
   network: null       # a backbone: +task.network._target_=mine.build

@@ -87,6 +87,24 @@ def test_a_backbone_with_a_pyramid_of_its_own_is_used_as_it_is():
     assert task.model.rpn.head.cls_logits.in_channels == 6
 
 
+@pytest.mark.learning
+@pytest.mark.parametrize(
+    ("network", "channels"),
+    [
+        (
+            "_target_:torchvision.models.detection.backbone_utils.resnet_fpn_backbone,"
+            "backbone_name:resnet18,weights:null",
+            256,
+        ),
+        ("_target_:timm.create_model,model_name:test_mambaout,features_only:true", 8),
+    ],
+)
+def test_the_libraries_own_functions_build_a_backbone(network, channels):
+    task = build_task(TASKS["mask"], *SMALL, f"+task.network={{{network}}}")
+    levels = levels_of(task, torch.rand(1, 3, 64, 96))
+    assert [x.shape for x in levels] == [(1, channels, *size) for size in PYRAMID_SIZES]
+
+
 @pytest.mark.parametrize(
     "keys",
     [

@@ -87,7 +87,7 @@ def test_the_key_reaches_scoring_prediction_and_the_traced_model():
 
 
 def test_only_the_reference_recipe_pastes_as_torchvision_does():
-    for recipe, pasting in [("coco_mask", "torchvision"), ("finetune_mask", "exact")]:
+    for recipe, pasting in [("coco_mask", "torchvision"), ("finetune_mask", None)]:
         assert job(f"experiment={recipe}").task_config.mask_pasting == pasting
 
 
