@@ -19,7 +19,7 @@ from amp_zoo.tasks.perceptual.config import PerceptualConfig
 from amp_zoo.tasks.perceptual.data.datasets import AugmentedSamples, PerceptualData, load_data
 from amp_zoo.tasks.perceptual.data.transfer import finish_batch
 from amp_zoo.tasks.perceptual.losses import PerceptualLoss
-from amp_zoo.tasks.perceptual.metrics import psnr, score_image
+from amp_zoo.tasks.perceptual.metrics import psnr, score_image, ssim
 from amp_zoo.tasks.perceptual.model import BUILT_IN_FP32_SET, build_model
 from amp_zoo.tasks.perceptual.own_parts import CropAugmentation, build_extra_losses
 from amp_zoo.tasks.perceptual.predict import predict_files, predict_image
@@ -96,6 +96,8 @@ class Perceptual(Task):
         scores = score_image(outputs[0], target)
         if self.config.data.name == "paired" or self.config.data.degrades:
             scores["input_psnr"] = psnr(image, target)  # what doing nothing would score
+            if "ssim" in scores:
+                scores["input_ssim"] = ssim(image, target)
         return scores
 
     def pictures(self, batch: Mapping[str, Tensor], outputs: Tensor) -> dict[str, Tensor]:

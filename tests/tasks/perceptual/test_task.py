@@ -119,6 +119,10 @@ def test_paired_folders_stay_aligned_and_the_split_is_disjoint(capsys):
     assert (len(data.validation), len(files), len(set(files))) == (1, 10, 10)
     summary = run(*BRIEF, "data=paired", "data.root=pairs")
     assert summary["metrics"]["input_psnr"] == pytest.approx(13.98, abs=0.05)
+    # An offset leaves the structure alone. What remains is the luminance term of the two means.
+    dark, bright = 99.5 / 255, 150.5 / 255
+    luminance = 2 * dark * bright / (dark**2 + bright**2)
+    assert summary["metrics"]["input_ssim"] == pytest.approx(luminance, abs=0.01)
 
     Path("pairs/target/a/3.png").unlink()
     assert "3.PNG" in refusal(capsys, *BRIEF, "data=paired", "data.root=pairs")
