@@ -120,7 +120,7 @@ def test_the_extra_term_is_weighted_and_gets_the_prediction_and_the_target():
     term = task.own_terms.edges
     expected = 0.5 * F.conv2d(task(batch) - batch["target"], term.weight, term.bias).abs().mean()
     assert_identical(task.compute_losses(batch)["edges"], expected)
-    without = build_task(*NETWORK, *EDGES, "task.extra_losses.edges=null")
+    without = build_task(*NETWORK, *EDGES, "++task.extra_losses.edges=null")
     assert set(without.compute_losses(batch)) == {"pixel"}
 
 
