@@ -8,13 +8,12 @@ It joins SPyNet's warped images, PWC-lite's layers and RAFT's upsampling.
 import torch
 from torch import Tensor, nn
 
-from amp_zoo.networks.any_size import pad_to_multiple
 from amp_zoo.tasks.optic_flow import matching
 from amp_zoo.tasks.optic_flow.config import SharedPyramidConfig
 from amp_zoo.tasks.optic_flow.geometry import resize_flow
 from amp_zoo.tasks.optic_flow.matching import BLOCK, texture
 from amp_zoo.tasks.optic_flow.motion import Motion
-from amp_zoo.tasks.optic_flow.networks.base import FlowModel, split_pairs
+from amp_zoo.tasks.optic_flow.networks.base import FlowModel, fit_to_stride, split_pairs
 from amp_zoo.tasks.optic_flow.networks.correlation import Correlation
 from amp_zoo.tasks.optic_flow.networks.layers import (
     SUMMARY_CHANNELS,
@@ -71,8 +70,7 @@ class SharedPyramid(FlowModel):
         self.reach = 2.0 ** (self.levels + 1)
 
     def forward(self, frames: Tensor, both_ways: bool) -> list[Tensor]:
-        height, width = frames.shape[-2:]
-        images = pad_to_multiple(frames.flatten(0, 1), BLOCK)
+        images = fit_to_stride(frames, BLOCK).flatten(0, 1)
         pyramid = matching.image_pyramid(images, self.levels)
         if self.training:
             pyramid[2:] = [x for x in pyramid[2:] if min(x.shape[-2:]) >= _SMALLEST_TRAINING_SIDE]
@@ -93,7 +91,7 @@ class SharedPyramid(FlowModel):
         else:
             full = self.upsampling(flows[0], features)
         half = resize_flow(flows[1], pyramid[1].shape[-2:])
-        return [full[..., :height, :width], flows[0], half, flows[1]]
+        return [resize_flow(full, frames.shape[-2:]), flows[0], half, flows[1]]
 
     def _refine(
         self, first: Tensor, second: Tensor, earlier: Tensor | None
