@@ -13,7 +13,7 @@ from amp_zoo.networks.weights import HUB, find_weights
 from amp_zoo.settings import WEIGHTS_WORDS
 
 STRIDE = 32  # an image's sides must be multiples of this
-_RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
+RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 
 
 def create_model(
@@ -27,7 +27,7 @@ def create_model(
         return smp.create_model(architecture, encoder, encoder_weights=encoder_weights, **options)
     except Exception as error:  # smp and timm refuse a pairing in many ways
         raise UserError(
-            f"task.model.architecture={architecture} cannot be built on "
+            f"task.model.architecture={architecture} cannot take "
             f"task.model.encoder={encoder}: {first_line(error)}."
         ) from error
 
@@ -60,7 +60,7 @@ def _require_known_encoder(name: str) -> None:
 
 def _published_sources(name: str) -> list[str]:
     """Return where an encoder's ImageNet weights can be downloaded, if anywhere."""
-    if name in _RESNETS:
+    if name in RESNETS:
         return [timm_source(name)]
     if name.startswith(TIMM_PREFIX):
         return timm_models.published_sources(name)

@@ -24,9 +24,10 @@ def test_the_default_run_learns_as_well_in_amp_as_in_fp32():
     )
 
 
-def test_middlebury(real_data):
-    metrics = run("experiment=middlebury", f"data.root={real_data}/flow/middlebury")["metrics"]
-    assert metrics["epe"] <= 0.3 * metrics["zero_flow_epe"]
+@pytest.mark.parametrize(("folder", "tv_l1"), [("middlebury", 0.41), ("middlebury_fast", 1.08)])
+def test_one_recipe_beats_tv_l1_and_its_own_start(folder, tv_l1, real_data):
+    summary = run("experiment=middlebury", f"data.root={real_data}/flow/{folder}")
+    assert summary["metrics"]["epe"] < min(tv_l1, summary["initial_metrics"]["epe"])
 
 
 def test_a_real_video(real_data):
