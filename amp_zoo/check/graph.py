@@ -50,7 +50,9 @@ def scalings_in(losses: Sequence[Tensor]) -> tuple[set[int], list[Scaling]]:
                 counts[node] = set().union(*inputs)
         return counts[node]
 
-    return set().union(*(count(x.grad_fn) for x in losses)) or {0}, calls
+    found = set().union(*(count(x.grad_fn) for x in losses)) or {0}
+    counts.clear()  # `count` refers to itself, and would keep the graph until the next collection
+    return found, calls
 
 
 def leaves_of(losses: Sequence[Tensor]) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -33,6 +34,8 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
 
 def _train(name: str, connection: Connection) -> None:
     """Take a step for each message, and answer with its CPU time. "watch" starts watching first."""
+    if hasattr(os, "sched_setaffinity"):  # both on one core, as a shared machine's differ in speed
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
     torch.manual_seed(0)
     build, shape = MODELS[name]
