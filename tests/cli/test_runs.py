@@ -129,7 +129,7 @@ def test_a_checkpoint_starts_a_new_run_also_under_another_recipe(unbroken):
     start = f"checkpoint={unbroken['folder']}"
     summary = run(start, "experiment=sintel", "data=samples", *TINY, "trainer.workers=0")
     assert summary["initial_weights_sha256"] == unbroken["weights_sha256"]
-    assert read_checkpoint(summary["folder"])["config"]["task"]["loss"]["census"]["radius"] == 3
+    assert read_checkpoint(summary["folder"])["config"]["task"]["loss"]["census_from"] == 0.05
 
 
 def test_a_stored_config_cannot_name_code_to_run(unbroken):
