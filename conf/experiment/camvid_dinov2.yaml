@@ -9,17 +9,18 @@ task:
   model: {name: dinov2_small, weights: pretrained}
   balance_pseudo_labels: false
   optimizer: {lr: 1.0e-5}  # the backbone's, if it is tuned
-  warmup: {share: 2, head_lr_factor: 300.0, adversarial_weight: 0.0}
+  warmup: {share: 3, head_lr_factor: 100.0, adversarial_weight: 0.0}
   stage1:
     share: 1
-    head_lr_factor: 300.0
+    lr_factor: 0.5
+    head_lr_factor: 100.0
     temperature: 3.0
-    threshold: 0.7
+    threshold: 0.9
     ce_weight: 1.0
     reverse_ce_weight: 0.1
     regulariser_weight: 0.0
     consistency_weight: 0.0
-  distil: {head_lr_factor: 300.0}
+  distil: {head_lr_factor: 100.0}
 
 data:
   source: day
@@ -27,12 +28,12 @@ data:
   validation: dusk_val
   class_names: [sky, building, pole, road, pavement, tree, sign, fence, car, pedestrian, bicyclist]
   ignore_index: 11
-  size: [252, 336]  # multiples of the patches' 14 px
-  crop: [252, 336]
+  size: [364, 476]  # CamVid's own, in patches of 14 px; smaller images lose the thin classes
+  crop: [364, 476]
   zoom: [1.0, 1.15]
   match_tones: 0.5
 
 trainer:
-  steps: 240
+  steps: 480
   batch_size: 2
   freeze: [student.backbone]  # [] tunes it
