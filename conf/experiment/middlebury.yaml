@@ -1,10 +1,12 @@
 # @package _global_
-# optic_flow: some minutes on 2 cores; trains on Middlebury without labels, and scores on the same.
+# optic_flow: about ten minutes on a CPU; trains on Middlebury without labels, and scores on the same.
 defaults:
   - override /task: optic_flow
   - override /data: middlebury
 
 task:
+  model:
+    shared_pyramid: {iterations: 3}
   loss:
     charbonnier: {weight: 0.0}
     ssim: {weight: 0.0}
@@ -18,8 +20,8 @@ data:
   colour_jitter: 0.0
 
 trainer:
-  steps: 3000
+  steps: 5000
   batch_size: 1
   clip_norm: 20.0
   checkpoint_every: 500
-  eval_every: 1000
+  eval_every: 2500
