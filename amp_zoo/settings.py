@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -17,6 +17,14 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
+
+    def chosen_by(self, is_typed: Callable[[str], bool]) -> Self:
+        """Return a task's config with any choice made that depends on which keys were typed."""
+        return self
+
+    def unused_sections(self) -> dict[str, str]:
+        """Map each dotted section that a task's other keys leave without effect to the reason."""
+        return {}
 
 
 class BadKey(UserError):

@@ -207,7 +207,7 @@ def _parse(
         schema = import_name(schema_name)
         for key in unknown_keys(schema, _task_values(tree), "task"):
             outside |= _set_aside(composition, tree, key, added)
-        task_config = parse(schema, _task_values(tree), "task")
+        task_config = _apply_typed_keys(composition, parse(schema, _task_values(tree), "task"))
         checked = task_config.model_dump(mode="json")
     else:
         task_config, checked = _task_values(tree), _task_values(tree)
@@ -222,6 +222,17 @@ def _parse(
         "removed_keys": tuple(sorted({key for key in removed if not exists(key, values)})),
     }
     return config.model_copy(update=key_lists), task_class, task_config
+
+
+def _apply_typed_keys(composition: Composition, config: Settings) -> Settings:
+    """Let the typed keys settle a task's automatic choices, and warn of those that it ignores."""
+    if not isinstance(config, Settings):  # a user's schema may be any pydantic model
+        return config
+    config = config.chosen_by(composition.is_typed)
+    for section, reason in config.unused_sections().items():
+        if composition.is_typed(section):
+            composition.warnings.append(f"The {section}. keys have no effect, as {reason}.")
+    return config
 
 
 def _task_values(tree: dict[str, Any]) -> dict[str, Any]:

@@ -92,7 +92,9 @@ def read_weights(path: Path, within: str | None = None) -> dict[str, Tensor]:
         ) from error
     if isinstance(tensors, dict):
         tensors = tensors.get(within, tensors)
-    if not isinstance(tensors, dict) or not all(isinstance(x, Tensor) for x in tensors.values()):
+    if not isinstance(tensors, dict) or not all(
+        isinstance(name, str) and isinstance(x, Tensor) for name, x in tensors.items()
+    ):
         raise UserError(f"{path} is not a state_dict: it holds more than named tensors.")
     return tensors
 

@@ -15,7 +15,7 @@ task:
 
   model:
     # shared_pyramid, pwc_lite, arflow, motionnet or raft_small; only its section below applies.
-    # auto is shared_pyramid for files. It is pwc_lite for data=samples, or if you change that section.
+    # auto is shared_pyramid for files. It is pwc_lite for data=samples. Typing a key of either chooses it.
     name: auto
     shared_pyramid:
       levels: null       # of the image pyramid; null is enough for the motion in the training frames
@@ -30,7 +30,7 @@ task:
         - model.propagation   # these two sample at fractions of a pixel
         - model.warp
         - model.lucas_kanade  # its determinants are 0 in fp16
-    pwc_lite:  # also for arflow, which is this network exactly as published
+    pwc_lite:  # also for arflow, which has the published layers; experiment=sintel has their sizes
       pyramid: [16, 32, 32, 48]  # channels at 1/2, 1/4, ...
       decoder: [48, 32, 32]
       context: [32, 32]

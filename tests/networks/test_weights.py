@@ -65,3 +65,9 @@ def test_a_pickled_model_is_not_executed():
 def test_a_misspelt_word_gets_the_nearest():
     with pytest.raises(UserError, match="Did you mean 'pretrained'"):
         find_weights("/somewhere/pretraind", "key")
+
+
+def test_tensors_without_names_are_refused():
+    torch.save({1: torch.ones(1)}, "numbered.pt")
+    with pytest.raises(UserError, match="not a state_dict"):
+        find_weights("numbered.pt", "key")

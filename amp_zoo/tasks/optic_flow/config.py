@@ -1,5 +1,6 @@
 """The task's typed config keys. `conf/task/optic_flow.yaml` explains each."""
 
+from collections.abc import Callable
 from typing import Literal, Self
 
 from pydantic import (
@@ -61,9 +62,14 @@ class ModelConfig(Settings):
     raft_small: RaftSmallConfig
 
     @property
+    def section(self) -> str:
+        """The name of the section that the chosen network reads."""
+        return "pwc_lite" if self.name in ("arflow", "auto") else self.name
+
+    @property
     def keep_fp32(self) -> tuple[str, ...]:
         """The chosen network's fp32 set."""
-        return getattr(self, "pwc_lite" if self.name == "arflow" else self.name).keep_fp32
+        return getattr(self, self.section).keep_fp32
 
 
 class CharbonnierConfig(Settings):
@@ -166,11 +172,24 @@ class FlowConfig(OwnPartsConfig):
     keep_fp32: ModulePatterns
     data: DataConfig
 
-    @model_validator(mode="after")
-    def _chooses_a_network(self) -> Self:
-        """Resolve `auto`, so that a stored run names its network."""
+    def chosen_by(self, is_typed: Callable[[str], bool]) -> Self:
+        """Resolve `auto`, so that a stored run names its network.
+
+        A typed key chooses its network whatever its value, or a sweep over it would mix two.
+        """
         if self.model.name != "auto":
             return self
-        is_pwc = self.data.name == "samples" or self.model.pwc_lite != PwcLiteConfig()
-        model = self.model.model_copy(update={"name": "pwc_lite" if is_pwc else "shared_pyramid"})
-        return self.model_copy(update={"model": model})
+        if is_typed("task.model.pwc_lite") or self.model.pwc_lite != PwcLiteConfig():
+            name = "pwc_lite"
+        elif is_typed("task.model.shared_pyramid") or self.data.name != "samples":
+            name = "shared_pyramid"
+        else:
+            name = "pwc_lite"
+        return self.model_copy(update={"model": self.model.model_copy(update={"name": name})})
+
+    def unused_sections(self) -> dict[str, str]:
+        sections = [name for name in ModelConfig.model_fields if name != "name"]
+        if self.own_network:
+            return {f"task.model.{x}": "task.network replaces the network" for x in sections}
+        reason = f"the network is {self.model.name}"
+        return {f"task.model.{x}": reason for x in sections if x != self.model.section}

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -18,6 +18,8 @@ from amp_zoo.tasks.optic_flow.data.formats import write_flo
 from amp_zoo.tasks.optic_flow.visualise import flow_colours, max_length
 
 log = logging.getLogger(__name__)
+
+Check = Callable[[Sequence[Tensor]], None]  # sees each stack of frames before the network does
 
 
 def network_frames(frames: Tensor, max_side: int | None) -> Tensor:
@@ -45,7 +47,12 @@ def predict_frames(frames: Sequence[Tensor], infer: Infer, frame_count: int) -> 
 
 
 def predict_files(
-    source: Path, folder: Path, infer: Infer, frame_count: int, reader: ImageReader
+    source: Path,
+    folder: Path,
+    infer: Infer,
+    frame_count: int,
+    reader: ImageReader,
+    check: Check = lambda frames: None,
 ) -> int:
     """Write a `.flo` file and a PNG for each pair of frames, and return the number of pairs.
 
@@ -66,7 +73,7 @@ def predict_files(
             log.warning("Left out %s: flow needs two frames.", clip.path)
             continue
         log.info("%s: %d pairs.", clip.path, len(clip) - 1)
-        for name, flow in zip(names[clip], _flows(clip, infer, frame_count), strict=True):
+        for name, flow in zip(names[clip], _flows(clip, infer, frame_count, check), strict=True):
             if flow is None:
                 continue
             if not flow.isfinite().all():
@@ -77,12 +84,12 @@ def predict_files(
     return count
 
 
-def _flows(clip: Clip, infer: Infer, frame_count: int) -> Iterator[Tensor | None]:
+def _flows(clip: Clip, infer: Infer, frame_count: int, check: Check) -> Iterator[Tensor | None]:
     """Yield each pair's flow, or None for a pair with a broken frame."""
     done = 0
     while done < len(clip) - 1:
         with clip.reader.broken.skippable():
-            for flow in _flows_from(clip, done, infer, frame_count):
+            for flow in _flows_from(clip, done, infer, frame_count, check):
                 done += 1
                 yield flow
         if done < len(clip) - 1:
@@ -90,7 +97,9 @@ def _flows(clip: Clip, infer: Infer, frame_count: int) -> Iterator[Tensor | None
             yield None
 
 
-def _flows_from(clip: Clip, start: int, infer: Infer, frame_count: int) -> Iterator[Tensor]:
+def _flows_from(
+    clip: Clip, start: int, infer: Infer, frame_count: int, check: Check
+) -> Iterator[Tensor]:
     """Yield the flows from frame `start` on, decoding the clip once.
 
     The last stack overlaps the one before, so that it is full of real frames.
@@ -101,4 +110,5 @@ def _flows_from(clip: Clip, start: int, infer: Infer, frame_count: int) -> Itera
         stack = (stack + new_frames)[-frame_count:]
         if len(stack) < frame_count:
             log.warning("%s has under %d frames: its last is repeated.", clip.path, frame_count)
+        check(stack)
         yield from predict_stack(stack, infer, frame_count)[-len(new_frames) :]

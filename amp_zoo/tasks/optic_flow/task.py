@@ -23,7 +23,7 @@ from amp_zoo.tasks.optic_flow.geometry import lands_in_frame, resize_flow
 from amp_zoo.tasks.optic_flow.losses import FlowLoss
 from amp_zoo.tasks.optic_flow.metrics import PairScore, score_pair, summarize_pairs
 from amp_zoo.tasks.optic_flow.model import build_model
-from amp_zoo.tasks.optic_flow.motion import Motion, measure_motion
+from amp_zoo.tasks.optic_flow.motion import Motion, ReachCheck, measure_motion
 from amp_zoo.tasks.optic_flow.networks.base import split_pairs
 from amp_zoo.tasks.optic_flow.own_parts import AugmentedSamples, OwnFlowNetwork, build_extra_losses
 from amp_zoo.tasks.optic_flow.predict import network_frames, predict_files, predict_frames
@@ -189,7 +189,8 @@ class OpticFlow(Task):
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         reader = ImageReader(self.broken_file_log, self.config.data.white_level)
-        return predict_files(source, folder, infer, self.model.frame_count, reader)
+        check = ReachCheck(self.model.reach, self.config.data.max_side)
+        return predict_files(source, folder, infer, self.model.frame_count, reader, check)
 
     def predictor(self) -> Predictor:
         count = self.model.frame_count

@@ -37,4 +37,5 @@ def test_the_exported_raft_predicts_the_trained_flow_in_torchvision_alone():
     expected = task({"image": frames})["flow"]
     assert not torch.allclose(predict(), expected, atol=1e-3)
     network.load_state_dict(weights, strict=True)
-    torch.testing.assert_close(predict(), expected)
+    # Ours is channels-last, whose kernels round differently.
+    torch.testing.assert_close(predict(), expected, atol=1e-4, rtol=0)

@@ -1,6 +1,7 @@
 """The classical steps, the measure of motion, and what is chosen from it."""
 
 import logging
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import amp_zoo
 from amp_zoo.data.images import to_float, write_png
 from amp_zoo.data.photos import sample_photos
 from amp_zoo.tasks.optic_flow import matching
+from amp_zoo.tasks.optic_flow.data.formats import read_flow
 from amp_zoo.tasks.optic_flow.motion import classical_flow, measure_motion
 from amp_zoo.tasks.optic_flow.networks.upsampling import ConvexUpsampling
 from tests.helpers import build_task, job, run
@@ -86,16 +88,46 @@ def test_the_crop_and_the_depth_follow_the_motion(shift, crop, levels, caplog):
 
 
 @pytest.mark.parametrize(
-    ("override", "name"),
+    ("on_files", "override", "name"),
     [
-        ("data=samples", "pwc_lite"),
-        ("seed=0", "shared_pyramid"),
-        ("task.model.pwc_lite.radius=3", "pwc_lite"),
+        (False, "seed=0", "pwc_lite"),
+        (False, "task.model.shared_pyramid.level_dropout=0", "shared_pyramid"),
+        (True, "seed=0", "shared_pyramid"),
+        (True, "task.model.pwc_lite.radius=2", "pwc_lite"),  # its default value
+        (True, "task.model.pwc_lite.radius=3", "pwc_lite"),
     ],
 )
-def test_the_network_is_chosen_so_that_every_typed_key_has_its_effect(override, name):
-    data = [] if override == "data=samples" else write_clip(moving_photo(0))
-    assert job(*data, override).config.task["model"]["name"] == name
+def test_a_typed_key_chooses_its_network_whatever_its_value(on_files, override, name):
+    chosen = job(*(write_clip(moving_photo(0)) if on_files else []), override)
+    assert chosen.config.task["model"]["name"] == name
+    assert chosen.composition.warnings == []
+
+
+def test_a_typed_key_of_another_network_is_warned_of():
+    chosen = job("task.model.name=shared_pyramid", "task.model.pwc_lite.weights=ar.tar")
+    assert chosen.composition.warnings == [
+        "The task.model.pwc_lite. keys have no effect, as the network is shared_pyramid."
+    ]
+
+
+@pytest.mark.parametrize(("shift", "is_lost"), [(4, False), (30, True)])
+def test_a_fast_object_under_a_fixed_camera_is_warned_of(shift, is_lost, caplog):
+    frames, thing = moving_photo(0), to_float(sample_photos("train", 384)[2][:, 60:100, 100:140])
+    for frame, left in zip(frames, (40, 40 + shift), strict=True):
+        frame[:, 60:100, left : left + 40] = thing
+    build_task(*write_clip(frames)).train_data("train")
+    assert ("Some motion is beyond the network's reach" in caplog.text) == is_lost
+
+
+def test_predicting_on_faster_footage_names_the_depth_that_follows_it(capsys):
+    folder = run(*write_clip(moving_photo(2)), "trainer.steps=1", "trainer.batch_size=1")["folder"]
+    write_clip(moving_photo(40, size=(256, 256)))
+    predict = ["mode=predict", f"checkpoint={folder}", "input=clip"]
+    run(*predict)
+    cure = re.search(r"task\.model\.shared_pyramid\.levels=\d+", "".join(capsys.readouterr()))[0]
+    (written,) = Path(run(*predict, cure)["folder"]).rglob("*.flo")
+    assert "reach" not in "".join(capsys.readouterr())
+    assert read_flow(written)[0].median() == pytest.approx(40, abs=0.5)
 
 
 @pytest.mark.parametrize("override", ["task.model.name=pwc_lite", "data.crop=[32,32]"])

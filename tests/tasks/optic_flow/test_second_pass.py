@@ -97,3 +97,24 @@ def test_level_dropout_skips_its_fraction_of_pairs_and_only_in_training():
     assert set(kept.tolist()) == {0, 1}
     assert kept.mean().item() == pytest.approx(0.9, abs=0.02)
     assert level_dropout(start, refined, 0.1, training=False) is refined
+
+
+@pytest.mark.parametrize("network", ["pwc_lite", "shared_pyramid"])
+def test_a_network_that_drops_all_its_levels_finds_no_flow(network):
+    model = build_task(f"task.model.{network}.level_dropout=0.999999").model
+    frames = torch.rand(1, 2, 3, 64, 64)
+    for parameter in model.parameters():  # the heads start near zero
+        torch.nn.init.normal_(parameter, std=0.05)
+    assert model.train()(frames, False)[0].abs().max() == 0
+    assert model.eval()(frames, False)[0].abs().max() > 0.01
+
+
+@pytest.mark.parametrize("network", ["pwc_lite", "shared_pyramid"])
+@pytest.mark.parametrize("upsampling", ["bilinear", "learned"])
+def test_the_upsampling_key_decides_how_the_finest_flow_is_enlarged(network, upsampling):
+    model = build_task(f"task.model.{network}.upsampling={upsampling}").model
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.05)
+    full, quarter, *_ = model(torch.rand(1, 2, 3, 64, 64), False)
+    bilinear = 4 * torch.nn.functional.interpolate(quarter, scale_factor=4, mode="bilinear")
+    assert torch.allclose(full, bilinear, atol=1e-5) == (upsampling == "bilinear")

@@ -27,7 +27,10 @@ def read_pwc_weights(path: Path, is_arflow: bool) -> Weights:
     renamed = {_our_name(name): x for name, x in tensors.items()}
     has_head_bias = isinstance(renamed.get("decoder.head.bias"), torch.Tensor)
     if has_head_bias and not is_arflow:  # they would fit, and predict nonsense
-        raise UserError(f"{KEY}: {path} is of ARFlow's network. Add task.model.name=arflow.")
+        raise UserError(
+            f"{KEY}: {path} is of ARFlow's network. Use experiment=sintel or experiment=kitti, "
+            "which set task.model.name=arflow and its published sizes."
+        )
     return Weights(str(path), renamed)
 
 

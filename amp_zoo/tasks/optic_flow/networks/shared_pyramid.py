@@ -77,7 +77,8 @@ class SharedPyramid(FlowModel):
 
         flows: list[Tensor] = []  # from the coarsest level up; each new one goes in front
         for level in reversed(pyramid):
-            # Each level has a loss of its own, so no gradient need flow to the one before.
+            # The coarser levels share their weights with the two that have a loss, so they
+            # need no gradient of their own.
             coarser = flows[0].detach() if flows else None
             stacks = torch.cat([level, texture(level)], dim=1).unflatten(0, frames.shape[:2])
             first, second = split_pairs(stacks, both_ways)
