@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TypeVar
 
 from amp_zoo.diagnosis.locate import Damage, locate
@@ -70,11 +70,16 @@ class Search:
         """Return the FLOPs that an fp32 set takes out of half."""
         return sum(flops for name, flops in self._flops if any(is_inside(name, x) for x in keep))
 
-    def pruned(self, trial: Trial, names: Iterable[str | None]) -> Trial:
-        """Return the trial without those of `names` that it is healthy without."""
+    def pruned(
+        self, trial: Trial, names: Iterable[str | None], at_any_cost: Container[str | None] = ()
+    ) -> Trial:
+        """Return the trial without those of `names` that it is healthy without.
+
+        Once passes are short, only those in `at_any_cost` are tried.
+        """
         for name in names:
-            if not self.trials.budget.affords(1 + CLOSING_PASSES):
-                break
+            if name not in at_any_cost and not self.trials.budget.affords(1 + CLOSING_PASSES):
+                continue
             keep, widened = (minus(x, [name]) for x in (trial.setup.keep, trial.setup.widened))
             without = self.trials.examine(trial.setup.with_(keep=keep, widened=widened))
             trial = trial if without.symptom else without
@@ -166,7 +171,12 @@ class Search:
         needed += [name for cause in self.causes for name in cause.copies]
         doubtful = minus(dict.fromkeys(chosen), [*needed, damages[-1].module])
         if len(chosen) > 1:
-            self.trial = self.pruned(self.trial, sorted(doubtful, key=lambda x: places.get(x, 0)))
+            # Where many roundings add up, a bisection can end on a harmless layer that happens to
+            # tip the error over the tolerance. So such a layer is never reported untried.
+            rounding = {x.module for x in damages if x.kind == "rounding" and x.module}
+            layers = {name for name in rounding if self._is_layer(name)}
+            in_order = sorted(doubtful, key=lambda x: places.get(x, 0))
+            self.trial = self.pruned(self.trial, in_order, at_any_cost=layers)
         dropped = set(chosen) - {*self.trial.setup.keep, *self.trial.setup.widened}
         left = [
             Cause([x for x in cause.damages if x.module not in dropped], cause.copies)

@@ -18,7 +18,7 @@ from tests.engine.toys import Adversarial, Classifier, NoisyImages, fit, nan_gra
 BRIEF = ("device=cpu", "trainer.batch_size=1", "data.val_samples=3", "precision.initial_scale=64")
 FLOW = (
     *(*BRIEF, "data.crop=[32,32]", "trainer.checkpoint_every=4", "trainer.log_every=1"),
-    *("trainer.epochs=0.09375", "trainer.patience=3", "trainer.eval_every=14"),  # 48 steps
+    *("trainer.epochs=0.09375", "trainer.patience=4", "trainer.eval_every=14"),  # 48 steps
     *("trainer.ema=0.9", "trainer.freeze=[model.pyramid.0]"),
     "trainer.activation_checkpointing=[model.decoder]",
 )
