@@ -41,9 +41,9 @@ def main() -> None:
         panels[f"{name}: EPE {error:.2f}"] = flow_colours(flow, longest)
     panels["True flow (black is unknown)"] = flow_colours(truth, longest)
 
-    figure = Figure(figsize=(12, 2.35), dpi=125, layout="constrained")
+    figure = Figure(figsize=(12, 2.45), dpi=125, layout="constrained")
     for axes, (title, image) in zip(figure.subplots(1, 4), panels.items(), strict=True):
-        axes.imshow(image.permute(1, 2, 0))
+        axes.imshow(image.permute(1, 2, 0).clamp(0, 1))
         axes.set_title(title)
         axes.set_axis_off()
     figure.savefig(arguments.picture)
