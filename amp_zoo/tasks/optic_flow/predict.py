@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor
 from amp_zoo.data.clips import Clip, find_clips
 from amp_zoo.data.images import shrink, to_float, write_png
 from amp_zoo.data.reader import ImageReader
-from amp_zoo.engine.task import Infer
 from amp_zoo.errors import UserError
 from amp_zoo.networks.any_size import fit_long_side, is_symbolic, resize_antialiased, smaller
 from amp_zoo.tasks.optic_flow.data.formats import write_flo
@@ -19,7 +18,8 @@ from amp_zoo.tasks.optic_flow.visualise import flow_colours, max_length
 
 log = logging.getLogger(__name__)
 
-Check = Callable[[Sequence[Tensor]], None]  # sees each stack of frames before the network does
+# Runs the task on a batch with an `image`, and returns its `flow`.
+Infer = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 
 
 def network_frames(frames: Tensor, max_side: int | None) -> Tensor:
@@ -47,12 +47,7 @@ def predict_frames(frames: Sequence[Tensor], infer: Infer, frame_count: int) -> 
 
 
 def predict_files(
-    source: Path,
-    folder: Path,
-    infer: Infer,
-    frame_count: int,
-    reader: ImageReader,
-    check: Check = lambda frames: None,
+    source: Path, folder: Path, infer: Infer, frame_count: int, reader: ImageReader
 ) -> int:
     """Write a `.flo` file and a PNG for each pair of frames, and return the number of pairs.
 
@@ -73,7 +68,7 @@ def predict_files(
             log.warning("Left out %s: flow needs two frames.", clip.path)
             continue
         log.info("%s: %d pairs.", clip.path, len(clip) - 1)
-        for name, flow in zip(names[clip], _flows(clip, infer, frame_count, check), strict=True):
+        for name, flow in zip(names[clip], _flows(clip, infer, frame_count), strict=True):
             if flow is None:
                 continue
             if not flow.isfinite().all():
@@ -84,12 +79,12 @@ def predict_files(
     return count
 
 
-def _flows(clip: Clip, infer: Infer, frame_count: int, check: Check) -> Iterator[Tensor | None]:
+def _flows(clip: Clip, infer: Infer, frame_count: int) -> Iterator[Tensor | None]:
     """Yield each pair's flow, or None for a pair with a broken frame."""
     done = 0
     while done < len(clip) - 1:
         with clip.reader.broken.skippable():
-            for flow in _flows_from(clip, done, infer, frame_count, check):
+            for flow in _flows_from(clip, done, infer, frame_count):
                 done += 1
                 yield flow
         if done < len(clip) - 1:
@@ -97,9 +92,7 @@ def _flows(clip: Clip, infer: Infer, frame_count: int, check: Check) -> Iterator
             yield None
 
 
-def _flows_from(
-    clip: Clip, start: int, infer: Infer, frame_count: int, check: Check
-) -> Iterator[Tensor]:
+def _flows_from(clip: Clip, start: int, infer: Infer, frame_count: int) -> Iterator[Tensor]:
     """Yield the flows from frame `start` on, decoding the clip once.
 
     The last stack overlaps the one before, so that it is full of real frames.
@@ -110,5 +103,4 @@ def _flows_from(
         stack = (stack + new_frames)[-frame_count:]
         if len(stack) < frame_count:
             log.warning("%s has under %d frames: its last is repeated.", clip.path, frame_count)
-        check(stack)
         yield from predict_stack(stack, infer, frame_count)[-len(new_frames) :]

@@ -190,7 +190,12 @@ class OpticFlow(Task):
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         reader = ImageReader(self.broken_file_log, self.config.data.white_level)
         check = ReachCheck(self.model.reach, self.config.data.max_side)
-        return predict_files(source, folder, infer, self.model.frame_count, reader, check)
+
+        def checked_infer(batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+            check(batch["image"][0])
+            return infer(batch)
+
+        return predict_files(source, folder, checked_infer, self.model.frame_count, reader)
 
     def predictor(self) -> Predictor:
         count = self.model.frame_count

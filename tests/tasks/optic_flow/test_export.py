@@ -37,5 +37,7 @@ def test_the_exported_raft_predicts_the_trained_flow_in_torchvision_alone():
     expected = task({"image": frames})["flow"]
     assert not torch.allclose(predict(), expected, atol=1e-3)
     network.load_state_dict(weights, strict=True)
-    # Ours is channels-last, whose kernels round differently.
     torch.testing.assert_close(predict(), expected, atol=1e-4, rtol=0)
+    # What is left is the rounding of our correlation look-up, which has no weights.
+    network.corr_block = task.model.raft.corr_block
+    torch.testing.assert_close(predict(), expected)
