@@ -103,12 +103,11 @@ def move_into_view(frames: Tensor, flow: Tensor, maps: Tensor) -> View:
 
 
 class TransformDistance(nn.Module):
-    """Computes ARFlow's term: the mean of (|error| + 0.01)^0.4 over the known pixels."""
+    """Computes ARFlow's term: the mean absolute error over the known pixels."""
 
     def forward(self, prediction: Tensor, target: Tensor, is_known: Tensor) -> Tensor:
         prediction = geometry.resize_flow(prediction, target.shape[-2:])
-        penalty = ((prediction - target).abs() + 0.01) ** 0.4
-        return (penalty * is_known).mean() / (is_known.mean() + 1e-7)
+        return ((prediction - target).abs() * is_known).mean() / (is_known.mean() + 1e-7)
 
 
 class CropDistance(nn.Module):

@@ -51,7 +51,7 @@ def test_an_inconsistent_first_pass_teaches_nothing():
 def test_the_distances_have_their_closed_forms():
     target, is_known = both_ways(1.0, 0.0, (4, 4)), torch.ones(2, 1, 4, 4)
     is_known[..., :2, :] = 0
-    assert TransformDistance()(target + 2, target, is_known).item() == pytest.approx(2.01**0.4)
+    assert TransformDistance()(target + 2, target, is_known).item() == pytest.approx(2)
     assert CropDistance()(target + 2, target, is_known).item() == pytest.approx(2 / 2)
     assert CropDistance()(0 * target, target, is_known) == 0  # wrong, but consistent
 
