@@ -36,4 +36,4 @@ data:
 trainer:
   steps: 480
   batch_size: 2
-  freeze: [student.backbone]  # [] tunes it
+  freeze: [model.encoder]  # [] tunes it

@@ -41,7 +41,9 @@ class DomainAdaptation(TrainedStages):
     primary_metric = "miou"
     higher_is_better = True
     measures_on_device = True
-    module_aliases = {"model.encoder": ["student.backbone"]}  # noqa: RUF012
+    module_aliases = {  # noqa: RUF012
+        "model.encoder": ["student.backbone", "student.net.backbone", "student.net.encoder"]
+    }
     collate = staticmethod(datasets.collate)
 
     def __init__(self, config: AdaptationConfig) -> None:

@@ -15,14 +15,14 @@ def miou_by_stage(*overrides):
     return scores, summary["folder"]
 
 
-@pytest.mark.parametrize("precision", ["precision=fp32", "precision=amp"])
-def test_proda_beats_self_training_which_beats_the_source_alone(precision):
+@pytest.mark.parametrize("seed", range(3))
+def test_proda_beats_self_training_which_beats_the_source_alone(seed):
     """Self-training moves BatchNorm's statistics as ProDA does, so the gap is not theirs."""
-    default = ["task=domain_adaptation", precision]
+    default = ["task=domain_adaptation", f"seed={seed}"]
     proda, folder = miou_by_stage(*default)
     prepared = f"checkpoint={folder}/checkpoints/after-prototypes.pt"
     self_training, _ = miou_by_stage(
-        prepared, "task.stages=stage1", "trainer.steps=120", *SELF_TRAINING
+        prepared, f"seed={seed}", "task.stages=stage1", "trainer.steps=120", *SELF_TRAINING
     )
     source, _ = miou_by_stage(
         *(*default, "task.stages=[warmup,batch_norm]"),

@@ -3,8 +3,10 @@
 import pytest
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+from amp_zoo.engine.modules import matching
 from amp_zoo.engine.task import Progress
 from amp_zoo.errors import UserError
 from amp_zoo.networks import dinov2
@@ -40,6 +42,80 @@ def test_dinov2_with_the_published_weights_computes_what_transformers_does():
     assert_agrees(backbone, transformers.Dinov2Model.from_pretrained("facebook/dinov2-small"))
 
 
+def random_published_weights(width, depth):
+    """Return random tensors under the names and shapes of facebook/dinov2's files."""
+    layers = {"embeddings.patch_embeddings.projection": (width, 3, 14, 14), "layernorm": (width,)}
+    shapes = {
+        "embeddings.cls_token": (1, 1, width),
+        "embeddings.mask_token": (1, width),
+        "embeddings.position_embeddings": (1, 1 + 37 * 37, width),
+    }
+    for block in (f"encoder.layer.{n}" for n in range(depth)):
+        for name in ("attention.query", "attention.key", "attention.value", "output.dense"):
+            layers[f"{block}.attention.{name}"] = (width, width)
+        layers[f"{block}.mlp.fc1"] = (4 * width, width)
+        layers[f"{block}.mlp.fc2"] = (width, 4 * width)
+        for n in (1, 2):
+            layers[f"{block}.norm{n}"] = shapes[f"{block}.layer_scale{n}.lambda1"] = (width,)
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return {name: torch.randn(shape) / 4 for name, shape in shapes.items()}
+
+
+def dinov2_by_hand(weights, image, depth):
+    """Return the patch features (h·w, C) of one image, with a single attention head."""
+
+    def weight_and_bias(name):
+        return weights[f"{name}.weight"], weights[f"{name}.bias"]
+
+    def linear(name, x):
+        return F.linear(x, *weight_and_bias(name))
+
+    def norm(name, x):
+        return F.layer_norm(x, x.shape[-1:], *weight_and_bias(name), eps=1e-6)
+
+    patches = F.conv2d(image, *weight_and_bias("embeddings.patch_embeddings.projection"), stride=14)
+    positions = weights["embeddings.position_embeddings"][0]
+    grid = positions[1:].T.reshape(1, -1, 37, 37)
+    patches = patches + F.interpolate(grid, patches.shape[-2:], mode="bicubic")[0]
+    x = torch.cat([weights["embeddings.cls_token"][0] + positions[0], patches.flatten(1).T])
+    for block in (f"encoder.layer.{n}" for n in range(depth)):
+        query, key, value = (
+            linear(f"{block}.attention.attention.{name}", norm(f"{block}.norm1", x))
+            for name in ("query", "key", "value")
+        )
+        attended = (query @ key.T / key.shape[1] ** 0.5).softmax(1) @ value
+        attended = linear(f"{block}.attention.output.dense", attended)
+        x = x + weights[f"{block}.layer_scale1.lambda1"] * attended
+        hidden = F.gelu(linear(f"{block}.mlp.fc1", norm(f"{block}.norm2", x)))
+        x = x + weights[f"{block}.layer_scale2.lambda1"] * linear(f"{block}.mlp.fc2", hidden)
+    return norm("layernorm", x)[1:]
+
+
+def test_dinov2_with_transformers_keys_computes_what_a_hand_written_one_does(tiny_dinov2):
+    torch.manual_seed(0)
+    weights, image = random_published_weights(width=64, depth=2), torch.randn(3, 42, 70) / 8
+    safetensors.torch.save_file(weights, "published.safetensors")
+    backbone = dinov2.Dinov2("small").eval()
+    backbone.load_weights("published.safetensors", "weights")
+    actual = backbone(image[None])[0].flatten(1).T
+    torch.testing.assert_close(actual, dinov2_by_hand(weights, image, 2), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        (["name=resnet18"], "student.backbone"),
+        (["name=smp", "architecture=fpn", "encoder=mobilenet_v2"], "student.net.encoder"),
+    ],
+)
+def test_model_encoder_names_the_students_backbone(keys, expected):
+    task = build_task(*SMALL, *(f"task.model.{key}" for key in keys))
+    found = matching(task, dict(task.named_modules()), "model.encoder", "trainer.freeze")
+    assert list(found) == [expected]
+    assert set(found[expected].parameters()) == set(task.student.backbone_parameters())
+
+
 def test_dinov2_takes_a_file_with_timms_keys_and_refuses_another_networks(tiny_dinov2):
     first, second = (dinov2.Dinov2("small") for _ in range(2))
     safetensors.torch.save_file(first.state_dict(), "timm.safetensors")
@@ -73,6 +149,8 @@ def test_deeplabv2_has_the_references_geometry_and_takes_torchvisions_weights():
     for stage, rate in [(backbone.layer2, 1), (backbone.layer3, 2), (backbone.layer4, 4)]:
         assert {(x.conv2.dilation, x.conv2.stride) for x in stage} == {((rate, rate), (1, 1))}
     assert backbone.layer2[0].conv1.stride == (2, 2)
+    images = torch.rand(1, 3, 4, 4)
+    assert torch.equal(network.normalise(images), images)
 
 
 @pytest.mark.learning
