@@ -1,5 +1,5 @@
 # @package _global_
-# mask_rcnn: pedestrians, in ten minutes on 2 cores.
+# mask_rcnn: pedestrians, in about ten minutes on a CPU.
 defaults:
   - override /task: mask_rcnn
   - override /data: penn_fudan
