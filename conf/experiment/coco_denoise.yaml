@@ -10,6 +10,7 @@ task:
   loss:
     network: resnet18
     weights: pretrained  # fail without them, since random features would be another experiment
+    feature_weight: 1.0
 
 data:
   noise: 0.1  # about 25 of 255

@@ -26,7 +26,7 @@ task:
     layers: null    # like [relu1_2, relu3_3] or [relu, layer2]; null is the usual four
     resize: null    # the side at which the network sees both images; null leaves them
     distance: l1    # l1 or smooth_l1, for all three terms
-    feature_weight: 1.0
+    feature_weight: 0.25  # VGG's features care little for colour; at 1 they drown the pixel term
     style_weight: 0.0  # of the features' Gram matrices
     pixel_weight: 5.0
 

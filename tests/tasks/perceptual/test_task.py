@@ -179,7 +179,9 @@ def test_a_users_images_train_evaluate_and_are_predicted_at_their_own_size():
 @pytest.mark.learning
 @pytest.mark.parametrize("precision", ["fp32", "amp"])
 def test_the_default_run_reconstructs_held_out_photos(precision):
-    assert run("task=perceptual", f"precision={precision}")["metrics"]["psnr"] >= 26
+    metrics = run("task=perceptual", f"precision={precision}")["metrics"]
+    assert metrics["psnr"] >= 26
+    assert abs(metrics["saturation_shift"]) < 0.08  # too strong a feature term leaves images grey
 
 
 def test_batch_norm_stops_counting_at_its_fraction_of_the_run_whatever_the_evaluations():
