@@ -15,10 +15,10 @@ def miou_by_stage(*overrides):
     return scores, summary["folder"]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_proda_beats_self_training_which_beats_the_source_alone(seed):
+@pytest.mark.parametrize(("precision", "seed"), [("fp32", 0), ("amp", 0), ("amp", 1), ("amp", 2)])
+def test_proda_beats_self_training_which_beats_the_source_alone(precision, seed):
     """Self-training moves BatchNorm's statistics as ProDA does, so the gap is not theirs."""
-    default = ["task=domain_adaptation", f"seed={seed}"]
+    default = ["task=domain_adaptation", f"precision={precision}", f"seed={seed}"]
     proda, folder = miou_by_stage(*default)
     prepared = f"checkpoint={folder}/checkpoints/after-prototypes.pt"
     self_training, _ = miou_by_stage(
