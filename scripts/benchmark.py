@@ -62,14 +62,16 @@ def measure_counts(name: str, options: argparse.Namespace, results: Results) -> 
 
 def measure_loading(options: argparse.Namespace, results: Results) -> None:
     def formatted(cost: dict[str, float]) -> str:
-        return f"{1000 * cost['seconds']:>7.1f} ms{cost['bytes'] / 2**20:>7.1f} MiB"
+        milliseconds, mebibytes = 1000 * cost["seconds"], cost["bytes"] / 2**20
+        return f"{milliseconds:>7.1f} ms{mebibytes:>7.1f} MiB for {cost['samples']}"
 
     results["against"] = options.against
     for name, costs in loading.loading_costs(options.tasks, options.rounds, options.against):
         results["loading"][name] = costs
         line = f"  {name:<22}{formatted(costs['ours'])}"
         if options.against:
-            line += f"   {options.against}:{formatted(costs['against'])}   {costs['ratio']:.2f} ×"
+            line += f"   {options.against}:{formatted(costs['against'])}"
+            line += f"   {costs['ratio']:.2f} × a sample"
         print(line, flush=True)
 
 

@@ -70,13 +70,19 @@ def _alternate(probes: Mapping[str, Probe], overrides: list[str], rounds: int) -
         probe.next_batch(overrides)
     batches = [{name: x.next_batch() for name, x in probes.items()} for _ in range(rounds)]
     # Batches differ, and it is their mean that decides whether the workers keep up.
+    keys = ("seconds", "bytes", "samples")
     means: dict[str, Any] = {
-        name: {key: statistics.mean(x[name][key] for x in batches) for key in ("seconds", "bytes")}
+        name: {key: statistics.mean(x[name][key] for x in batches) for key in keys}
         for name in probes
     }
     if "against" in means:
-        means["ratio"] = means["ours"]["seconds"] / means["against"]["seconds"]
+        means["ratio"] = time_ratio(means["ours"], means["against"])
     return means
+
+
+def time_ratio(ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
+    """Return our time for a sample over theirs. A recipe's batch size may differ by revision."""
+    return (ours["seconds"] / ours["samples"]) / (theirs["seconds"] / theirs["samples"])
 
 
 def export_revision(revision: str, folder: Path) -> Path:

@@ -53,10 +53,11 @@ def costs(overrides: list[str]) -> Iterator[dict[str, float]]:
         num_workers=1,
         prefetch_factor=1,
     )
-    first_epoch = len(task.train_data(stage)) // job.config.trainer.batch_size + 1
+    samples = job.config.trainer.batch_size
+    first_epoch = len(task.train_data(stage)) // samples + 1
     warm = itertools.islice(loader, first_epoch, None)  # any cache is full by then
     for (started, batch), (ended, _) in itertools.pairwise(warm):
-        yield {"seconds": ended - started, "bytes": bytes_in(batch)}
+        yield {"seconds": ended - started, "bytes": bytes_in(batch), "samples": samples}
 
 
 def bytes_in(value: Any) -> int:

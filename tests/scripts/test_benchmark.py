@@ -73,8 +73,13 @@ def git():
 def test_loading_is_measured_beside_another_revision(git):
     ((name, costs),) = loading.loading_costs(["keypoint_rcnn"], rounds=1, against="HEAD")
     assert name == "coco_keypoint"
-    assert costs["ratio"] == costs["ours"]["seconds"] / costs["against"]["seconds"]
+    assert costs["ours"]["samples"] == 2
+    assert costs["ratio"] == pytest.approx(costs["ours"]["seconds"] / costs["against"]["seconds"])
     assert costs["ours"]["bytes"] >= 2 * 3 * 640 * 427  # two images, at least as large as stored
+
+
+def test_a_larger_batch_does_not_count_as_slower_loading():
+    assert loading.time_ratio({"seconds": 2, "samples": 4}, {"seconds": 1, "samples": 1}) == 0.5
 
 
 def test_an_unknown_revision_is_refused(git, tmp_path):
