@@ -14,3 +14,14 @@ task:
     feature_weight: 1.0
     style_weight: 0.0
     pixel_weight: 0.0
+  freeze_statistics_from: 0.1  # one image's statistics hide its colour from the network
+
+# Crops are of the size that VGG sees, so none is blurred by enlarging it. Colour is learned
+# last, and not in every run of this length; see docs/perceptual.md.
+data:
+  crop: [224, 224]
+
+trainer:
+  steps: 1600
+  batch_size: 1
+  eval_every: 400

@@ -7,10 +7,22 @@ from tests.helpers import run
 pytestmark = pytest.mark.learning
 
 
-def test_pretrained_features_denoise_cocos_photos(real_data):
-    source = timm_source("resnet18")
+def downloaded(source):
     if find_weights("auto", "weights", source).tensors is None:
         pytest.skip(f"{source} cannot be downloaded")
+    return source
+
+
+def test_vggs_features_alone_teach_a_sharp_image():
+    source = downloaded(timm_source("vgg16", "tv_in1k"))
+    summary = run("experiment=vgg_autoencoder")
+    assert summary["pretrained"]["features"] == source
+    # It starts at 0.16. PSNR is no test here, as a run finds the right colours only by chance.
+    assert summary["metrics"]["ssim"] > 0.85
+
+
+def test_pretrained_features_denoise_cocos_photos(real_data):
+    source = downloaded(timm_source("resnet18"))
     root = real_data / "coco"
     folders = (f"data.root='{root}/train2017'", f"data.val_root='{root}/val2017'")
     summary = run("experiment=coco_denoise", *folders)
