@@ -59,13 +59,16 @@ def loading_costs(
                 continue
             overrides = recipe.prepare(folder / name)
             if recipe.has_cache:
-                yield f"{name}/cached", _alternate(probes, overrides, rounds)
-                yield f"{name}/uncached", _alternate(probes, [*overrides, NO_CACHE], rounds)
+                yield f"{name}/cached", compare_probes(probes, overrides, rounds)
+                yield f"{name}/uncached", compare_probes(probes, [*overrides, NO_CACHE], rounds)
             else:
-                yield name, _alternate(probes, overrides, rounds)
+                yield name, compare_probes(probes, overrides, rounds)
 
 
-def _alternate(probes: Mapping[str, Probe], overrides: list[str], rounds: int) -> dict[str, Any]:
+def compare_probes(
+    probes: Mapping[str, Probe], overrides: list[str], rounds: int
+) -> dict[str, Any]:
+    """Let the probes load a recipe's batches in turns, and return their mean costs."""
     for probe in probes.values():
         probe.next_batch(overrides)
     batches = [{name: x.next_batch() for name, x in probes.items()} for _ in range(rounds)]
@@ -76,13 +79,10 @@ def _alternate(probes: Mapping[str, Probe], overrides: list[str], rounds: int) -
         for name in probes
     }
     if "against" in means:
-        means["ratio"] = time_ratio(means["ours"], means["against"])
+        # By the sample, since a recipe's batch size may differ between revisions.
+        per_sample = {name: x["seconds"] / x["samples"] for name, x in means.items()}
+        means["ratio"] = per_sample["ours"] / per_sample["against"]
     return means
-
-
-def time_ratio(ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
-    """Return our time for a sample over theirs. A recipe's batch size may differ by revision."""
-    return (ours["seconds"] / ours["samples"]) / (theirs["seconds"] / theirs["samples"])
 
 
 def export_revision(revision: str, folder: Path) -> Path:

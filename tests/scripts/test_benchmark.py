@@ -1,5 +1,6 @@
 import copy
 import subprocess
+import types
 
 import pytest
 import torch
@@ -79,7 +80,12 @@ def test_loading_is_measured_beside_another_revision(git):
 
 
 def test_a_larger_batch_does_not_count_as_slower_loading():
-    assert loading.time_ratio({"seconds": 2, "samples": 4}, {"seconds": 1, "samples": 1}) == 0.5
+    def probe(seconds, samples):
+        cost = {"seconds": seconds, "bytes": 1, "samples": samples}
+        return types.SimpleNamespace(next_batch=lambda recipe=None: cost)
+
+    probes = {"ours": probe(seconds=2, samples=4), "against": probe(seconds=1, samples=1)}
+    assert loading.compare_probes(probes, [], rounds=2)["ratio"] == 0.5
 
 
 def test_an_unknown_revision_is_refused(git, tmp_path):
