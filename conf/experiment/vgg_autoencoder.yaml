@@ -1,6 +1,6 @@
 # @package _global_
 # perceptual: reconstruct images from VGG16's features alone, with smooth L1, at 224 px.
-# No pixel term stands in for a feature term that fails, so a fault of the precision shows.
+# No pixel term stands in for the feature term: if that fails, nothing is learned.
 defaults:
   - override /task: perceptual
 
@@ -16,8 +16,8 @@ task:
     pixel_weight: 0.0
   freeze_statistics_from: 0.1  # one image's statistics hide its colour from the network
 
-# Crops are of the size that VGG sees, so none is blurred by enlarging it. Colour is learned
-# last, and not in every run of this length; see docs/perceptual.md.
+# Crops of the size that VGG sees. Some runs of this length end in wrong colours, in fp32 too;
+# see docs/perceptual.md.
 data:
   crop: [224, 224]
 

@@ -176,6 +176,16 @@ def test_a_users_images_train_evaluate_and_are_predicted_at_their_own_size():
     assert {name: read_image(folder / f"{name}.png").shape[1:] for name in sizes} == sizes
 
 
+@pytest.mark.parametrize(
+    ("options", "count"), [([], 1), (["data.crop=[32,32]"], 0), (["data.zoom=[2,2]"], 0)]
+)
+def test_enlarging_small_images_to_fill_the_crop_gets_one_warning(options, count, caplog):
+    for name in "abc":
+        write_png(Path(f"mine/{name}.png"), torch.rand(3, 32, 48))
+    run(*BRIEF, "data=images", "data.root=mine", "data.crop=[64,64]", "trainer.workers=0", *options)
+    assert caplog.text.count(".png is enlarged 2.0 times, from 32×48") == count
+
+
 @pytest.mark.learning
 @pytest.mark.parametrize("precision", ["fp32", "amp"])
 def test_the_default_run_reconstructs_held_out_photos(precision):

@@ -32,6 +32,8 @@ from amp_zoo.tasks.perceptual.data.layouts import Files, find_split
 
 log = logging.getLogger(__name__)
 
+_HARMLESS_ZOOM = 1.5  # beyond what `data.zoom` asks for
+
 
 @dataclasses.dataclass(frozen=True)
 class PerceptualData:
@@ -67,6 +69,7 @@ class TrainSamples:
     def __getitem__(self, index: int) -> dict[str, Any]:
         config, clip = self.config, self.clips[index]
         images = self.cache.read(clip, 0, len(clip))
+        self._warn_if_small(clip, images[0])
         window = draw_window(images[0].shape[1:], config.crop, config.zoom)
         sample: dict[str, Any] = {"pixels": cut_out(images, window), "mirror": rng.bernoulli(0.5)}
         if config.colour_jitter:
@@ -74,6 +77,18 @@ class TrainSamples:
         if config.noise:
             sample["noise_seed"] = draw_noise_seed()
         return sample
+
+    def _warn_if_small(self, clip: Clip, image: Tensor) -> None:
+        """Warn, once, of an image that must be much enlarged to fill the crop."""
+        height, width = image.shape[1:]
+        zoom = max(self.config.crop[0] / height, self.config.crop[1] / width)
+        if zoom > _HARMLESS_ZOOM * max(1.0, *self.config.zoom):
+            clip.reader.warn_once(
+                "small",
+                f"{clip.path} is enlarged {zoom:.1f} times, from {height}×{width}, to fill "
+                "data.crop. Scoring and prediction enlarge nothing, so if most images are this "
+                "small, lower data.crop.",
+            )
 
 
 @dataclasses.dataclass(frozen=True)
