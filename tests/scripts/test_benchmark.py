@@ -75,7 +75,7 @@ def test_loading_is_measured_beside_another_revision(git):
     ((name, costs),) = loading.loading_costs(["keypoint_rcnn"], rounds=1, against="HEAD")
     assert name == "coco_keypoint"
     assert costs["ours"]["samples"] == 2
-    assert costs["ratio"] == pytest.approx(costs["ours"]["seconds"] / costs["against"]["seconds"])
+    assert costs["ratio"] == costs["ours"]["seconds"] / costs["against"]["seconds"]
     assert costs["ours"]["bytes"] >= 2 * 3 * 640 * 427  # two images, at least as large as stored
 
 
