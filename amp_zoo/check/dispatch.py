@@ -22,6 +22,7 @@ class Dispatcher:
         self.journal, self.names = journal, ModuleNames()
         self.recorder = Recorder(self.names, self.emit, self._observe_op)
         self._listeners: dict[str, list[Rule]] = collections.defaultdict(list)
+        self.on_progress: Callable[[], None] = lambda: None
         self._process = os.getpid()
         self._busy_threads: set[int] = set()
 
@@ -47,6 +48,7 @@ class Dispatcher:
         finally:
             self._busy_threads.discard(thread)
         self.journal.announce()
+        self.on_progress()
 
     def _observe_op(self, *call: Any) -> list[Callable[[Any], Any]]:
         """Tell the rules of an op, and return what they want to have called with its result."""

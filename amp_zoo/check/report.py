@@ -59,6 +59,8 @@ class Report:
         fixed: Whether training went on with `keep_fp32` in force.
         reason: Why the status is "not_checked".
         ended_by_error: Whether the script raised, or exited with a failure.
+        not_checked: What should have been examined and was not, each with its reason.
+        files: The folder that holds what the script wrote, if the check set anything aside.
     """
 
     status: Literal["healthy", "faulty", "not_checked"]
@@ -75,6 +77,15 @@ class Report:
     fixed: bool = False
     reason: str | None = None
     ended_by_error: bool = False
+    not_checked: list[str] = dataclasses.field(default_factory=list)
+    files: str | None = None
+
+    def with_gap(self, reason: str) -> Self:
+        """Return this report with one more thing that was not examined, so it is not healthy."""
+        gaps = [reason, *self.not_checked]
+        if self.findings:
+            return dataclasses.replace(self, status="faulty", reason=None, not_checked=gaps)
+        return dataclasses.replace(self, status="not_checked", reason=reason, not_checked=gaps)
 
     @property
     def healthy(self) -> bool:
@@ -107,6 +118,10 @@ class Report:
             paragraphs.append(_listed("Checked:", self.checked))
         if self.notes:
             paragraphs.append(_listed("Notes:", self.notes))
+        if self.files:
+            paragraphs.append(
+                f"Your files are as they were. What the script wrote is in {self.files}"
+            )
         return "\n\n".join(paragraphs)
 
     def _headline(self) -> str:

@@ -75,6 +75,7 @@ class Watcher:
         emulate: bool,
         is_thorough: bool,
         limits: Limits | None = None,
+        on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         period = _THOROUGH_PERIOD if is_thorough else _LIGHT_PERIOD
         self._journal = Journal(announce, period, first_steps=12 if is_thorough else 4)
@@ -86,6 +87,7 @@ class Watcher:
         self._error: str | None = None  # one of the script's that no finding accounts for
         self._final: Report | None = None
         self._add_rules(period)
+        self._dispatcher.on_progress = on_progress
 
     def _add_rules(self, period: int) -> None:
         dispatcher = self._dispatcher
