@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from amp_zoo.engine.callback import Callback, Run
 from amp_zoo.engine.step_result import StepResult
 from amp_zoo.engine.task import Progress
-from amp_zoo.precision.early_warnings import Headroom, SinkingScale
+from amp_zoo.precision.early_warnings import Headroom
+from amp_zoo.precision.stalling import StepHistory
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ class EarlyWarnings(Callback):
 
     def __init__(self) -> None:
         self._names: dict[nn.Module, str] = {}
-        self._scale, self._headroom = SinkingScale(), Headroom(_PERIOD, self._names.__getitem__)
+        self._history, self._headroom = StepHistory(), Headroom(_PERIOD, self._names.__getitem__)
         self._hooks = contextlib.ExitStack()
         self._first_step = 0
 
@@ -42,7 +43,8 @@ class EarlyWarnings(Callback):
 
     def after_step(self, run: Run, progress: Progress, result: StepResult) -> None:
         self._hooks.close()
-        for text in (self._headroom.warning(), self._scale.warning(result.scale, result.finite)):
+        self._history.add(result.scale, result.finite)
+        for text in (self._headroom.warning(), self._history.sinking_warning()):
             if text:
                 log.warning("Step %d: %s", progress.step, text)
                 run.state.early_warnings.append({"step": progress.step, "text": text})

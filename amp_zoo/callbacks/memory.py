@@ -12,6 +12,7 @@ from amp_zoo.engine.callback import Callback, Run
 from amp_zoo.engine.task import Progress
 from amp_zoo.precision.tensors import HALF_DTYPES
 from amp_zoo.precision.torch_private import saved_for_backward, view_base
+from amp_zoo.probe.graph import nodes_of
 
 
 class Memory(Callback):
@@ -88,15 +89,8 @@ def _saved_tensors(loss: Tensor) -> Iterator[Tensor]:
 
     Saved-tensor hooks would show them too, but `torch.func` refuses to run under those.
     """
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        waiting += [parent for parent, _ in node.next_functions]
-        for tensor in saved_for_backward(node):
-            if _has_memory(tensor):
-                yield tensor
+    for node in nodes_of([loss]):
+        yield from filter(_has_memory, saved_for_backward(node))
 
 
 def _has_memory(tensor: Tensor) -> bool:

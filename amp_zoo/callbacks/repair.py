@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from amp_zoo.callbacks.memory import Memory
 from amp_zoo.diagnosis.diagnose import diagnose_objective
+from amp_zoo.diagnosis.model_subject import Autocast
 from amp_zoo.diagnosis.report import Report
-from amp_zoo.diagnosis.subject import Autocast
 from amp_zoo.distributed import ranks
 from amp_zoo.engine import replay
 from amp_zoo.engine.callback import Callback, Run

@@ -1,12 +1,8 @@
-"""Check a training loop that we did not write: `python -m amp_zoo.check` and `amp_zoo.watch`.
+"""Check a script that we did not write: `python -m amp_zoo.check` and `amp_zoo.watch`.
 
-There are three layers.
-
-    fake_cuda/   lets a script that insists on CUDA run on the CPU, under the emulation
-    taps         turns torch's calls (autocast, backward, the scaler's, ...) into `events`
-    rules/       follow the events, and write findings and notes into the `journal`
-    replay/      records the forward pass, so that `diagnosis/` can run it again
-
-`watcher` puts these together, and `report` is the result. `names` finds what the script calls its
-objects. The command is `__main__`, with `script` and `ranks`.
+runner/      the parent process: starts the script, protects its files, and always reports
+watcher      in the script's process, sets `amp_zoo.probe` and the rules to work
+rules/       follow the probe's events, and return findings, notes and gaps
+examiner     compares a recorded pass with fp32, by means of `amp_zoo.diagnosis`
+record       keeps what the rules return, and decides the status of the `report`
 """

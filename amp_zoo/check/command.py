@@ -15,13 +15,13 @@ from typing import Any, NoReturn
 import torch.multiprocessing
 
 from amp_zoo.check import script
-from amp_zoo.check.fake_cuda import fake_cuda
 from amp_zoo.check.options import Options
-from amp_zoo.check.patching import wrapped
 from amp_zoo.check.ranks import Ranks, merged, torchrun_ranks
 from amp_zoo.check.report import Report
-from amp_zoo.check.steps import Limits
 from amp_zoo.check.watcher import Watcher
+from amp_zoo.probe.fake_cuda import fake_cuda
+from amp_zoo.probe.patching import wrapped
+from amp_zoo.probe.steps import Limits
 
 _SPAWN = sys.modules[torch.multiprocessing.spawn.__module__]
 _lasting = contextlib.ExitStack()  # the patches stay for the script's threads and atexit functions

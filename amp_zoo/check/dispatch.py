@@ -1,41 +1,59 @@
-"""Hand each event to the rules that listen for it."""
+"""Hand each of the probe's events to the rules that listen for it, and record what they return."""
 
 import collections
 import functools
 import os
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from amp_zoo.check.events import Rule
-from amp_zoo.check.journal import Journal
-from amp_zoo.check.names import ModuleNames
-from amp_zoo.check.replay.recorder import Recorder
-from amp_zoo.diagnosis.subject import Subject, error_text
+from amp_zoo.check.record import Gap, Record, Result
+from amp_zoo.check.rules.rule import Rule
+from amp_zoo.diagnosis.finding import Finding
+from amp_zoo.probe.events import Listener
+from amp_zoo.probe.frames import error_text
+from amp_zoo.probe.mode import SwitchedMode, is_capturing_graph
+from amp_zoo.probe.recorder import Recorder
+from amp_zoo.probe.steps import Loop
 
 
 class Dispatcher:
-    """Holds the rules, and the recorder that they share."""
+    """The probe's audience.
 
-    def __init__(self, journal: Journal) -> None:
-        self.journal, self.names = journal, ModuleNames()
-        self.recorder = Recorder(self.names, self.emit, self._observe_op)
+    Args:
+        record: Takes the results.
+        loop: Tells the step.
+        always_records: Whether the recorder keeps the ops of every step.
+        announce: Is given each finding and each early warning as it appears.
+        on_progress: Is called after each event.
+    """
+
+    def __init__(
+        self,
+        record: Record,
+        loop: Loop,
+        always_records: bool,
+        announce: Callable[[str], None],
+        on_progress: Callable[[], None],
+    ) -> None:
+        self.recorder = Recorder(self, loop, always_records)
+        self._record, self._loop = record, loop
+        self._announce, self._on_progress = announce, on_progress
         self._listeners: dict[str, list[Rule]] = collections.defaultdict(list)
-        self.on_progress: Callable[[], None] = lambda: None
         self._process = os.getpid()
         self._busy_threads: set[int] = set()
+        self._unannounced: list[str] = []
 
     def add(self, rule: Rule) -> None:
-        for event in vars(Rule):
-            if not event.startswith("_") and getattr(type(rule), event) is not vars(Rule)[event]:
+        for event, default in vars(Listener).items():
+            if not event.startswith("_") and getattr(type(rule), event) is not default:
                 self._listeners[event].append(rule)
 
     @property
     def is_listening(self) -> bool:
-        """Whether a call is the script's: not a rule's, a diagnosis's or a DataLoader worker's."""
-        is_ours = Subject.running_passes or threading.get_ident() in self._busy_threads
-        return not is_ours and os.getpid() == self._process
+        is_ours = SwitchedMode.diagnoses or threading.get_ident() in self._busy_threads
+        return not is_ours and os.getpid() == self._process and not is_capturing_graph()
 
     def emit(self, event: str, *args: Any) -> None:
         if not (self._listeners[event] and self.is_listening):
@@ -44,32 +62,42 @@ class Dispatcher:
         try:
             with self.recorder.paused():
                 for rule in list(self._listeners[event]):
-                    self.guarded(rule, getattr(rule, event), *args)
+                    self._take(rule, getattr(rule, event), *args)
         finally:
             self._busy_threads.discard(thread)
-        self.journal.announce()
-        self.on_progress()
+        while self._unannounced:  # only now, as a warning may be turned into an error
+            self._announce(self._unannounced.pop(0))
+        self._on_progress()
 
-    def _observe_op(self, *call: Any) -> list[Callable[[Any], Any]]:
-        """Tell the rules of an op, and return what they want to have called with its result."""
-        waiting: list[Callable[[Any], Any]] = []
+    def before_op(self, *call: Any) -> list[Callable[[Any], None]]:
+        waiting: list[Callable[[Any], None]] = []
         for rule in self._listeners["before_op"]:
-            if see_result := self.guarded(rule, rule.before_op, *call):
-                waiting.append(functools.partial(self.guarded, rule, see_result))
+            try:
+                if see_result := rule.before_op(*call):
+                    waiting.append(functools.partial(self._take, rule, see_result))
+            except Exception as error:
+                self._switch_off(rule, error)
         return waiting
 
-    def guarded(self, rule: Rule, function: Callable[..., Any], *args: Any) -> Any:
-        """Call one of a rule's functions. If it raises, switch the rule off and say so."""
+    def _take(
+        self, rule: Rule, function: Callable[..., Iterable[Result] | None], *args: Any
+    ) -> None:
+        """Call one of a rule's functions, and record its results."""
         try:
-            return function(*args)
+            for result in function(*args) or ():
+                if isinstance(result, Finding) and result.kind not in rule.kinds:
+                    raise KeyError(f"the kind {result.kind} is not declared")
+                if text := self._record.add(result, self._loop.step):
+                    self._unannounced.append(text)
         except Exception as error:
-            for listeners in self._listeners.values():
-                listeners[:] = [x for x in listeners if x is not rule]
-            name, place = type(rule).__name__, traceback.extract_tb(error.__traceback__)[-1]
-            self.journal.checked.pop(name, None)
-            self.journal.note(
-                f"{name} failed",
-                f"The check '{name}' failed at step {self.journal.step} and was switched off, "
-                f"which is no fault of the script: {error_text(error)} (in {place.name}).",
-            )
-            return None
+            self._switch_off(rule, error)
+
+    def _switch_off(self, rule: Rule, error: Exception) -> None:
+        for event, listeners in list(self._listeners.items()):
+            self._listeners[event] = [x for x in listeners if x is not rule]
+        name, place = type(rule).__name__, traceback.extract_tb(error.__traceback__)[-1]
+        reason = (
+            f"the rule {name} failed at step {self._loop.step} and was switched off, which is no "
+            f"fault of the script: {error_text(error)} (in {place.name}, line {place.lineno})."
+        )
+        self._record.add(Gap(name, reason), self._loop.step)

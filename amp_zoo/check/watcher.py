@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import warnings
 from collections.abc import Callable
 from types import TracebackType
@@ -10,44 +9,32 @@ from typing import Any, Self
 
 import torch
 
-from amp_zoo.check.callers import users_line
 from amp_zoo.check.dispatch import Dispatcher
-from amp_zoo.check.fake_cuda import fake_cuda
-from amp_zoo.check.journal import Journal
+from amp_zoo.check.examiner import Examiner
+from amp_zoo.check.record import Record
 from amp_zoo.check.report import Report
-from amp_zoo.check.rules.averages import Averages
-from amp_zoo.check.rules.batch_norm import SpoiledBuffers
-from amp_zoo.check.rules.diagnoser import Diagnoser
-from amp_zoo.check.rules.forward_passes import ForwardPasses
-from amp_zoo.check.rules.gradient_range import GradientRange
-from amp_zoo.check.rules.half_flops import HalfFlops
-from amp_zoo.check.rules.half_weights import HalfWeights
-from amp_zoo.check.rules.penalty import Penalty
-from amp_zoo.check.rules.resuming import Resuming
-from amp_zoo.check.rules.scaler_errors import ScalerErrors
-from amp_zoo.check.rules.scaling import Scaling
-from amp_zoo.check.rules.schedule import Schedule
-from amp_zoo.check.rules.speed import Speed
-from amp_zoo.check.rules.stale_casts import StaleCasts
-from amp_zoo.check.rules.training_passes import TrainingPasses
-from amp_zoo.check.rules.trends import EarlyWarnings, EndOfLearning
-from amp_zoo.check.steps import Limits, StepCounter
-from amp_zoo.check.taps import Taps
-from amp_zoo.diagnosis.source import causes_of
-from amp_zoo.diagnosis.subject import error_text
+from amp_zoo.check.rules import RULES
+from amp_zoo.check.rules.rule import Context
 from amp_zoo.errors import UserError
 from amp_zoo.precision.cpu.emulation import emulation
+from amp_zoo.probe.fake_cuda import fake_cuda
+from amp_zoo.probe.frames import causes_of, error_text, users_line
+from amp_zoo.probe.hooks import Hooks
+from amp_zoo.probe.steps import Limits, Loop
 
-# The steps between two costlier measurements. Primes, so as to meet a script's own periods.
+# The steps between two costlier measurements. Prime, so that sampling does not keep missing work
+# that the script does every N steps.
 _THOROUGH_PERIOD, _LIGHT_PERIOD = 5, 53
+_THOROUGH_FIRST_STEPS, _LIGHT_FIRST_STEPS = 12, 4
+_RECORDED_STEPS_OF_A_WHOLE_RUN = 100
 
 
 def watch(*, fix: bool = False, emulate: bool = False) -> "Watcher":
     """Check the training that runs inside a `with` block for faults of mixed precision.
 
     It makes the checks of `python -m amp_zoo.check`, and warns as each fault appears. It changes
-    no result, never stops training, and leaves torch as it found it. The first step is diagnosed,
-    which takes about ten more passes.
+    no result, never stops training, and leaves torch as it found it. The first step is compared with
+    fp32, and takes a few times as long.
 
     Args:
         fix: Whether to put each checked fp32 set in force, until the block ends.
@@ -77,55 +64,46 @@ class Watcher:
         limits: Limits | None = None,
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
-        period = _THOROUGH_PERIOD if is_thorough else _LIGHT_PERIOD
-        self._journal = Journal(announce, period, first_steps=12 if is_thorough else 4)
-        self._dispatcher = dispatcher = Dispatcher(self._journal)
-        self._diagnoser = Diagnoser(self._journal, dispatcher.names, fix)
-        self._taps = Taps(dispatcher, StepCounter(self._journal, limits), is_thorough)
-        self._emulate, self._is_emulated = emulate, emulate
-        self._undo = contextlib.ExitStack()
-        self._error: str | None = None  # one of the script's that no finding accounts for
-        self._final: Report | None = None
-        self._add_rules(period)
-        self._dispatcher.on_progress = on_progress
-
-    def _add_rules(self, period: int) -> None:
-        dispatcher = self._dispatcher
-        context = self._journal, dispatcher.names, dispatcher.recorder
-        flops, ranges = HalfFlops(*context), GradientRange(*context)
-        plain = (
-            Scaling,
-            ScalerErrors,
-            StaleCasts,
-            Schedule,
-            Resuming,
-            HalfWeights,
-            Averages,
+        self._record = Record()
+        self._loop = Loop(limits, _LIGHT_PERIOD, _LIGHT_FIRST_STEPS)
+        if is_thorough:
+            self._loop = Loop(limits, _THOROUGH_PERIOD, _THOROUGH_FIRST_STEPS)
+        # Recording every step would slow a run that trains for real. An emulated one does not.
+        self._is_whole_run = not (emulate or (limits and limits.steps))
+        self._on_progress = on_progress
+        records_all = is_thorough or emulate or fix
+        self._dispatcher = Dispatcher(
+            self._record, self._loop, records_all, announce, self._progress
         )
-        for rule in (
-            *(rule_class(*context) for rule_class in plain),
-            Penalty(*context, diagnoser=self._diagnoser),
-            TrainingPasses(*context, diagnoser=self._diagnoser, flops=flops, ranges=ranges),
-            ForwardPasses(*context, diagnoser=self._diagnoser),
-            *(ranges, flops, SpoiledBuffers(*context), Speed(*context)),
-            *(EarlyWarnings(*context, period=period), EndOfLearning(*context)),
-        ):
-            dispatcher.add(rule)
+        recorder = self._dispatcher.recorder
+        self._examiner = Examiner(recorder.names, fix)
+        self._hooks = Hooks(self._dispatcher, recorder, self._loop, is_thorough)
+        context = Context(self._loop, recorder, self._record, self._examiner, self._hooks.passes)
+        for rule in RULES:
+            context.rules[rule] = rule(context)
+            self._dispatcher.add(context.rules[rule])
+        self._emulate, self._is_emulated = emulate, emulate
+        self._undo, self._uncompiled = contextlib.ExitStack(), contextlib.ExitStack()
+        self._error: str | None = None  # one of the script's that no finding accounts for
+        self._is_stopped = False
+        self._final: Report | None = None
 
     def __enter__(self) -> Self:
         if self._final is not None or Watcher._open is self:
             raise UserError("A watcher runs once. Call amp_zoo.watch() again for another.")
         if Watcher._open is not None:  # as when `check` runs a script that watches itself
-            self._journal = Watcher._open._journal
+            self._record, self._loop = Watcher._open._record, Watcher._open._loop
             return self
         with contextlib.ExitStack() as undo:
             undo.callback(setattr, Watcher, "_open", None)
             Watcher._open = self
             if self._emulate:
                 undo.enter_context(fake_cuda())
-            for patch in self._taps.patches():
+            if self._dispatcher.recorder.always_records:  # Inductor's kernels cannot be followed
+                undo.push(self._uncompiled).enter_context(torch.compiler.set_stance("force_eager"))
+            for patch in self._hooks.patches():
                 undo.enter_context(patch)
-            undo.callback(self._diagnoser.remove_fixes)
+            undo.callback(self._examiner.remove_fixes)
             undo.callback(self._dispatcher.recorder.stop)
             self._dispatcher.recorder.start()
             self._undo = undo.pop_all()
@@ -136,8 +114,16 @@ class Watcher:
             with self._undo:
                 self.finish(error)
             # The rules and the tape hold modules and batches.
-            del self._dispatcher, self._taps, self._diagnoser
-            self._journal.failed_backward = self._journal.explained_error = None
+            del self._dispatcher, self._hooks, self._examiner
+            self._record.explained_error = None
+
+    def _progress(self) -> None:
+        recorder = self._dispatcher.recorder
+        is_late = self._is_whole_run and self._loop.step >= _RECORDED_STEPS_OF_A_WHOLE_RUN
+        if is_late and recorder.always_records and not recorder.writer.tape.items:
+            recorder.always_records = False
+            self._uncompiled.close()
+        self._on_progress()
 
     def finish(self, error: BaseException | None = None, stopped: str | None = None) -> Report:
         """Make the last checks, and return the final report."""
@@ -147,6 +133,8 @@ class Watcher:
             self._error = None if self._explains(error) else _described(error)
         if isinstance(error, KeyboardInterrupt):
             stopped = "it was interrupted"
+        self._is_stopped = stopped is not None
+        self._hooks.finish()
         self._dispatcher.emit("on_end")
         self._is_emulated |= emulation.is_on
         self._final = dataclasses.replace(
@@ -156,48 +144,39 @@ class Watcher:
 
     def _explains(self, error: BaseException) -> bool:
         """Return whether a finding accounts for an error, or for the NaN that came before it."""
-        journal = self._journal
-        if journal.explained_error in causes_of(error):
+        loop = self._loop
+        if self._record.explained_error in causes_of(error):
             return True
-        step = journal.not_finite_step
-        follows_nan = journal.learning_ended or (step is not None and step >= journal.step - 1)
-        return bool(follows_nan and journal.findings)
+        step = loop.not_finite_step
+        follows_nan = loop.learning_ended or (step is not None and step >= loop.step - 1)
+        return bool(follows_nan and self._record.findings)
 
     @property
     def report(self) -> Report:
         """The findings, the notes and the figures so far."""
         if self._final is not None:
             return self._final
-        journal, reason = self._journal, self._why_not_checked()
-        return Report(
-            "not_checked" if reason else "faulty" if journal.findings else "healthy",
-            steps=journal.steps,
-            skipped_steps=journal.skipped_steps,
-            half_flops_share=journal.half_flops_share,
-            keep_fp32=list(journal.keep_fp32),
-            findings=list(journal.findings),
-            notes=list(journal.notes.values()),
-            dtypes=dict(journal.dtypes),
-            checked=list(journal.checked.values()),
-            emulated=self._is_emulated,
-            fixed=journal.is_fixed,
-            reason=reason,
-        )
+        loop = self._loop
+        report = self._record.report(loop.steps, loop.skipped_steps, self._is_emulated)
+        return report.with_gap(reason) if (reason := self._why_not_checked(report)) else report
 
-    def _why_not_checked(self) -> str | None:
-        journal = self._journal
+    def _why_not_checked(self, report: Report) -> str | None:
+        """Return what is missing from the run as a whole. The rules tell their own gaps."""
+        loop = self._loop
         if self._error:
             return f"the script {self._error}, which was not traced to mixed precision."
-        if journal.findings:
+        if report.findings:
             return None
-        if not journal.backward_passes:
-            return "the script ran no backward pass in this process, so there was no training."
-        ends_in_nan = bool(journal.losses) and math.isnan(journal.losses[-1])
-        failure = journal.learning_ended or ("the last loss is not finite" if ends_in_nan else None)
-        if failure or journal.is_undiagnosed:
-            cause = journal.notes.get("unexplained", "")
-            return f"{failure or 'a step failed'}, and no fault explains it. {cause}".strip()
-        return None
+        if not loop.backward_passes and report.half_flops_share is None:
+            return "the script ran no backward pass in this process, and no model in half."
+        if not loop.backward_passes and self._is_stopped:
+            return "the script was stopped before any backward pass, so it may yet have trained."
+        ends_in_nan = loop.not_finite_step is not None and loop.not_finite_step >= loop.step - 1
+        cause = " It fails in fp32 too." * self._record.has_note("fails_in_fp32")
+        failure = loop.learning_ended or ("the last loss is not finite" if ends_in_nan else None)
+        return (
+            f"{failure}, and no fault of mixed precision explains that.{cause}" if failure else None
+        )
 
 
 def _described(error: BaseException) -> str:

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 
 from amp_zoo.diagnosis.cure import Cure
+from amp_zoo.diagnosis.finding import Note
 from amp_zoo.diagnosis.locate import Damage
 from amp_zoo.diagnosis.measure import WHOLE_GRADIENT, Reference
+from amp_zoo.diagnosis.model_subject import ModelSubject
 from amp_zoo.diagnosis.trials import Trials
 from amp_zoo.diagnosis.values import dtype_name
+from amp_zoo.diagnosis.wording import CUSTOM_BWD, CUSTOM_FWD
 from amp_zoo.errors import first_few
 from amp_zoo.precision.policy import supports_bf16
 from amp_zoo.precision.tensors import HALF_DTYPES
@@ -19,45 +22,50 @@ from amp_zoo.precision.tensors import HALF_DTYPES
 _LARGE_INPUT = 100
 
 
-def on_the_causes(trials: Trials, damages: Sequence[Damage], cure: Cure) -> Iterator[str]:
+def on_the_causes(trials: Trials, damages: Sequence[Damage], cure: Cure) -> Iterator[Note]:
     """Yield advice that fits the damages that were found."""
     subject = trials.subject
     outsiders = {subject.name_of(x.outsider) for x in damages if x.outsider and x.module is None}
     for name in sorted(outsiders):
         key = name.removeprefix("self.")
-        yield (
+        yield Note(
+            "outsider",
             f"{name} is a module that was not handed over, so no fp32 set can name it. Pass it to "
             f'diagnose and to amp_zoo.autocast along with the model: {{"model": model, "{key}": '
-            f"{name}}}. loss_fn then gets that dict."
+            f"{name}}}. loss_fn then gets that dict.",
         )
     if any(x.module is None and x.outsider is None and not x.function for x in damages):
-        yield (
+        yield Note(
+            "outside_modules",
             "An fp32 set reaches modules only. Compute that part of loss_fn under "
             'torch.autocast("cuda", enabled=False) from .float() inputs, or move it into a module '
-            "and keep that."
+            "and keep that.",
         )
     elif cure.trial.symptom and all(x.module is not None for x in damages):
-        yield (
+        yield Note(
+            "own_casts",
             f"With that set, {cure.trial.symptom.text}. Look for a .half() or an autocast block "
-            "in the model, which no fp32 set overrides."
+            "in the model, which no fp32 set overrides.",
         )
     for function in dict.fromkeys(x.function for x in damages if x.function):
-        yield _on_a_custom_function(trials, function)
+        yield Note("custom_function", _on_a_custom_function(trials, function))
     if cure.near_limit:
-        yield (
+        yield Note(
+            "near_limit",
             f"The set also covers {first_few(cure.near_limit, 3)}, where this batch comes so near "
-            "the limit that another may overflow."
+            "the limit that another may overflow.",
         )
     if frozen := _kept_with_half_weights(trials, cure.patterns):
-        yield (
+        yield Note(
+            "frozen_half_weights",
             f"Call .float() on {first_few(frozen)} first: a module with half weights cannot run in "
-            "fp32. The set was checked that way."
+            "fp32. The set was checked that way.",
         )
     if note := _on_large_inputs(trials.reference, damages):
-        yield note
+        yield Note("large_input", note)
 
 
-def on_bf16(trials: Trials, damages: Sequence[Damage]) -> Iterator[str]:
+def on_bf16(trials: Trials, damages: Sequence[Damage]) -> Iterator[Note]:
     """Yield the advice to use bf16, if the range is the trouble and a pass in bf16 is healthy."""
     subject = trials.subject
     is_about_range = any(x.kind in ("overflow", "underflow", "nan_gradient") for x in damages)
@@ -71,38 +79,46 @@ def on_bf16(trials: Trials, damages: Sequence[Damage]) -> Iterator[str]:
     other = Trials(reference)
     if reference.worst_symptom(other.run(other.start).comparison) is None:
         option = "precision=amp_bf16" if subject.users_set is None else "dtype=torch.bfloat16"
-        hydra = "" if subject.users_set is None else " (precision=amp_bf16 for a task)"
-        yield (
+        is_a_function = isinstance(subject, ModelSubject) and subject.users_set is not None
+        hydra = " (precision=amp_bf16 for a task)" * is_a_function
+        yield Note(
+            "bf16",
             "Checked: in bf16 it is healthy with no further fp32 set. Where the GPU has bf16, "
-            f"{option}{hydra} is the simpler cure, and needs no loss scale."
+            f"{option}{hydra} is the simpler cure, and needs no loss scale.",
         )
 
 
-def on_the_reference(reference: Reference) -> Iterator[str]:
+def on_the_reference(reference: Reference) -> Iterator[Note]:
     """Yield what the reader must know about how the fp32 pass and the half passes were run."""
     own, dtype = reference.subject.own_autocast, reference.dtype
     if own.dtype and own.sets_the_region and reference.subject.users_set is not None:
         changed = f", in {dtype_name(dtype)} instead of its {dtype_name(own.dtype)}"
-        yield (
+        yield Note(
+            "own_autocast",
             "Your code has its own autocast. It was switched off for the fp32 reference, and "
-            f"decided what ran in half{changed * (own.dtype != dtype)}."
+            f"decided what ran in half{changed * (own.dtype != dtype)}.",
         )
     elif own.dtype:
-        yield "An autocast block in your code was switched off for the fp32 reference."
+        yield Note(
+            "own_autocast",
+            "An autocast block in your code was switched off for the fp32 reference.",
+        )
     if half := [x for x in reference.outcome.trace.calls if x.makes_half]:
-        yield (
+        yield Note(
+            "half_reference",
             f"The reference is not wholly fp32: {half[0].friendly_op} at {half[0].line} had to "
-            "stay in half. Damage that is done there is not seen."
+            "stay in half. Damage that is done there is not seen.",
         )
 
 
-def on_noise(reference: Reference) -> Iterator[str]:
+def on_noise(reference: Reference) -> Iterator[Note]:
     if reference.is_noisy:
-        yield (
+        yield Note(
+            "noise",
             "A limit of this test: the model amplifies rounding, so a fault that moves the "
             f"gradient by under {reference.tolerance(WHOLE_GRADIENT):.0%} can pass unseen, in "
             "forward or in backward. Each layer's input was compared too, but only with its own "
-            "noise. A short training run beside one in fp32 tells more."
+            "noise. A short training run beside one in fp32 tells more.",
         )
 
 
@@ -121,14 +137,13 @@ def on_the_loss_scale(scale: float) -> str:
 
 def _on_a_custom_function(trials: Trials, function: Any) -> str:
     is_cured = False
-    if trials.budget.affords(1):
+    if trials.budget.affords(1) and isinstance(trials.subject, ModelSubject):
         trials.budget.activity = f"trying custom_bwd on {function.__name__}"
         with _backward_under_autocast(function, trials):
             is_cured = trials.run_plainly([], trials.start.exponent).fatal is None
     return (
         f"{function.__name__}.forward runs under autocast, and its backward does not. Decorate "
-        'forward with @torch.amp.custom_fwd(device_type="cuda") and backward with '
-        '@torch.amp.custom_bwd(device_type="cuda").'
+        f"forward with {CUSTOM_FWD} and backward with {CUSTOM_BWD}."
         + " Checked: with backward under autocast it runs, and needs no fp32 set."
         * is_cured
     )

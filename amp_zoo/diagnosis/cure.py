@@ -8,8 +8,8 @@ import torch
 
 from amp_zoo.diagnosis.search import CLOSING_PASSES, Search, minus
 from amp_zoo.diagnosis.siblings import are_siblings, as_patterns
-from amp_zoo.diagnosis.trace import is_inside
 from amp_zoo.diagnosis.trials import Setup, Trial
+from amp_zoo.probe.calls import is_inside
 
 _NEAR_THE_LIMIT = 8  # a module whose values could not grow by this factor without overflowing
 

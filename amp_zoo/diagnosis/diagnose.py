@@ -13,9 +13,8 @@ from torch import nn
 from amp_zoo.diagnosis.budget import Budget
 from amp_zoo.diagnosis.investigation import Investigation, merged
 from amp_zoo.diagnosis.loss_function import as_objective
+from amp_zoo.diagnosis.model_subject import ModelSubject, Objective
 from amp_zoo.diagnosis.report import Report
-from amp_zoo.diagnosis.subject import Objective, Subject
-from amp_zoo.diagnosis.variables import variables_of
 from amp_zoo.errors import UserError
 from amp_zoo.precision.cpu.emulation import emulation
 from amp_zoo.precision.fp32_set import match_modules
@@ -23,6 +22,7 @@ from amp_zoo.precision.policy import require_dtype
 from amp_zoo.precision.tensors import model_device
 from amp_zoo.precision.tf32 import tf32_allowed
 from amp_zoo.precision.user_autocast import Modules, release_fp32_set, root_module
+from amp_zoo.probe.objects import variables_of
 
 
 def diagnose(
@@ -71,11 +71,11 @@ def diagnose(
     report: Report | None = None
     with (
         emulation.switched(True) if device.type == "cpu" else contextlib.nullcontext(),
-        neutral_state(device),
+        _neutral_state(device),
     ):
         for number, compute in enumerate(_calls(model, loss_fn, batches)):
             kept = patterns + (report.keep_fp32 if report else [])
-            subject = Subject(
+            subject = ModelSubject(
                 root, as_objective(root, compute), budget, kept, variables_of(loss_fn)
             )
             latest = Investigation(subject, dtype, evaluates=True).report()
@@ -94,8 +94,10 @@ def diagnose_objective(model: nn.Module, objective: Objective, dtype: torch.dtyp
     objective raises a `BaseException` that is no `Exception`.
     """
     _require_diagnosable(model, dtype)
-    with neutral_state(model_device(model)):
-        return Investigation(Subject(model, objective, Budget()), dtype, evaluates=False).report()
+    with _neutral_state(model_device(model)):
+        return Investigation(
+            ModelSubject(model, objective, Budget()), dtype, evaluates=False
+        ).report()
 
 
 def _calls(
@@ -117,7 +119,7 @@ def _require_diagnosable(model: nn.Module, dtype: torch.dtype | None) -> None:
 
 
 @contextlib.contextmanager
-def neutral_state(device: torch.device) -> Iterator[None]:
+def _neutral_state(device: torch.device) -> Iterator[None]:
     """Make the passes independent of the caller's modes, such as no_grad, autocast or TF32."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))

@@ -1,18 +1,19 @@
 """Explain what goes wrong in a model whose trained weights are half, as after `model.half()`."""
 
-import dataclasses
-
 import torch
 from torch import nn
 
-from amp_zoo.diagnosis.measure import WHOLE_GRADIENT, Comparison, Reference
+from amp_zoo.diagnosis.finding import Finding
+from amp_zoo.diagnosis.measure import WHOLE_GRADIENT, Reference
+from amp_zoo.diagnosis.model_subject import ModelSubject
 from amp_zoo.diagnosis.ranges import Ranges
-from amp_zoo.diagnosis.report import Finding
-from amp_zoo.diagnosis.trace import Call, Trace, run_op
+from amp_zoo.diagnosis.trace import Trace
 from amp_zoo.diagnosis.values import dtype_name
 from amp_zoo.diagnosis.widening import Widening
+from amp_zoo.diagnosis.wording import float_cure
 from amp_zoo.errors import first_few
 from amp_zoo.precision.tensors import HALF_DTYPES
+from amp_zoo.probe.ops import run_op
 
 _UPDATE = 1e-4  # Adam moves each weight by about its learning rate, and this is a common one
 _ADAM_SQUARES = 1e-3  # 1 - beta2
@@ -23,9 +24,9 @@ def trained_half_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: x for name, x in parameters if x.requires_grad and x.dtype in HALF_DTYPES}
 
 
-def explain_half_weights(reference: Reference) -> Finding:
+def explain_half_weights(subject: ModelSubject, reference: Reference) -> Finding:
     """Measure what the half weights do to an update and to this batch's pass."""
-    weights = trained_half_weights(reference.subject.model)
+    weights = trained_half_weights(subject.model)
     dtype = next(iter(weights.values())).dtype
     name, count = dtype_name(dtype), sum(x.numel() for x in weights.values())
     stuck = sum(int((x + _UPDATE * x.sign() == x).logical_and(x).sum()) for x in weights.values())
@@ -41,25 +42,15 @@ def explain_half_weights(reference: Reference) -> Finding:
             "batch's gradients is 0, as is its eps of 1e-8, so its first step divides by 0. "
             "GradScaler refuses to unscale fp16 gradients."
         )
-    sentences.append(_described(pass_with_half_weights(reference, dtype)))
+    sentences.append(_pass_with_half_weights(subject, reference, dtype))
     sentences.append("Call model.float(), and let autocast choose what runs in half.")
-    return Finding("", "half_weights", "weights", "model", "", " ".join(sentences))
+    cure = float_cure("model", dtype)
+    return Finding("half_weights", "model", "", " ".join(sentences), cure, op="weights")
 
 
-@dataclasses.dataclass(frozen=True)
-class HalfPass:
-    """A pass with half weights, compared with fp32. If it fails, `call` is where it begins to."""
-
-    comparison: Comparison
-    used_autocast: bool
-    output_error: float  # the largest of any floating-point output
-    call: Call | None = None
-    cause: str = ""  # what goes wrong in that call
-
-
-def pass_with_half_weights(reference: Reference, dtype: torch.dtype) -> HalfPass:
-    """Run the model as it is, without autocast if it can be."""
-    subject, observed = reference.subject, []
+def _pass_with_half_weights(subject: ModelSubject, reference: Reference, dtype: torch.dtype) -> str:
+    """Run the model as it is, without autocast if it can be, and say how that goes."""
+    observed = []
     subject.budget.activity = "running with the weights in half"
     for autocast_dtype in [dtype] if subject.own_autocast.dtype else [None, dtype]:
         handler = Widening(run_op, is_wide=lambda call: False)
@@ -71,22 +62,14 @@ def pass_with_half_weights(reference: Reference, dtype: torch.dtype) -> HalfPass
         if outcome.error is None:  # else the inputs may be fp32, which only autocast would cast
             break
     comparison, ranges = reference.compare(outcome), observed[-1]
-    origins = ranges.origins_of(comparison.fatal.maker) if comparison.fatal else None
-    calls = [*(origins.overflows or origins.others)] if origins else []
-    floats = [name for name, x in reference.outcome.outputs.items() if not x.is_discrete]
-    error = max((comparison.errors.get(("output", name), 0.0) for name in floats), default=0.0)
-    if not calls:
-        return HalfPass(comparison, autocast_dtype is not None, error)
-    call = min(calls, key=lambda x: x.index)
-    cause = ranges.overflows.get(call, "is the first that is not")
-    return HalfPass(comparison, autocast_dtype is not None, error, call, cause)
-
-
-def _described(half: HalfPass) -> str:
-    how = "With these weights, under autocast," if half.used_autocast else "Run as it is,"
-    if (symptom := half.comparison.fatal) is None:
-        return f"{how} the gradient is {half.comparison.errors[WHOLE_GRADIENT]:.1%} off fp32's."
-    if (call := half.call) is None:
+    how = "With these weights, under autocast," if autocast_dtype else "Run as it is,"
+    if (symptom := comparison.fatal) is None:
+        return f"{how} the gradient is {comparison.errors[WHOLE_GRADIENT]:.1%} off fp32's."
+    origins = ranges.origins_of(symptom.maker)
+    if not (calls := (origins.overflows or origins.others) if origins else ()):
         return f"{how} it fails: {symptom.text}."
+    call = min(calls, key=lambda x: x.index)
     place = f"{call.friendly_op} in {call.module or 'the model'}, at {call.line},"
-    return f"{how} {symptom.text}: {place} {half.cause}."
+    return (
+        f"{how} {symptom.text}: {place} {ranges.overflows.get(call, 'is the first that is not')}."
+    )

@@ -10,19 +10,21 @@ import torch
 from amp_zoo.diagnosis import advice
 from amp_zoo.diagnosis.budget import OutOfTime
 from amp_zoo.diagnosis.cure import Cure, find_cure
+from amp_zoo.diagnosis.finding import Finding, Note
 from amp_zoo.diagnosis.half_weights import explain_half_weights, trained_half_weights
 from amp_zoo.diagnosis.locate import Damage, require_kernel
 from amp_zoo.diagnosis.measure import WHOLE_GRADIENT, Comparison, Reference, Symptom
-from amp_zoo.diagnosis.report import LARGE_ERROR, Finding, Report
+from amp_zoo.diagnosis.model_subject import ModelSubject
+from amp_zoo.diagnosis.report import LARGE_ERROR, Report
 from amp_zoo.diagnosis.search import Cause, Search
-from amp_zoo.diagnosis.subject import Subject, error_text
-from amp_zoo.diagnosis.survey import Survey
+from amp_zoo.diagnosis.subject import Subject
 from amp_zoo.diagnosis.trace import MeasurementError
 from amp_zoo.diagnosis.trials import LOWEST_EXPONENT, USUAL_EXPONENT, Trial, Trials
 from amp_zoo.diagnosis.values import dtype_name
 from amp_zoo.errors import first_few
 from amp_zoo.precision.cpu.emulation import emulation
 from amp_zoo.precision.policy import require_dtype
+from amp_zoo.probe.frames import error_text
 
 _EVALUATION = "an evaluation pass"
 
@@ -42,10 +44,12 @@ class Investigation:
         self._fields: dict[str, Any] = {}  # of the report
         self._searches: list[Search] = []
         self._half_weights: list[Finding] = []
-        self._notes: list[str] = []
+        self.notes: list[Note] = []
+        self.obstacle: str | None = None  # why there is no verdict, as a phrase
         self._examined: list[str] = []
         self._not_examined: list[str] = []
         self.symptom: Symptom | None = None  # of the first half pass
+        self.first_loss: float | None = None  # likewise
         self._status = "inconclusive"
         self._exponent = 0  # of the loss scale in the latest plain pass
 
@@ -67,13 +71,12 @@ class Investigation:
             self._investigate()
         except OutOfTime:
             limit, activity = self._budget.time_limit, self._budget.activity
-            self._notes.insert(0, f"The time limit of {limit:g} s ran out while {activity}.")
+            self.obstacle = f"the time limit of {limit:g} s ran out while {activity}"
+            self.notes.insert(0, Note("time", f"T{self.obstacle[1:]}."))
         except MeasurementError as error:
-            self._notes.insert(
-                0,
-                f"The diagnoser could not go on while {self._budget.activity}: {error}. That is "
-                "its own limit, and no fault of the model.",
-            )
+            self.obstacle = f"the diagnoser could not go on while {self._budget.activity}: {error}"
+            text = f"T{self.obstacle[1:]}. That is its own limit, and no fault of the model."
+            self.notes.insert(0, Note("own_limit", text))
         findings = [
             _finding(x, search.trials.subject.sets_eval_mode) for search, x in self._causes()
         ]
@@ -85,13 +88,13 @@ class Investigation:
             self._not_examined.append(f"the weights of {first_few(outsiders)} (not handed over)")
         status = "faulty" if findings else self._status
         return Report(
-            status,  # type: ignore[arg-type]
-            dtype_name(self._dtype or torch.float16),
+            status=status,  # type: ignore[arg-type]
+            dtype=dtype_name(self._dtype or torch.float16),
             emulated=self._subject.device.type == "cpu" and emulation.is_on,
             passes=self._budget.passes,
             batches=int(status != "inconclusive"),
             findings=findings,
-            notes=self._notes,
+            notes=[x.text for x in self.notes],
             examined=self._examined,
             not_examined=self._not_examined,
             **self._fields,
@@ -102,17 +105,22 @@ class Investigation:
         reference = Reference(self._subject)
         own = self._subject.own_autocast
         self._dtype = self._dtype or (own.dtype if own.sets_the_region else None) or torch.float16
-        require_dtype(self._subject.device, self._dtype)
+        # A recording has run in its dtype already, even bf16 on a card that only emulates it.
+        model = self._subject if isinstance(self._subject, ModelSubject) else None
+        if model:
+            require_dtype(model.device, self._dtype)
         if reference.fault:
             self._status = "broken_in_fp32"
-            text = reference.fault.text
-            self._notes.append(f"In fp32, {text}. Look at the data, the weights and the loss.")
+            self.obstacle = f"it fails in fp32 too, where {reference.fault.text}"
+            text = f"In fp32, {reference.fault.text}. Look at the data, the weights and the loss."
+            self.notes.append(Note("fp32", text))
             return
         reference = reference.for_dtype(self._dtype)
-        self._notes += advice.on_the_reference(reference)
-        if trained_half_weights(self._subject.model) and not self._subject.is_evaluating:
-            self._half_weights.append(explain_half_weights(reference))
-            self._notes.append("All else in this report is about the model after model.float().")
+        self.notes += advice.on_the_reference(reference)
+        if model and trained_half_weights(model.model):
+            self._half_weights.append(explain_half_weights(model, reference))
+            text = "All else in this report is about the model after model.float()."
+            self.notes.append(Note("half_weights", text))
         reference.measure_noise()
         trials = Trials(reference)
         first = self._first_trial(trials)
@@ -120,14 +128,14 @@ class Investigation:
             return
         cure = self._cure(trials, first)
         self._record_final_pass(trials, cure.trial)
-        if self._evaluates and self._fields["cured"]:
-            self._evaluate(trials, cure)
+        if model and self._evaluates and self._fields["cured"]:
+            self._evaluate(model, trials, cure)
         else:
             self._not_examined.append(_EVALUATION)
         if self._searches:
             damages = [x for cause in self._searches[0].causes for x in cause.damages]
-            self._notes += advice.on_bf16(self._searches[0].trials, damages)
-        self._notes += advice.on_noise(reference)
+            self.notes += advice.on_bf16(self._searches[0].trials, damages)
+        self.notes += advice.on_noise(reference)
         self._measure_near_ties(reference)
 
     def _measure_near_ties(self, reference: Reference) -> None:
@@ -142,7 +150,7 @@ class Investigation:
     def _first_trial(self, trials: Trials) -> Trial:
         """Run the model in half as it is, and record how far it is from fp32."""
         self._budget.activity = f"running in {dtype_name(trials.dtype)}"
-        survey = Survey(self._subject.modules, trials.dtype)
+        survey = self._subject.survey(trials.dtype)
         first = trials.examine(trials.start, survey.prepare)
         errors = {} if first.is_fatal else first.comparison.errors
         losses = {name: x for (kind, name), x in errors.items() if kind == "loss"}
@@ -166,6 +174,7 @@ class Investigation:
         )
         require_kernel(trials, first)
         symptom = self.symptom = first.symptom
+        self.first_loss = first.outcome.losses.get("loss")
         if symptom and symptom.kind in ("exception", "inaccurate"):
             plain = self._plain_pass(trials, [], first)
             self._record_plain_error(plain)
@@ -182,7 +191,7 @@ class Investigation:
         if any(call.makes_half for call in trial.outcome.trace.calls):
             return True
         if self._subject.own_autocast.has_doubtful_block:
-            self._notes.append(
+            self._note_no_half(
                 'Nothing ran in half. Your code enters a torch.autocast("cuda") that was built '
                 "earlier, and without a GPU torch built it disabled. Build it inside loss_fn, or "
                 "leave it out."
@@ -191,14 +200,17 @@ class Investigation:
         users_set = self._subject.users_set  # None for a task, whose code has no blocks
         is_users_doing = users_set is not None and "" not in users_set
         if self._subject.own_autocast.has_disabled_block and is_users_doing:
-            self._notes.append(
+            self._note_no_half(
                 "Nothing ran in half, as your code enters a disabled autocast block, such as one "
                 "with enabled=torch.cuda.is_available(). Enable it for the diagnosis, which needs "
                 "no GPU, or leave it out."
             )
             return False
-        self._notes.append("No op ran in half, so autocast neither harms nor helps here.")
+        self._note_no_half("No op ran in half, so autocast neither harms nor helps here.")
         return True
+
+    def _note_no_half(self, text: str) -> None:
+        self.notes.append(Note("no_half", text))
 
     def _cure(self, trials: Trials, trial: Trial, kept: Cure | None = None) -> Cure:
         """Find the causes of the trial's symptom and a cure, and check that in a plain pass."""
@@ -223,14 +235,15 @@ class Investigation:
             search.trial = trials.examine(cure.trial.setup.with_(follows=False))
             if is_last_round or search.trial.symptom is None:
                 self._status, self._fields["symptom"] = "inconclusive", plain.fatal.text
-                self._notes.append(
+                text = (
                     f"In a plain autocast pass{' with that set' * bool(cure.patterns)}, "
                     f"{plain.fatal.text}. The cause of that was not found."
                 )
+                self.notes.append(Note("plain_pass", text))
                 break
         if search.causes:
             damages = [x for cause in search.causes for x in cause.damages]
-            self._notes += advice.on_the_causes(trials, damages, cure)
+            self.notes += advice.on_the_causes(trials, damages, cure)
         if not search.is_complete:
             self._not_examined.append("whether the fp32 set hides another fault downstream")
         return cure
@@ -259,9 +272,9 @@ class Investigation:
             scale = self._fields["loss_scale"] = 2.0**self._exponent
             if not 0 <= self._exponent <= USUAL_EXPONENT:
                 self._status = self._status if self._searches else "needs_loss_scale"
-                self._notes.append(advice.on_the_loss_scale(scale))
+                self.notes.append(Note("loss_scale", advice.on_the_loss_scale(scale)))
 
-    def _evaluate(self, training_trials: Trials, cure: Cure) -> None:
+    def _evaluate(self, model: ModelSubject, training_trials: Trials, cure: Cure) -> None:
         """Compare the outputs in eval mode, where code such as NMS or decoding runs."""
         training = training_trials.reference
         if not any(training.outcome.modes or (x.training for x in self._subject.modules.values())):
@@ -269,7 +282,7 @@ class Investigation:
             return
         self._budget.activity = "running an evaluation pass"
         self._not_examined.append(_EVALUATION)
-        reference = Reference(self._subject.for_evaluation()).for_dtype(training.dtype)
+        reference = Reference(model.for_evaluation()).for_dtype(training.dtype)
         if (error := reference.outcome.error) and not reference.outcome.outputs:
             self._not_examined[-1] += f" (in eval mode, loss_fn raises {error_text(error)})"
             return
@@ -312,9 +325,10 @@ def _finding(cause: Cause, is_in_evaluation: bool) -> Finding:
     elif elsewhere:
         names = first_few([x or "loss_fn" for x in dict.fromkeys(elsewhere)])
         detail += f" With that in fp32, the same happens in {names}."
-    location, source = (str(first.line), first.line.source) if first.line else ("loss_fn", "")
     caller = str(first.caller) if first.caller else None
-    return Finding(cause.module, first.kind, first.op, location, source, detail, caller)
+    return Finding.at(
+        first.line, first.kind, detail, module=cause.module, op=first.op, caller=caller
+    )
 
 
 def merged(earlier: Report, later: Report, batch: int) -> Report:

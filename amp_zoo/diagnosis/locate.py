@@ -22,9 +22,10 @@ from torch import Tensor, nn
 
 from amp_zoo.diagnosis import suspects, values
 from amp_zoo.diagnosis.measure import Symptom
-from amp_zoo.diagnosis.source import Line, calling_lines, traceback_frames
-from amp_zoo.diagnosis.trace import Call, MeasurementError, Site, is_inside
+from amp_zoo.diagnosis.trace import MeasurementError
 from amp_zoo.diagnosis.trials import Trial, Trials
+from amp_zoo.probe.calls import Call, Site, is_inside
+from amp_zoo.probe.frames import Line, calling_lines, error_text, traceback_frames
 
 _ABOUT_DTYPES = re.compile(r"Half|BFloat16|float16|fp16|dtype|scalar type|unsafe to autocast")
 # The half kernels that CUDA has and the emulation lacks, by the tables of torch's own op tests.
@@ -69,7 +70,7 @@ def locate(trials: Trials, trial: Trial) -> Damage:
     assert symptom is not None and trial.ranges is not None
     if symptom.kind == "lost":
         return _in_python(trials, trial)
-    if symptom.kind == "exception" and _ABOUT_DTYPES.search(symptom.text):
+    if symptom.raised and _ABOUT_DTYPES.search(str(symptom.raised)):
         return _raised(trials, trial)
     if (call := _visible_overflow(trial)) is not None:
         damage = _damage(trials, trial, [call], "overflow", trial.ranges.overflows[call])
@@ -89,9 +90,13 @@ def locate(trials: Trials, trial: Trial) -> Damage:
 
 def require_kernel(trials: Trials, trial: Trial) -> None:
     """Raise if the trial failed only because it ran on a CPU."""
-    text = trial.symptom.text if trial.symptom else ""
-    if trials.subject.device.type == "cpu" and _MISSING_ON_CPU_ALONE.search(text):
+    if (error := trial.outcome.error) and is_missing_on_cpu_alone(error, trials.subject.device):
+        text = error_text(error)
         raise MeasurementError(f"the CPU lacks a half kernel that a GPU may have ({text})")
+
+
+def is_missing_on_cpu_alone(error: BaseException, device: torch.device) -> bool:
+    return device.type == "cpu" and _MISSING_ON_CPU_ALONE.search(str(error)) is not None
 
 
 def _visible_overflow(trial: Trial) -> Call | None:
@@ -240,7 +245,7 @@ def _raised(trials: Trials, trial: Trial) -> Damage:
     line, caller = calling_lines((frame.f_code, offset) for frame, offset in frames)
     if module is None and trace.calls and (last := trace.calls[-1]).in_backward:
         module, line, caller = last.module, last.line, last.caller
-    banned = re.search(r"aten::(\w+)", text)
+    banned = re.search(r"aten::(\w+)", str(error))
     op = banned[1] if banned else _called_last(error)
     outsider = selves[-1] if selves and module is None else None
     return Damage(module, "dtype_error", op, line, caller, text, "", trace.calls, (), outsider)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from amp_zoo.diagnosis.subject import Autocast, LossesWithExtras, Objective
+from amp_zoo.diagnosis.model_subject import Autocast, LossesWithExtras, Objective
 from amp_zoo.errors import UserError
 
 

@@ -10,7 +10,6 @@ import dataclasses
 import math
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -18,23 +17,19 @@ import torch
 from amp_zoo.diagnosis.choices import Choices
 from amp_zoo.diagnosis.noise import Noise, amplified_layers
 from amp_zoo.diagnosis.ranges import Ranges
-from amp_zoo.diagnosis.subject import Outcome, Subject, error_text
-from amp_zoo.diagnosis.trace import (
-    Call,
-    MeasurementError,
-    Runner,
-    Trace,
-    is_view,
-)
+from amp_zoo.diagnosis.subject import Outcome, Subject
+from amp_zoo.diagnosis.trace import MeasurementError, Runner, Trace, with_fp32_attention
 from amp_zoo.diagnosis.values import norm, ratio
-from amp_zoo.diagnosis.widening import involves_half, upcast, widened_arguments
 from amp_zoo.errors import UserError
-from amp_zoo.precision import torch_private
+from amp_zoo.precision.torch_private.ops import facts_of
+from amp_zoo.probe.calls import Call
+from amp_zoo.probe.frames import error_text
+from amp_zoo.probe.ops import involves_half, widened, widened_arguments, written_arguments
 
 Quantity = tuple[Literal["loss", "gradient", "parameter", "input", "output"], str]
 WHOLE_GRADIENT: Quantity = ("gradient", "")
 
-_LEAST_TOLERANCE = {"loss": 0.05, "gradient": 0.05, "parameter": 0.1, "input": 0.1, "output": 0.1}
+LEAST_TOLERANCE = {"loss": 0.05, "gradient": 0.05, "parameter": 0.1, "input": 0.1, "output": 0.1}
 _WORDS = {
     "gradient": "the gradient",
     "loss": "the term {}",
@@ -68,6 +63,7 @@ class Symptom:
     quantity: Quantity = WHOLE_GRADIENT
     error: float = math.inf
     maker: Call | None = None  # of the tensor that is not finite
+    raised: Exception | None = None
 
     @property
     def is_fatal(self) -> bool:
@@ -184,11 +180,13 @@ class Reference:
 
     def noisy_pass(self, in_gradients: bool = False, follows: bool = True) -> Comparison:
         """Compare an fp32 pass whose weights are as inexact as half's."""
-        noise = Noise(self.dtype, seed=self._samples, in_gradients=in_gradients)
+        noise = Noise(
+            self.dtype, seed=self._samples, in_gradients=in_gradients, spared=self._spared
+        )
         follower = self.choices.follower(always=True, random_only=not follows)
-        model, budget = self.subject.model, self.subject.budget
+        budget = self.subject.budget
         activity, budget.activity = budget.activity, "measuring what ordinary rounding does"
-        outcome = self._run(follower, lambda trace: noise.apply(model, trace, self._spared))
+        outcome = self._run(follower, noise=noise)
         budget.activity = activity
         return self.compare(outcome)
 
@@ -219,9 +217,9 @@ class Reference:
     def tolerance(self, quantity: Quantity) -> float:
         (kind, name), floor = quantity, self.floor(quantity)
         if kind == "gradient":  # large errors saturate, so their ratios are smaller
-            return max(_LEAST_TOLERANCE[kind], min(7 * floor, 4 * floor + 0.1))
+            return max(LEAST_TOLERANCE[kind], min(7 * floor, 4 * floor + 0.1))
         if kind == "input":
-            return max(_LEAST_TOLERANCE[kind], 7 * floor)
+            return max(LEAST_TOLERANCE[kind], 7 * floor)
         count = 1
         if kind == "parameter":
             count = self.outcome.gradients[name].numel()
@@ -230,7 +228,7 @@ class Reference:
                 return _WRONG_INTEGERS
             count = max(self.outcome.outputs[name].shape.numel(), 1)
         # The noise of a single number can be small by luck.
-        return max(_LEAST_TOLERANCE[kind], (6 + 18 / count) * floor)
+        return max(LEAST_TOLERANCE[kind], (6 + 18 / count) * floor)
 
     def _run_fp32(self) -> Outcome:
         """Run the reference pass. An error that a plain fp32 pass does not have is ours."""
@@ -240,7 +238,7 @@ class Reference:
         def watch_ranges(trace: Trace) -> None:
             self.ranges = Ranges(trace)
 
-        outcome = self._run(self.choices.record, watch_ranges)
+        outcome = self._run(self.choices.record, prepare=watch_ranges)
         if outcome.error is None or self.subject.is_evaluating:  # loss_fn may need training mode
             return outcome
         if isinstance(outcome.error, UserError):
@@ -253,26 +251,27 @@ class Reference:
             raise error
         raise MeasurementError(error_text(outcome.error)) from outcome.error
 
-    def _run(self, runner: Runner, prepare: Callable[[Trace], None] = lambda _: None) -> Outcome:
+    def _run(self, runner: Runner, **options: Any) -> Outcome:
         """Run an fp32 pass, in which half inputs and the model's own casts to half give fp32."""
+        runner = with_fp32_attention(runner)
 
         def in_fp32(call: Call, op: Any, args: Any, kwargs: Any) -> Any:
-            if self.overrides_casts and not is_view(op) and involves_half(args, kwargs):
+            if self.overrides_casts and not facts_of(op).is_view and involves_half(args, kwargs):
                 self.overridden_casts = self.overridden_casts or [call]
-                written = set(map(id, torch_private.written_arguments(op, args, kwargs)))
+                written = set(map(id, written_arguments(op, args, kwargs)))
                 args, kwargs = widened_arguments(
-                    call.op, args, kwargs, lambda x: x if id(x) in written else upcast(x)
+                    op, args, kwargs, lambda x: x if id(x) in written else widened(x)
                 )
             return runner(op, args, kwargs)
 
-        return self.subject.run(in_fp32, prepare=prepare)
+        return self.subject.run(in_fp32, **options)
 
     def _fatal(self, outcome: Outcome, gradient_norms: dict[str, float]) -> Symptom | None:
         """Return an exception or a value that is not finite, unless fp32 has the same."""
         exact = None if outcome is self.outcome else self.outcome
         is_expected = exact and exact.error and len(outcome.outputs) >= len(exact.outputs)
         if outcome.error is not None and not is_expected:
-            return Symptom("exception", error_text(outcome.error))
+            return Symptom("exception", error_text(outcome.error), raised=outcome.error)
         for name, value in outcome.losses.items():
             if not math.isfinite(value) and (not exact or math.isfinite(exact.losses.get(name, 0))):
                 text = f"{'the' if name == 'loss' else 'the term'} {name} is {value}"
@@ -329,13 +328,10 @@ class Reference:
             return not self.is_mere_noise(name)
         if kind != "parameter":
             return True
-        # A gradient that is truly zero is noise in fp32, and larger noise in half.
         size, count = self._norms[name], self.outcome.gradients[name].numel()
-        if not size or self.floor(quantity) > _MERE_NOISE:
-            return False
-        if size > _NEGLIGIBLE * self._typical_element * math.sqrt(count):
-            return True
-        return comparison.gradient_norms.get(name, 0.0) < 2 * size
+        own = comparison.gradient_norms.get(name, 0.0)
+        is_steady = self.floor(quantity) <= _MERE_NOISE
+        return is_steady and is_a_real_gradient(size, own, self._typical_element * math.sqrt(count))
 
     def is_mere_noise(self, name: str) -> bool:
         """Return whether an output is truly 0, like the mean of normalised values."""
@@ -355,7 +351,7 @@ class Reference:
         floor = self.floor(WHOLE_GRADIENT)
         first_layer = next(iter(self.outcome.layer_inputs), None)
         has_same_input = first_layer is not None and self.floor(("input", first_layer)) < 0.01
-        if floor < (_BLIND if has_same_input else _LEAST_TOLERANCE["gradient"]):
+        if floor < (_BLIND if has_same_input else LEAST_TOLERANCE["gradient"]):
             return
         again = self.compare(self._run(self.choices.follower(always=True)))
         if not again.errors[WHOLE_GRADIENT] < floor / 4:
@@ -363,6 +359,11 @@ class Reference:
                 "Two fp32 calls of loss_fn give different gradients. It must use the same batch "
                 "each time; random numbers from the global generators are fine."
             )
+
+
+def is_a_real_gradient(size: float, size_in_half: float, typical_size: float) -> bool:
+    """Return false for a gradient that is truly 0. It is noise in fp32, and larger noise in half."""
+    return size > 0 and (size > _NEGLIGIBLE * typical_size or size_in_half < 2 * size)
 
 
 def _refuse_higher_order_op(error: Exception) -> None:

@@ -1,16 +1,19 @@
 """Disturb an fp32 pass about as much as the rounding that all AMP has."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from amp_zoo.diagnosis.outputs import LAYERS
-from amp_zoo.diagnosis.trace import Call, Trace, is_dense
-from amp_zoo.precision.tensors import tensors_in
+from amp_zoo.diagnosis.trace import Trace
+from amp_zoo.precision.tensors import is_dense, tensors_in
 from amp_zoo.precision.torch_private import unobserved
+from amp_zoo.probe.calls import Call
+
+T = TypeVar("T")
 
 _ROUNDING = 0.25  # the RMS of a rounding error, in epsilons
 _PERIOD = 65537  # random numbers repeat after this many, as new ones for each weight would be slow
@@ -19,25 +22,29 @@ _CHEAP = 0.1  # of the FLOPs
 
 
 class Noise:
-    """Multiplies the layers' weights by random factors near 1, and optionally their gradients."""
+    """Multiplies the layers' weights by random factors near 1, and optionally their gradients.
 
-    def __init__(self, dtype: torch.dtype, seed: int, in_gradients: bool) -> None:
-        self._in_gradients = in_gradients
+    The layers that are named in `spared` stay exact.
+    """
+
+    def __init__(self, dtype: torch.dtype, seed: int, in_gradients: bool, spared: list[str]):
+        self.in_gradients, self.spared = in_gradients, spared
         generator = torch.Generator().manual_seed(seed)
         normal = torch.randn(_PERIOD, generator=generator, device="cpu")
         self._factors = 1 + _ROUNDING * torch.finfo(dtype).eps * normal
         self._used = 0
 
-    def apply(self, model: nn.Module, trace: Trace, spared: Iterable[str] = ()) -> None:
-        """Change all but the `spared` layers for one pass. The subject's snapshot undoes that."""
-        exact = {x for name in spared for x in model.get_submodule(name).parameters(recurse=False)}
+    def apply(self, model: nn.Module, trace: Trace) -> None:
+        """Change a model for one pass. The subject's snapshot undoes that."""
+        layers = map(model.get_submodule, self.spared)
+        exact = {x for layer in layers for x in layer.parameters(recurse=False)}
         for weight in _multiplied_weights(model):
             if weight not in exact:
-                weight.data = self._disturbed(weight.data)
-        if self._in_gradients:
+                weight.data = self.disturbed(weight.data)
+        if self.in_gradients:
             trace.after_module.append(self._disturb_gradients)
 
-    def _disturbed(self, tensor: Tensor) -> Tensor:
+    def disturbed(self, tensor: Tensor) -> Tensor:
         with unobserved():
             count = tensor.numel()
             factors = self._factors.roll(-self._used)[:count].to(tensor)
@@ -50,7 +57,7 @@ class Noise:
             return
         for x in tensors_in(output):
             if x.grad_fn is not None and is_dense(x):
-                x.register_hook(lambda grad: None if grad is None else self._disturbed(grad))
+                x.register_hook(lambda grad: None if grad is None else self.disturbed(grad))
 
 
 def amplified_layers(trace: Trace, input_errors: Mapping[str, float]) -> list[str]:
@@ -88,6 +95,9 @@ def _multiplied_weights(model: nn.Module) -> list[nn.Parameter]:
     matrices = [x for x in model.parameters() if x.dim() > 1 and x.is_floating_point()]
     layers = (module for module in model.modules() if isinstance(module, LAYERS))
     in_layers = {x for module in layers for x in module.parameters()}
-    known = [x for x in matrices if x in in_layers]
-    is_most = 2 * sum(map(Tensor.numel, known)) > sum(map(Tensor.numel, matrices))
-    return known if is_most else matrices
+    return rounded_by_any_amp(matrices, [x for x in matrices if x in in_layers], Tensor.numel)
+
+
+def rounded_by_any_amp(matrices: list[T], in_layers: list[T], size: Callable[[T], int]) -> list[T]:
+    """Return the matrices of torch's own layers, or all if the model mostly has its own layers."""
+    return in_layers if 2 * sum(map(size, in_layers)) > sum(map(size, matrices)) else matrices

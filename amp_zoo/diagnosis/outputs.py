@@ -3,17 +3,20 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from amp_zoo.diagnosis.trace import Call, Trace, is_dense
+from amp_zoo.diagnosis.trace import Trace
 from amp_zoo.diagnosis.values import MASKED, norm, ratio
 from amp_zoo.precision import torch_private
+from amp_zoo.precision.tensors import named_leaves, spaced_sample
+from amp_zoo.precision.torch_private.watching import is_plain
+from amp_zoo.probe.calls import Call
+from amp_zoo.probe.writer import OUTPUT_SAMPLE
 
-_OUTPUT_SAMPLE, _INPUT_SAMPLE = 65536, 2048
+_INPUT_SAMPLE = 2048
 _LARGE_IMAGE = 512  # pixels
 LAYERS = (
     *(nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase),
@@ -39,7 +42,7 @@ class Output:
         if other.shape != self.shape:  # such as a list of boxes: compare as far as both go
             counts = self.shape.numel(), other.shape.numel()
             error = ratio(counts[0] - counts[1], max(counts))
-            if self.shape[1:] == other.shape[1:] and max(counts) < _OUTPUT_SAMPLE:
+            if self.shape[1:] == other.shape[1:] and max(counts) < OUTPUT_SAMPLE:
                 error = max(error, self._head(min(counts)).error_of(other._head(min(counts))))
             return error
         if self.is_discrete or other.is_discrete:
@@ -70,9 +73,12 @@ class Output:
 
 
 class OutputRecorder:
-    """Fills `outputs` and `layer_inputs` while a pass runs."""
+    """Fills `outputs` and `layer_inputs` while a pass runs.
 
-    def __init__(self, trace: Trace) -> None:
+    With `adds_outputs`, it takes each outermost module's output by itself.
+    """
+
+    def __init__(self, trace: Trace, adds_outputs: bool = True) -> None:
         self.outputs: dict[str, Output] = {}
         self.layer_inputs: dict[str, Tensor] = {}  # a sample of each layer's first input
         self.uncompared: list[str] = []  # such as Python numbers
@@ -81,17 +87,18 @@ class OutputRecorder:
         self._calls: Counter[str] = Counter()
         self._running: list[str] = []
         trace.before_module.append(self._see_input)
-        trace.after_module.append(self._see_output)
+        if adds_outputs:
+            trace.after_module.append(self._see_output)
 
     def add(self, name: str, value: Any) -> None:
-        for path, tensor in _named_leaves(name, value):
-            if _is_plain(tensor) and not tensor.is_complex():
+        for path, tensor in named_leaves(name, value):
+            if is_plain(tensor) and not tensor.is_complex():
                 maker = self._trace.maker_of(tensor)
                 # The handler sees this cast, so that a widened op gives its fp32 result.
                 exact = tensor.detach().float() if tensor.is_floating_point() else tensor
                 with torch_private.unobserved():
                     is_finite = not exact.is_floating_point() or bool((exact < math.inf).all())
-                    sample = _sample(exact, _OUTPUT_SAMPLE)
+                    sample = spaced_sample(exact, OUTPUT_SAMPLE)
                 self.outputs[path] = Output(tensor.shape, sample, is_finite, maker)
             elif not isinstance(tensor, str | None):
                 self.uncompared.append(path)
@@ -102,9 +109,9 @@ class OutputRecorder:
         self._running.append(name)
         self.modes.add(module.training)
         is_new_layer = isinstance(module, LAYERS) and name not in self.layer_inputs
-        if is_new_layer and args and _is_plain(args[0]):
+        if is_new_layer and args and is_plain(args[0]):
             with torch_private.unobserved():
-                self.layer_inputs[name] = _sample(args[0], _INPUT_SAMPLE).to(torch.float32)
+                self.layer_inputs[name] = spaced_sample(args[0], _INPUT_SAMPLE).to(torch.float32)
 
     def _see_output(self, name: str | None, module: nn.Module, output: Any) -> None:
         if name is None:
@@ -114,29 +121,3 @@ class OutputRecorder:
             self._calls[name] += 1
             which = f" (call {self._calls[name]})" * (self._calls[name] > 1)
             self.add(f"{name or 'the model'}{which}'s output", output)
-
-
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, Tensor) and is_dense(value) and not torch_private.is_transformed(value)
-
-
-def _sample(tensor: Tensor, count: int) -> Tensor:
-    flat = tensor.detach().flatten()
-    return flat[:: len(flat) // count | 1].clone()  # an odd step, or it might see only one column
-
-
-def _named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield what lists, dicts and dataclasses hold, with names like "output[0].boxes"."""
-    if isinstance(value, list) and value and all(isinstance(x, int | float) for x in value):
-        yield name, value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _named_leaves(f"{name}.{key}", item)
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from _named_leaves(f"{name}[{index}]", item)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value)}
-        yield from _named_leaves(name, fields)
-    else:
-        yield name, value

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from amp_zoo.diagnosis import values
-from amp_zoo.diagnosis.trace import Call, Site, Trace, is_dense, op_tensors
+from amp_zoo.diagnosis.trace import Trace
 from amp_zoo.diagnosis.widening import Widening
-from amp_zoo.precision import torch_private
+from amp_zoo.precision.tensors import is_dense
+from amp_zoo.probe.calls import Call, Site
+from amp_zoo.probe.ops import is_random, op_tensors, run_op, written_arguments
 
 _SAMPLE = 512
 
@@ -85,12 +87,9 @@ class Ranges:
         """Compute the op again in fp32, and describe the values that half cannot hold, if any."""
         if self._widening is None or not call.makes_half or self._is_wide(call):
             return None
-        is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in call.op
-        if is_random or torch_private.written_arguments(op, args, kwargs):
+        if is_random(op) or written_arguments(op, args, kwargs):
             return None  # it cannot be repeated
-        wide_args, wide_kwargs = self._widening.widened_arguments(call, args, kwargs)
-        with torch.random.fork_rng([x.device for x in op_tensors(args)[:1] if x.is_cuda]):
-            wide = op_tensors([op(*wide_args, **wide_kwargs)])
+        wide = op_tensors([run_op(op, *self._widening.widened_arguments(op, args, kwargs))])
         exact = torch.cat([x.flatten() for x in wide if x.is_floating_point()])
         kind, description = values.describe_range(exact, dtype) or (None, None)
         return description if kind == "overflow" else None

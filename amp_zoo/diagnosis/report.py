@@ -1,46 +1,19 @@
 """What a diagnosis returns, and how it prints."""
 
 import dataclasses
-import json
-import textwrap
-from collections.abc import Sequence
 from typing import Any, Literal
 
+from amp_zoo.diagnosis import wording
+from amp_zoo.diagnosis.finding import Verdict, counted, filled
 from amp_zoo.diagnosis.survey import ModuleRow
 
-_WIDTH = 100
-_TORCH_NAMES = {"fp16": "torch.float16", "bf16": "torch.bfloat16"}
 _NOTABLY_LARGER = 1.5
 _FAR_LARGER = 3
 LARGE_ERROR = 0.1  # a gradient that is farther off than this is never called plainly healthy
 
 
-@dataclasses.dataclass(frozen=True)
-class Finding:
-    """One cause of damage.
-
-    Attributes:
-        module: Its name as in `named_modules()`. None is `loss_fn`, or a module not handed over.
-        kind: overflow, underflow, rounding, nan_gradient, dtype_error, lost_gradient or
-            half_weights.
-        op: The op that does the damage, like "linear" or "mul".
-        location: Like "model.py:42", or in a library "kornia/color/hsv.py:42".
-        source: That line of code.
-        detail: The values that were measured, and what follows from them.
-        caller: If `location` is in a library, the user's line that calls into it.
-    """
-
-    module: str | None
-    kind: str
-    op: str
-    location: str
-    source: str
-    detail: str
-    caller: str | None = None
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Report:
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Report(Verdict):
     """The result of `amp_zoo.diagnose`. Print it for the verdict, the findings and the cure.
 
     Attributes:
@@ -81,19 +54,14 @@ class Report:
 
     status: Literal["healthy", "needs_loss_scale", "faulty", "broken_in_fp32", "inconclusive"]
     dtype: str
-    emulated: bool
     passes: int = 0
-    findings: list[Finding] = dataclasses.field(default_factory=list)
-    keep_fp32: list[str] = dataclasses.field(default_factory=list)
     already_kept: list[str] = dataclasses.field(default_factory=list)
     cured: bool = False
-    half_flops_share: float | None = None
     loss_scale: float | None = None
     gradient_error: float | None = None
     noise_floor: float | None = None
     loss_errors: dict[str, float] = dataclasses.field(default_factory=dict)
     loss_dtypes: dict[str, str] = dataclasses.field(default_factory=dict)
-    notes: list[str] = dataclasses.field(default_factory=list)
     modules: list[ModuleRow] = dataclasses.field(default_factory=list)
     plain_gradient_error: float | None = None
     symptom: str | None = None
@@ -101,11 +69,6 @@ class Report:
     examined: list[str] = dataclasses.field(default_factory=list)
     not_examined: list[str] = dataclasses.field(default_factory=list)
     plain_noise_floor: float | None = None
-
-    @property
-    def healthy(self) -> bool:
-        """Whether no fault was found. Needing another loss scale is none: the scaler finds it."""
-        return self.status in ("healthy", "needs_loss_scale")
 
     def to_dict(self) -> dict[str, Any]:
         """Return all attributes as JSON values."""
@@ -119,18 +82,17 @@ class Report:
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
     def __repr__(self) -> str:
-        paragraphs = [_filled(self._headline())]
-        paragraphs += [_described(number, x) for number, x in enumerate(self.findings, 1)]
+        paragraphs = [filled(self._headline()), *self._numbered_findings()]
         paragraphs += [
             self._cure(),
-            *map(_filled, [self._two_errors(), *self.notes, self._scope()]),
+            *map(filled, [self._two_errors(), *self.notes, self._scope()]),
         ]
         return "\n\n".join(filter(None, paragraphs))
 
     def _headline(self) -> str:
         where = f"{self.dtype}{' (emulated)' if self.emulated else ''}"
         if self.findings:
-            return f"{len(self.findings)} fault{'s' * (len(self.findings) > 1)} in {where}."
+            return f"{counted(len(self.findings), 'fault')} in {where}."
         if self.status == "broken_in_fp32":
             return "Already broken in fp32, so half precision is not the cause."
         if self.symptom:
@@ -190,37 +152,12 @@ class Report:
         if not self.keep_fp32:
             return "No fp32 set was found that cures this."
         names = [*self.already_kept, *self.keep_fp32]
-        lead = (
-            f"Checked: with this fp32 set it is healthy, and {self.half_flops_share:.1%} of the "
-            f"FLOPs stay in {self.dtype}."
-            if self.cured
-            else "This fp32 set is not known to cure all of it."
-        )
-        dtype = _TORCH_NAMES[self.dtype]
-        python = f"amp_zoo.autocast(model, dtype={dtype}, keep_fp32={json.dumps(names)})"
-        return f"{lead}\n  Hydra:  {_override(names)}\n  Python: with {python}:"
-
-
-def _filled(text: str) -> str:
-    return textwrap.fill(text, _WIDTH, break_on_hyphens=False, break_long_words=False)
-
-
-def _override(names: Sequence[str]) -> str:
-    """Return the Hydra override, quoting the names that it would read as numbers, like 1.10."""
-    words = [
-        x if x[:1].isalpha() and x.replace(".", "_").isidentifier() else f'"{x}"' for x in names
-    ]
-    return f"'precision.keep_fp32=[{','.join(words)}]'"
-
-
-def _described(number: int, finding: Finding) -> str:
-    module = "loss_fn" if finding.module is None else finding.module or "the model's own forward"
-    title = f"{number}. {finding.kind} in {module}: {finding.op} at {finding.location}"
-    if finding.kind == "half_weights":
-        title = f"{number}. half_weights in the model"
-    lines = [finding.source] * bool(finding.source)
-    lines += [f"(called from {finding.caller})"] * bool(finding.caller)
-    return "\n   ".join([title, *lines, *textwrap.wrap(finding.detail, _WIDTH - 3)])
+        lead = "This fp32 set is not known to cure all of it."
+        if self.cured:
+            share = wording.share_in_half(self.half_flops_share, self.dtype)
+            lead = f"Checked: with this fp32 set it is healthy, and {share}."
+        hydra, python = wording.hydra_override(names), wording.autocast_block(self.dtype, names)
+        return f"{lead}\n  Hydra:  {hydra}\n  Python: {python}"
 
 
 def _cells(row: ModuleRow) -> list[str]:

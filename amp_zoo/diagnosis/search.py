@@ -8,8 +8,8 @@ from typing import TypeVar
 from amp_zoo.diagnosis.locate import Damage, locate
 from amp_zoo.diagnosis.outputs import LAYERS
 from amp_zoo.diagnosis.siblings import are_siblings, has_same_class
-from amp_zoo.diagnosis.trace import Call, Value, is_inside
 from amp_zoo.diagnosis.trials import USUAL_EXPONENT, Trial, Trials
+from amp_zoo.probe.calls import Call, Value, is_inside
 
 Name = TypeVar("Name", bound=str | None)
 

@@ -2,16 +2,15 @@
 
 import collections
 import functools
-import random
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from amp_zoo.diagnosis.trace import is_dense
+from amp_zoo.precision.random_state import saved_generator, saved_global_generators
+from amp_zoo.precision.tensors import is_dense
 
 _CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
 _CONTAINER_DEPTH = 3
@@ -34,12 +33,7 @@ class Snapshot:
         return id(module) in self._seen
 
     def add_global_generators(self, device: torch.device) -> None:
-        self._later(random.setstate, random.getstate())
-        self._later(np.random.set_state, np.random.get_state())
-        self.add(torch.default_generator)
-        if device.type != "cpu":
-            backend = torch.get_device_module(device)
-            self._later(backend.set_rng_state, backend.get_rng_state(device), device)
+        self._restorers += saved_global_generators(device)
 
     def add(self, value: Any, depth: int = _CONTAINER_DEPTH) -> None:
         """Add a module, tensor, random generator or container, with what it holds."""
@@ -50,27 +44,11 @@ class Snapshot:
         elif isinstance(value, Tensor):
             self._add_tensor(value)
         elif isinstance(value, _CONTAINERS) and depth:
-            self.add_container(value)
+            self._seen[id(value)] = value
+            self._later(_restore_container, value, _contents(value))
             self._add_all(value.values() if isinstance(value, dict) else value, depth - 1)
-        elif isinstance(value, torch.Generator):
-            self._later(value.set_state, value.get_state())
-        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-            self._later(value.setstate, value.getstate())
-        elif isinstance(value, np.random.Generator):
-            self._later(setattr, value.bit_generator, "state", value.bit_generator.state)
-        elif isinstance(value, np.random.RandomState):
-            self._later(value.set_state, value.get_state())
-
-    def add_container(self, container: Any) -> None:
-        """Add which items a list, dict or set has, but not their own state."""
-        if id(container) not in self._seen:
-            self._seen[id(container)] = container
-            self._later(_restore_container, container, _contents(container))
-
-    def add_names(self, owner: Any, names: Iterable[str]) -> None:
-        """Add what some attributes of a class or a Python module are bound to."""
-        for name in names:
-            self._later(_rebind, owner, name, vars(owner)[name])
+        elif restore := saved_generator(value):
+            self._restorers.append(restore)
 
     def save_values(self, tensor: Tensor) -> None:
         """Copy the values of a tensor that is about to be written, unless that has been done."""
@@ -124,11 +102,6 @@ class Snapshot:
         self._seen[id(tensor)] = tensor
         if is_dense(tensor) and tensor.is_leaf and not tensor.is_inference():
             self._later(_restore_tensor, tensor, tensor.data, tensor.requires_grad, tensor.grad)
-
-
-def _rebind(owner: Any, name: str, value: Any) -> None:
-    if vars(owner).get(name) is not value:
-        setattr(owner, name, value)
 
 
 def _restore_values(tensor: Tensor, values: Tensor) -> None:

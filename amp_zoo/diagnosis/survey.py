@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_zoo.diagnosis.trace import Trace, is_dense
+from amp_zoo.diagnosis.trace import Trace
 from amp_zoo.diagnosis.values import dtype_name
-from amp_zoo.precision.tensors import tensors_in
+from amp_zoo.precision.tensors import is_dense, tensors_in
 from amp_zoo.precision.torch_private import is_transformed, unobserved
 
 _BOOKKEEPING = ("_to_copy", "_unsafe_view", "clone", "empty", "new_empty")
@@ -73,6 +73,8 @@ class Survey:
         self._trace: Trace | None = None
 
     def prepare(self, trace: Trace) -> None:
+        if not self._modules:
+            return
         self._trace = trace
         trace.before_module.append(self._see_inputs)
         trace.after_module.append(self._see_output)

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from amp_zoo.diagnosis.trace import Call, Site
 from amp_zoo.diagnosis.trials import Trial
 from amp_zoo.diagnosis.values import MASKED
+from amp_zoo.probe.calls import Call, Site
 
 _SUSPECTED = 0.75  # the probability that the guess contains the culprit
 _IN_BACKWARD = 0.1  # how likely a site in backward is to blame, beside one in forward

@@ -12,9 +12,10 @@ from torch import nn
 from amp_zoo.diagnosis.measure import Comparison, Reference, Symptom
 from amp_zoo.diagnosis.ranges import Ranges
 from amp_zoo.diagnosis.subject import Outcome
-from amp_zoo.diagnosis.trace import Call, Site, Trace, is_inside
+from amp_zoo.diagnosis.trace import Trace
 from amp_zoo.diagnosis.widening import Widening
 from amp_zoo.precision.tensors import map_tensors
+from amp_zoo.probe.calls import Call, Site, is_inside
 
 # Of the loss scale: where GradScaler starts, and the range in which it is searched.
 USUAL_EXPONENT, LOWEST_EXPONENT, _HIGHEST_EXPONENT = 16, -14, 48
@@ -59,7 +60,7 @@ class Trial:
         """Return whether this pass has that very symptom, at no less than half its strength."""
         fatal = self.comparison.fatal
         if symptom.kind == "exception":
-            return fatal is not None and fatal.text[:40] == symptom.text[:40]
+            return fatal is not None and _is_same_error(fatal.raised, symptom.raised)
         if symptom.is_fatal:
             return fatal is not None and fatal.kind == symptom.kind
         if symptom.kind == "lost":
@@ -217,6 +218,11 @@ class Trials:
         if trial.symptom and not self.reference.knows_free_noise:
             self.reference.measure_noise(follows=False)
         return self._judged(trial)
+
+
+def _is_same_error(first: Exception | None, second: Exception | None) -> bool:
+    """Compare two errors by how their messages begin, as the numbers in them may differ."""
+    return first is not None and second is not None and str(first)[:30] == str(second)[:30]
 
 
 def _is_unchanged(lower: Trial, higher: Trial) -> bool:

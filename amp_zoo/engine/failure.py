@@ -17,7 +17,7 @@ from amp_zoo.engine.step_result import StepResult
 from amp_zoo.engine.task import Progress, Task
 from amp_zoo.engine.workers import OUT_OF_SHARED_MEMORY, SHARED_MEMORY_ADVICE
 from amp_zoo.errors import UserError, first_few, first_line
-from amp_zoo.precision.loss_scale import SCALE_FLOOR
+from amp_zoo.precision.stalling import why_stalled
 from amp_zoo.precision.tensors import stored_values
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.state import RunState
@@ -26,7 +26,6 @@ from amp_zoo.terminal import say
 
 log = logging.getLogger(__name__)
 
-MAX_SKIPS_IN_A_ROW = 32
 AT_THE_END = "After the last step"  # begins the message of a failure that leaves no step to resume
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc|_ALLOC_FAILED")
 _FROM_CUDA = re.compile("cuda|cudnn|cublas|device-side", re.IGNORECASE)
@@ -44,12 +43,11 @@ def stall_reason(
     task: Task, result: StepResult, skips_in_a_row: int, total_steps: int
 ) -> str | None:
     """Return why the run should stop after this skipped step, or None if it may recover."""
-    if result.scale <= SCALE_FLOOR:
-        return f"the loss scale is at its floor ({result.scale:.2g})"
     # A short run may end while the scale is still coming down. On any other fault it has failed.
     is_searching = result.scale > 1 and result.losses_finite
-    if skips_in_a_row >= MAX_SKIPS_IN_A_ROW or (skips_in_a_row == total_steps and not is_searching):
-        return f"{skips_in_a_row} steps in a row were not finite"
+    has_no_step_left = skips_in_a_row == total_steps and not is_searching
+    if reason := why_stalled(result.scale, skips_in_a_row, has_no_step_left):
+        return reason
     return "no step can be finite" if _not_finite(task.named_parameters()) else None
 
 

@@ -3,10 +3,8 @@
 Each sample and each step is seeded afresh, so no generator's state need be saved to resume.
 """
 
-import contextlib
 import hashlib
 import random
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -25,16 +23,3 @@ def seed_generators(*key: object, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)  # torch.manual_seed would seed every GPU too
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
-
-
-@contextlib.contextmanager
-def generators_restored(device: torch.device) -> Iterator[None]:
-    """Put those generators back as they were, so that the user's own random numbers go on."""
-    with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        if device.type != "cpu":
-            module = torch.get_device_module(device)
-            undo.callback(module.set_rng_state, module.get_rng_state(device), device)
-        yield

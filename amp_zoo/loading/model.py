@@ -15,12 +15,12 @@ from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.predictor import Predictor, predictor_of
 from amp_zoo.engine.resume import start
-from amp_zoo.engine.seeding import generators_restored
 from amp_zoo.engine.task import Task
 from amp_zoo.errors import UserError
 from amp_zoo.loading.images import ImageLike, as_image
 from amp_zoo.loading.stored_job import stored_job
 from amp_zoo.precision.policy import Policy
+from amp_zoo.precision.random_state import generators_restored
 from amp_zoo.runs.checkpoint import Checkpoint
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.state import RunState

@@ -1,4 +1,4 @@
-"""Warn of fp16's trouble before the first NaN: a loss scale that sinks, and shrinking headroom."""
+"""Warn before the first NaN that a module's fp16 output is growing towards the limit."""
 
 import math
 from collections.abc import Callable
@@ -11,31 +11,9 @@ from amp_zoo.precision import torch_private
 from amp_zoo.precision.tensors import tensors_in
 
 _FP16_MAX = torch.finfo(torch.float16).max
-_USUAL_SCALE = 65536.0
-_SINKING = 32  # the factor by which the scale has fallen
 _LOW_HEADROOM = 8  # the factor by which a value can still grow in fp16
 _WATCHED_HEADROOM = 256  # below this, a module whose values grow is measured in every step
 _GROWTH = 2
-
-
-class SinkingScale:
-    """Follows the loss scale. Its search at the start, and a halving now and then, are normal."""
-
-    def __init__(self) -> None:
-        self._highest = 0.0  # at which a step was applied
-        self._has_warned = False
-
-    def warning(self, scale: float, was_applied: bool) -> str | None:
-        """Take the scale that a step used, and return a warning, once, if it has sunk."""
-        if was_applied:
-            self._highest = max(self._highest, min(scale, _USUAL_SCALE))
-        if self._has_warned or scale * _SINKING > self._highest:
-            return None
-        self._has_warned = True
-        return (
-            f"The loss scale has sunk from {self._highest:g} to {scale:g}. Either the gradients "
-            "are growing, or some are NaN at any scale. Small gradients now round to 0."
-        )
 
 
 class Headroom:

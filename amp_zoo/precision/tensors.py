@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -65,6 +65,29 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [tensor for member in members for tensor in tensors_in(member)]
 
 
+def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield what lists, dicts and dataclasses hold, with names like "output[0].boxes"."""
+    if isinstance(value, list) and value and all(isinstance(x, int | float) for x in value):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from named_leaves(f"{name}.{key}", item)
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from named_leaves(f"{name}[{index}]", item)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value)}
+        yield from named_leaves(name, fields)
+    else:
+        yield name, value
+
+
+def spaced_sample(tensor: Tensor, count: int) -> Tensor:
+    """Return a copy of about `count` evenly spaced values, or of all if there are fewer."""
+    flat = tensor.detach().flatten()
+    return flat[:: len(flat) // count | 1].clone()  # an odd step, or it might see only one column
+
+
 def stored_values(tensor: Tensor) -> Tensor:
     """Return a dense tensor itself, or the values that a sparse one holds."""
     if tensor.layout == torch.strided:
@@ -75,3 +98,7 @@ def stored_values(tensor: Tensor) -> Tensor:
 def model_device(model: torch.nn.Module) -> torch.device:
     tensors = itertools.chain(model.parameters(), model.buffers())
     return next((tensor.device for tensor in tensors), torch.get_default_device())
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested

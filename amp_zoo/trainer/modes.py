@@ -23,7 +23,6 @@ from amp_zoo.engine.kernels import deterministic_kernels
 from amp_zoo.engine.later_names import warn_if_taken
 from amp_zoo.engine.loop import Loop
 from amp_zoo.engine.resume import data_record, resume, start
-from amp_zoo.engine.seeding import generators_restored
 from amp_zoo.engine.task import Task, records_of
 from amp_zoo.engine.workers import count_workers
 from amp_zoo.errors import UserError, require_path
@@ -31,6 +30,7 @@ from amp_zoo.export.graph import export_graph
 from amp_zoo.precision.cpu.small_maps import small_map_kernels
 from amp_zoo.precision.devices import find_device, warn_if_no_tensor_cores
 from amp_zoo.precision.policy import PRECISIONS, Policy
+from amp_zoo.precision.random_state import generators_restored
 from amp_zoo.runs.checkpoint import Checkpoint
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.folder import RunFolder

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import amp_zoo
-from amp_zoo.precision.early_warnings import Headroom, SinkingScale
+from amp_zoo.precision.early_warnings import Headroom
 from tests.engine.toys import Classifier, fit
 
 
@@ -42,10 +42,15 @@ def test_a_healthy_run_gets_no_warning_and_keeps_no_hook():
 
 
 def test_a_scale_is_sinking_only_after_it_has_worked_higher_up():
-    search, scale = SinkingScale(), SinkingScale()
-    assert not any(search.warning(2.0**n, was_applied=n < 3) for n in range(16, 0, -1))
-    warned = [n for n in range(16, 0, -1) if scale.warning(2.0**n, was_applied=n == 16)]
-    assert warned == [11]
+    def warned_at(is_applied):
+        history, exponents = StepHistory(), []
+        for n in range(16, 0, -1):
+            history.add(2.0**n, is_applied(n))
+            exponents += [n] * bool(history.sinking_warning())
+        return exponents
+
+    assert warned_at(lambda n: n < 3) == []
+    assert warned_at(lambda n: n == 16) == [11]
 
 
 def test_a_large_output_that_does_not_grow_and_a_mask_are_no_warning():

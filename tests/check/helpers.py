@@ -48,7 +48,8 @@ def watch_script(path, **options):
         assert watcher.report.ended_by_error
     finally:
         sys.argv = argv
-    assert not [note for note in watcher.report.notes if "switched off" in note], watcher.report
+    own_errors = [x for x in watcher.report.not_checked if "no fault of the script" in x]
+    assert not own_errors, watcher.report
     return watcher.report, variables
 
 

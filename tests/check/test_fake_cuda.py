@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from amp_zoo.check.fake_cuda import fake_cuda
+from amp_zoo.probe.fake_cuda import fake_cuda
 from tests.check.helpers import write
 from tests.helpers import assert_identical
 

@@ -168,7 +168,7 @@ def test_a_later_step_is_diagnosed_also_if_the_script_never_calls_backward(guard
 
 def test_the_fix_acts_before_the_script_sees_the_nan():
     report = faults_of(LATE.format(guard="assert loss.isfinite()"), fix=True)
-    assert (report.steps, report.skipped_steps, report.ended_by_error) == (12, 0, False)
+    assert (report.steps, report.skipped_steps, report.ended_by_error) == (12, 1, False)
 
 
 SMOOTHNESS = """
@@ -199,7 +199,7 @@ def test_the_fix_is_extended_when_a_later_step_fails():
     path, _ = write(NORM.format(mark="").replace("\n    ", "\n") + code)
     report, _ = watch_script(path, fix=True)
     assert [x.step for x in report.findings] == [0, 6]
-    assert len(report.keep_fp32) == 2 and report.skipped_steps == 0
+    assert len(report.keep_fp32) == 2 and report.skipped_steps == 1
 
 
 def test_a_batch_that_is_fitted_already_raises_no_alarm():
@@ -268,15 +268,17 @@ def test_a_nan_that_fp32_has_too_is_no_finding():
 def test_an_overflow_after_divergence_is_not_blamed_on_half():
     path, _ = write("optimizer.param_groups[0]['lr'] = 1.5\nfor _ in range(60): step(loss_of())")
     report, _ = watch_script(path)
-    assert not report.findings and "diverged first" in " ".join(report.notes)
+    assert not report.findings and "diverged first" in " ".join(report.not_checked)
 
 
-def test_a_single_lost_gradient_is_a_note_at_first_and_a_fault_if_it_lasts():
+@pytest.mark.parametrize(("steps", "found_at"), [(2, None), (10, 10), (20, 16)])
+def test_a_single_lost_gradient_is_measured_again_later_or_at_the_end(steps, found_at):
     code = (Path(__file__).parent / "scripts/symptoms/faint_loss_term.py").read_text()
-    short, _ = watch_script(write(code.replace("range(121)", "range(10)"), prelude="")[0])
-    assert short.healthy and "gradient of model.strain_head" in short.notes[0]
-    longer, _ = watch_script(write(code.replace("range(121)", "range(20)"), prelude="")[0])
-    assert [(x.kind, x.step) for x in longer.findings] == [("underflow", 16)]
+    report, _ = watch_script(write(code.replace("range(121)", f"range({steps})"), prelude="")[0])
+    if found_at:
+        assert [(x.kind, x.step) for x in report.findings] == [("underflow", found_at)]
+    else:
+        assert report.status == "not_checked" and "second measurement" in report.reason
 
 
 def test_a_wrong_evaluation_is_found_although_it_is_finite():

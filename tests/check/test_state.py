@@ -171,6 +171,6 @@ def test_batch_norm_that_a_skipped_step_spoiled_is_named_beside_the_overflow():
     assert not report.ended_by_error
 
 
-def test_the_fix_repeats_the_pass_and_saves_batch_norm():
+def test_the_fix_mends_the_output_and_saves_batch_norm():
     report = faults_of(BATCH_NORM.format(mark="", check=""), fix=True)
-    assert report.fixed and report.skipped_steps == 0 and not report.ended_by_error
+    assert report.fixed and report.skipped_steps == 1 and not report.ended_by_error, report

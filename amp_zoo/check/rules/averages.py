@@ -1,36 +1,41 @@
 """Find moving averages and running sums in half, whose small steps round away.
 
-Arithmetic on small half tensors is repeated on fp32 shadows. Where a value comes back to the same
-line again and again, and drifts away from its shadow, it is an average or a sum that has stalled.
+Arithmetic on small half tensors is repeated on fp32 twins. Where a value comes back to the same
+line again and again, and drifts away from its twin, it is an average or a sum that has stalled.
 """
 
 import collections
 import dataclasses
 import functools
 import math
-import re
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from amp_zoo.check.callers import nearest_line, users_line
-from amp_zoo.check.events import Rule, Update
-from amp_zoo.diagnosis.source import Line
+from amp_zoo.check.record import Results
+from amp_zoo.check.rules.cures import assigned_name
+from amp_zoo.check.rules.half_weights import HalfWeights
+from amp_zoo.check.rules.rule import Context, Kind, Rule
+from amp_zoo.diagnosis.finding import Finding
 from amp_zoo.diagnosis.values import dtype_name, norm
-from amp_zoo.precision import torch_private
-from amp_zoo.precision.tensors import HALF_DTYPES, map_tensors, tensors_in
+from amp_zoo.precision.tensors import HALF_DTYPES
+from amp_zoo.precision.torch_private.ops import OpFacts
+from amp_zoo.precision.torch_private.watching import is_plain
+from amp_zoo.probe import ops
+from amp_zoo.probe.frames import UNKNOWN, Line, running_lines, users_line
+from amp_zoo.probe.twins import Twins, memory_of
 
-_ADDS = ("add", "sub", "rsub", "radd", "lerp", "addcmul", "addcdiv", "index_add", "scatter_add")
-_SCALES = ("mul", "rmul", "div", "truediv", "lerp")
-_COPIES = ("copy", "setitem")
-_CASTS = ("to", "half", "bfloat16", "float", "type_as", "type", "clone")
+_ADDS = ("add", "sub", "rsub", "lerp", "addcmul", "addcdiv", "index_add", "scatter_add")
+_SCALES = ("mul", "div", "lerp")
+_COPIES = ("copy", "index_put", "to_copy", "clone")
 _MOST_VALUES = 1 << 17  # of a tensor that is followed
 _STARTS_IN_A_STEP, _STARTS_IN_ALL = 4, 48  # for each line
 _LONGEST_DETOUR = 8  # calls after which a value that has come back to none is dropped
 _FEWEST_VISITS, _VISITS_IF_FROZEN = 10, 30
+_DRIFTS = "it drifts from its fp32 twin by a tenth of its way"
 
 _Site = tuple[Line, str]  # a line, and an op on it
 
@@ -45,11 +50,10 @@ class _Visits:
 
 
 @dataclasses.dataclass
-class _Shadow:
-    """What the memory of a tensor would hold, had it been computed in fp32."""
+class _Path:
+    """The sites that a value with a twin has passed."""
 
-    exact: Tensor
-    real: Tensor  # a copy of that memory, by which to notice writes that were not followed
+    real: Tensor  # a copy of its memory, by which to notice writes that were not followed
     history: dict[_Site, _Visits] = dataclasses.field(default_factory=dict)
 
     @property
@@ -58,74 +62,75 @@ class _Shadow:
 
 
 class Averages(Rule):
-    def __init__(self, *context: Any) -> None:
-        super().__init__(*context)
-        self._shadows: weakref.WeakKeyDictionary[Any, _Shadow] = weakref.WeakKeyDictionary()
+    kinds = {
+        "half_ema": Kind("A moving average in half stalls", _DRIFTS),
+        "half_running_sum": Kind("A running sum in half stalls or overflows", _DRIFTS),
+        "half_weights_lose_updates": HalfWeights.kinds["half_weights_lose_updates"],
+    }
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._twins = Twins()
+        self._paths: weakref.WeakKeyDictionary[Any, _Path] = weakref.WeakKeyDictionary()
         self._starts: collections.Counter[Line] = collections.Counter()
         self._starts_in_step: collections.Counter[Line] = collections.Counter()
         self._reported: set[Line] = set()
+        self._recurs = False  # whether a value has come back to a site in this step
 
-    def after_step(self, update: Update) -> None:
+    def before_next_step(self) -> Results:
         self._starts_in_step.clear()
-        self.journal.checked[type(self).__name__] = "No average or running sum stalls in half."
+        if self._recurs:  # an op that went unseen would end its twin
+            self.recorder.show_ops(True)
+        self._recurs = False
+        yield self.covered("No average or running sum stalls in half.")
 
     def before_op(
-        self, function: Any, name: str, args: Any, kwargs: Any
-    ) -> Callable[..., Any] | None:
-        if (op := _op_of(name)) is None or not args or "out" in kwargs:
+        self, op: Any, facts: OpFacts, args: Any, kwargs: Any
+    ) -> Callable[[Any], Results] | None:
+        if (name := _op_of(facts.name)) is None or "out" in kwargs or self.recorder.in_optimizer:
             return None
-        if not name.startswith("_foreach"):
-            return self._follow(function, op, _is_in_place(name), args, kwargs)
-        if not (args[0] and args[0][0].dtype in HALF_DTYPES and name.endswith("_")):
+        if not facts.name.startswith("_foreach"):
+            return self._follow(op, name, bool(facts.written), args, kwargs)
+        if not (args[0] and args[0][0].dtype in HALF_DTYPES and facts.written):
             return None
-        items = [
-            [[x[i]] if isinstance(x, list | tuple) else x for x in args] for i in _some(args[0])
+        waiting = [
+            self._follow(op, name, True, ops.items_of(args, [i]), kwargs) for i in _some(args[0])
         ]
-        waiting = [self._follow(function, op, True, x, kwargs) for x in items]
-        return lambda _: [see_result(None) for see_result in waiting if see_result]
+        return lambda _: (x for see_result in waiting if see_result for x in see_result(None))
 
     def _follow(
-        self, function: Any, op: str, is_in_place: bool, args: Any, kwargs: Any
-    ) -> Callable[[Any], None] | None:
-        """Run an op on the shadows, and return what to call once the real one has run."""
-        inputs = tensors_in(args)
+        self, op: Any, name: str, is_in_place: bool, args: Any, kwargs: Any
+    ) -> Callable[[Any], Results] | None:
+        """Run an op on the twins, and return what to call once the real one has run."""
+        inputs = ops.op_tensors(args)
         has_half = any(x.dtype in HALF_DTYPES for x in inputs)
-        if not (has_half or self._shadows) or not all(map(_is_followed, inputs)):
+        if not (has_half or self._paths) or not all(map(_is_followed, inputs)):
             return None
         if is_in_place and inputs[0].dtype not in HALF_DTYPES:
             return None
-        known = [x for x in map(self._shadow_of, inputs) if x is not None]
+        known = [x for x in map(self._path_of, inputs) if x is not None]
         if not (known or has_half):
             return None
-        line = nearest_line()
+        place = running_lines()[0] or UNKNOWN
+        line = Line(place.file, place.number)
         if line in self._reported or not (known or self._may_start(line, inputs[0])):
             return None
         history = max(known, key=lambda x: x.visits).history if known else {}
         if len(history) > _LONGEST_DETOUR and all(x.count == 1 for x in history.values()):
             return None
-        with torch.no_grad():
-            if is_in_place and self._shadow_of(inputs[0]) is None:
-                self._start(inputs[0])
-            exact_args, exact_kwargs = map_tensors(self._exact, (args, kwargs))
-            try:
-                exact = exact_args[0] if op in _CASTS else function(*exact_args, **exact_kwargs)
-            except RuntimeError:  # the real call is about to raise as well
-                return None
+        try:
+            exact = self._twins.compute(op, args, kwargs)
+        except RuntimeError:  # the real call is about to raise as well
+            return None
 
-        def see_result(result: Any) -> None:
+        def see_result(result: Any) -> Results:
             target = inputs[0] if is_in_place else result
             if line in self._reported:  # by another tensor of the same foreach op
                 return
-            if not (isinstance(target, Tensor) and target.is_floating_point()):
-                return
-            if not is_in_place:
-                if target.untyped_storage() is inputs[0].untyped_storage():
-                    return
-                if not (_is_followed(target) and target.dtype != torch.float64):
-                    return
-                self._start(target)
-                self._exact(target).copy_(exact.detach())
-            self._record(target, (line, op), history)
+            if not is_in_place and _is_followed(target):
+                self._twins.keep(target, exact)
+            if target in self._twins:
+                yield from self._record(target, (line, name), history)
 
         return see_result
 
@@ -136,71 +141,59 @@ class Averages(Rule):
         self._starts[line] += 1
         return tensor.numel() == 1 or self._starts[line] <= _STARTS_IN_ALL
 
-    def _start(self, tensor: Tensor) -> None:
-        memory = _memory(tensor)
-        self._shadows[tensor.untyped_storage()] = _Shadow(
-            memory.to(torch.float32, copy=True), memory.clone()
-        )
+    def _path_of(self, tensor: Tensor) -> _Path | None:
+        path = self._paths.get(tensor.untyped_storage())
+        if path and path.real.dtype == tensor.dtype and path.real.equal(memory_of(tensor)):
+            return path
+        self._paths.pop(tensor.untyped_storage(), None)
+        self._twins.forget(tensor)
+        return None
 
-    def _shadow_of(self, tensor: Tensor) -> _Shadow | None:
-        shadow = self._shadows.get(tensor.untyped_storage())
-        if shadow and not (
-            shadow.real.dtype == tensor.dtype and shadow.real.equal(_memory(tensor))
-        ):
-            del self._shadows[tensor.untyped_storage()]
-            return None
-        return shadow
-
-    def _exact(self, tensor: Tensor) -> Tensor:
-        if shadow := self._shadows.get(tensor.untyped_storage()):
-            return shadow.exact.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        return tensor.detach().float() if tensor.dtype in HALF_DTYPES else tensor.detach()
-
-    def _record(self, tensor: Tensor, site: _Site, history: dict[_Site, _Visits]) -> None:
-        shadow = self._shadows[tensor.untyped_storage()]
-        shadow.real = _memory(tensor).clone()
-        error = shadow.real.float() - shadow.exact
-        visits = history.get(site)
+    def _record(self, tensor: Tensor, site: _Site, history: dict[_Site, _Visits]) -> Results:
+        real = memory_of(tensor).clone()
+        exact = self._twins.exact(memory_of(tensor))
+        error, visits = real.float() - exact, history.get(site)
         if visits is None or visits.first.shape != error.shape:
-            visits = _Visits(0, shadow.exact.clone(), error)
+            visits = _Visits(0, exact.clone(), error)
         visits = dataclasses.replace(visits, count=visits.count + 1)
-        shadow.history = history | {site: visits}
-        if visits.count > 1:
-            self.recorder.must_stay_awake = True  # an op that went unseen would end the shadow
+        path = self._paths[tensor.untyped_storage()] = _Path(real, history | {site: visits})
+        self._recurs |= visits.count > 1
         is_result = tensor.dtype in HALF_DTYPES and site[1] not in _SCALES[:-1]
-        if is_result and visits.count > 1 and (harm := _harm(shadow, visits, error)):
-            self._find(tensor, shadow, harm)
+        if is_result and visits.count > 1 and (harm := _harm(real, exact, visits)):
+            yield from self._find(tensor, path, harm)
 
-    def _find(self, tensor: Tensor, shadow: _Shadow, harm: str) -> None:
-        repeated = [site for site, visits in shadow.history.items() if visits.count > 1]
+    def _find(self, tensor: Tensor, path: _Path, harm: str) -> Results:
+        repeated = [site for site, visits in path.history.items() if visits.count > 1]
         if not any(op in _ADDS for _, op in repeated):
             return
         self._reported |= {line for line, _ in repeated}
-        self._shadows.clear()
-        self.recorder.must_stay_awake = False
+        self._paths.clear()
+        self._twins.clear()
         line = users_line()
-        target = re.match(
-            r"(?:for .*: )?([\w.]+?)(?:\.data)?(?:\[|\.\w+_\(|\s*[-+]?=)", line.source
-        )
-        name = target[1] if target else "value"
+        name = assigned_name(line)
         kind, what = "half_running_sum", "running sum"
-        cure = f"# Create {name} in fp32, and call .float() on what is added to it.\n"
-        cure += f"{name} = {name} + new.float()"
-        if isinstance(tensor, nn.Parameter) and tensor.grad is not None:
+        cure = f"# Create {name or 'the sum'} in fp32, and call .float() on what is added to it.\n"
+        cure += f"{name} = {name} + new.float()" * bool(name)
+        if self._is_trained(tensor):
             kind, what = "half_weights_lose_updates", "weight"
             cure = "model.float()  # and run the forward pass under torch.autocast"
         elif any(op in _SCALES for _, op in repeated):
             kind, what = "half_ema", "moving average"
             cure = "# Keep the average in fp32: no .half() or .to(dtype) on it, or on its model."
-            cure += f"\n{name}.lerp_(new.float(), 1 - decay)" * bool(target)
+            cure += f"\n{name}.lerp_(new.float(), 1 - decay)" * bool(name)
         detail = f"This {what} is kept in {dtype_name(tensor.dtype)}. {harm}"
-        self.journal.find(kind, line, detail, cure)
+        yield Finding.at(line, kind, detail, cure)
+
+    def _is_trained(self, tensor: Tensor) -> bool:
+        weights = (x for variable in self.names.variables() for x in variable.module.parameters())
+        trained = (x for x in weights if x.grad is not None and is_plain(x))
+        return any(x.untyped_storage() is tensor.untyped_storage() for x in trained)
 
 
-def _harm(shadow: _Shadow, visits: _Visits, error: Tensor) -> str | None:
-    """Describe how far a value is from its shadow, if that is far beside its own movement."""
-    size, moved = norm(shadow.exact), norm(shadow.exact - visits.first)
-    drift, eps = norm(error - visits.first_error), torch.finfo(shadow.real.dtype).eps
+def _harm(real: Tensor, exact: Tensor, visits: _Visits) -> str | None:
+    """Describe how far a value is from its twin, if that is far beside its own movement."""
+    size, moved, error = norm(exact), norm(exact - visits.first), real.float() - exact
+    drift, eps = norm(error - visits.first_error), torch.finfo(real.dtype).eps
     if math.isfinite(size) and not math.isfinite(drift):
         return f"After {visits.count} updates it has overflowed, where fp32 reaches {size:.3g}."
     is_off = visits.count >= _FEWEST_VISITS and drift > 0.1 * moved and drift > 4 * eps * size
@@ -208,7 +201,7 @@ def _harm(shadow: _Shadow, visits: _Visits, error: Tensor) -> str | None:
     if not (is_off or is_frozen):
         return None
     if error.numel() == 1:
-        values = f"it is {float(shadow.real):.4g}, where fp32 gives {float(shadow.exact):.4g}"
+        values = f"it is {float(real):.4g}, where fp32 gives {float(exact):.4g}"
     else:
         values = f"it is off by {drift / max(moved, 1e-30):.0%} of the way that it moved in fp32"
     return f"Its small steps round away: after {visits.count} updates {values}."
@@ -216,30 +209,17 @@ def _harm(shadow: _Shadow, visits: _Visits, error: Tensor) -> str | None:
 
 @functools.cache
 def _op_of(name: str) -> str | None:
-    """Return the plain name of an op that is followed, such as "add" for `__iadd__`."""
+    """Return the plain name of an op that is followed, such as "add" for `_foreach_add_`."""
     op = name.removeprefix("_foreach_").strip("_")
-    op = op[1:] if name in ("__iadd__", "__isub__", "__imul__", "__itruediv__") else op
-    return op if op in (*_ADDS, *_SCALES, *_COPIES, *_CASTS) else None
-
-
-def _is_in_place(name: str) -> bool:
-    return name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
+    return op if op in (*_ADDS, *_SCALES, *_COPIES) else None
 
 
 def _is_followed(tensor: Tensor) -> bool:
     """Return whether a tensor is small, plain, and no activation that a gradient flows through."""
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
-        return False
     if tensor.requires_grad and torch.is_grad_enabled() and tensor.numel() > 1:
         return False
-    if tensor.is_nested or tensor.is_meta or torch_private.is_transformed(tensor):
-        return False
-    return 0 < tensor.untyped_storage().nbytes() <= _MOST_VALUES * tensor.element_size()
-
-
-def _memory(tensor: Tensor) -> Tensor:
-    count = tensor.untyped_storage().nbytes() // tensor.element_size()
-    return tensor.detach().as_strided([count], [1], 0)
+    size = tensor.untyped_storage().nbytes() if is_plain(tensor) else 0
+    return 0 < size <= _MOST_VALUES * tensor.element_size()
 
 
 def _some(tensors: Any) -> list[int]:

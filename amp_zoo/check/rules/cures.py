@@ -2,10 +2,11 @@
 
 import ast
 import contextlib
+import re
 from typing import Any
 
-from amp_zoo.check.names import name_of
-from amp_zoo.diagnosis.source import Line
+from amp_zoo.probe.frames import Line, current_frames
+from amp_zoo.probe.names import name_of
 
 
 class Words:
@@ -23,7 +24,13 @@ class Words:
         with contextlib.suppress(SyntaxError):
             for call in ast.walk(ast.parse(line.source)):
                 method = call.func if isinstance(call, ast.Call) else None
-                if isinstance(method, ast.Attribute) and method.attr == "backward":
+                is_backward = isinstance(method, ast.Attribute) and method.attr == "backward"
+                # With arguments, it may be a framework's, as in `fabric.backward(loss)`.
+                if (
+                    is_backward
+                    and isinstance(method, ast.Attribute)
+                    and not getattr(call, "args", ())
+                ):
                     loss = ast.unparse(method.value).replace(f"{self.scaler}.scale", "")
                     method.value = ast.Name(f"{self.scaler}.scale({loss})")
                     return ast.unparse(call)
@@ -39,3 +46,33 @@ def statement(line: Line, default: str) -> str:
 
 def times(factor: float) -> str:
     return f"{factor:,.0f} times" if 10 <= factor < 1e9 else f"{factor:.2g} times"
+
+
+def accumulation_cure(words: Words) -> str:
+    return (
+        "if is_last_micro_batch:\n"
+        f"    {words.unscale}  # only here, and then clip\n"
+        f"    {words.step}\n"
+        f"    {words.update}\n"
+        f"    {words.optimizer}.zero_grad()"
+    )
+
+
+def loss_scaling_cure(words: Words, line: Line) -> str:
+    """Return the cure for an fp16 loss that is not scaled, for the `backward()` that is running."""
+    for frame in current_frames():
+        if frame.f_code.co_name == "backward" and frame.f_globals["__name__"].startswith(
+            "accelerate."
+        ):
+            name = name_of(frame.f_locals["self"], "accelerator")
+            return f'{name} = Accelerator(mixed_precision="fp16")  # it then scales the loss'
+    return (
+        f"scaler = torch.amp.GradScaler()\n{words.scaled_backward(line)}\n"
+        f"{words.step}\n{words.update}"
+    )
+
+
+def assigned_name(line: Line) -> str | None:
+    """Return the variable that a line updates, as `total` in `total += x` or `total.add_(x)`."""
+    match = re.match(r"(?:for .*: )?([\w.]+?)(?:\.data)?(?:\[|\.\w+_\(|\s*[-+]?=)", line.source)
+    return match[1] if match else None

@@ -1,143 +1,192 @@
-"""Examine forward passes on their own: evaluation, a call that raises, and with `fix` a NaN."""
+"""Examine what is computed without a backward pass: evaluation, inference, and values that are read."""
 
 import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from amp_zoo.check.callers import users_line
-from amp_zoo.check.events import Rule
-from amp_zoo.check.replay.recorder import Forward
-from amp_zoo.check.replay.replay import Replay
-from amp_zoo.check.replay.tape import Node, Slot
-from amp_zoo.check.rules.diagnoser import WRECKING_KINDS, Diagnoser
-from amp_zoo.diagnosis.source import Line, causes_of
-from amp_zoo.diagnosis.subject import error_text
-from amp_zoo.diagnosis.trace import is_dense
-from amp_zoo.precision.tensors import HALF_DTYPES
-from amp_zoo.precision.torch_private import copy_all, is_transformed
+from amp_zoo.check.examiner import Examination, Obstacle
+from amp_zoo.check.record import Covered, Gap, Results
+from amp_zoo.check.rules.model_kinds import MODEL_KINDS
+from amp_zoo.check.rules.rule import WRECKING_KINDS, Context, Rule
+from amp_zoo.diagnosis.finding import Note
+from amp_zoo.precision.torch_private import copy_all
+from amp_zoo.probe.events import Forward
+from amp_zoo.probe.frames import Line, users_line
+from amp_zoo.probe.recording import Recording
 
-_MOST_FIRST_LOOKS = 6
+_MOST_KINDS = 32  # of calls that are compared with fp32
 _MOST_FAILURES = 3  # that are diagnosed; those that a fix has cured do not count
 _MANY_LAYERS, _FEW_BATCHES = 10, 30
-_LONGEST_FIRST_LOOK = 64  # calls
 _WITHOUT_GRADIENTS = "In a pass without gradients: "
+_AGREE = "Passes without gradients, such as evaluation, agree with fp32 on their first batch."
 
 
 class ForwardPasses(Rule):
-    def __init__(self, *context: Any, diagnoser: Diagnoser) -> None:
-        super().__init__(*context)
-        self._diagnoser = diagnoser
-        self._seen: set[Line] = set()
-        self._failures = 0
+    kinds = MODEL_KINDS
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._done: set[Any] = set()
+        self._too_early: set[Any] = set()
+        self._failures, self._failed_step = 0, -2
+        self._was_recording = self._had_twins = False
         self._saved_buffers: list[Tensor] = []
+        self._without_backward: tuple[Any, Line] | None = None  # while the script has run none
 
     def before_forward(self, forward: Forward) -> None:
-        if self._diagnoser.fixes:  # a call that has to be repeated will have spoiled them
-            self._saved_buffers = [x.clone() for x in _buffers(forward)]
+        if self.examiner.fixes:  # a call that gives NaN will have spoiled them
+            self._saved_buffers = [x.clone() for x in _statistics(forward.module)]
+        self._was_recording = self.recorder.is_recording
+        self._had_twins = self.recorder.writer.keeps_twins
+        is_new = _kind_of(forward) not in self._done and not self._is_too_early(forward)
+        if is_new and not forward.grad_enabled and len(self._done) <= _MOST_KINDS:
+            self.recorder.record(with_twins=True)
 
-    def after_forward(self, forward: Forward) -> None:
-        node, is_training = forward.node, any(x.requires_grad for x in forward.outputs)
-        # A training pass is diagnosed with its loss, unless that is too late or cannot be done.
-        checks_training = self._diagnoser.fixes or self.recorder.has_gaps
-        if not node.involves_half or (is_training and not checks_training):
+    def after_forward(self, forward: Forward) -> Results:
+        if forward.has_graph and not self.loop.backward_passes and forward.is_half:
+            self._without_backward = forward.recording, forward.call.line
+        # A training pass is diagnosed with its loss, unless that is too late for the fix.
+        if forward.is_half and (self.examiner.fixes or not forward.has_graph):
+            if not all(map(_is_finite, forward.outputs.values())):
+                yield from self._examine_failed_call(forward)
+            elif not (forward.has_graph or _kind_of(forward) in self._done):
+                yield from self._examine_first(forward)
+        elif not forward.has_graph:
+            self._done.add(_kind_of(forward))
+        if not self._was_recording and not forward.grad_enabled:
+            self.recorder.stop_recording()
+        elif not self._had_twins and not forward.grad_enabled:
+            self.recorder.writer.drop_twins()
+
+    def before_backward(self, backward: Any) -> None:
+        self._without_backward = None
+
+    def on_read(self, tensor: Tensor) -> Results:
+        """A script that looks at a NaN may exit, or take the next batch, without backward."""
+        if self._failed_step >= self.loop.step - 1 or _is_finite(tensor):
             return
-        if (
-            not is_training
-            and self.journal.step < _FEW_BATCHES
-            and _has_young_statistics(forward.module)
-        ):
-            text = "An early evaluation was not examined, as BatchNorm had seen too few batches."
-            self.journal.note("young_statistics", text)
-        elif not all(map(_is_finite, forward.outputs)):
-            lead = "The output is not finite. " if is_training else _WITHOUT_GRADIENTS
-            if self._examine_failure(node, lead) and self._diagnoser.has_fixed:
-                copy_all(_buffers(forward), self._saved_buffers)
-                forward.again = True
-        elif not is_training and node.sources and any(x.numel() > 1 for x in forward.outputs):
-            self._take_first_look(node)
+        line = users_line()
+        recording = self.recorder.recording_of(tensor, f"what the script reads at {line}")
+        # What is scaled overflows now and then, on purpose.
+        if recording and not recording.is_scaled_inside:
+            yield from self._examine_failure(recording, line, "").results
 
-    def on_read(self, tensor: Tensor, slot: Slot) -> None:
-        if not slot.node.involves_half or tensor.requires_grad or _is_finite(tensor):
-            return
-        if not any(x.grad_enabled and x.modules for x in self._replay(slot.node).nodes):
-            self._examine_failure(slot.node, _WITHOUT_GRADIENTS)
+    def on_end(self) -> Results:
+        """Examine inference that leaves autograd on."""
+        recording, line = self._without_backward or (None, None)
+        if recording and line and not self.record.findings:
+            yield from _verdict(line, line, self.examiner.examine(recording(), line))
 
-    def on_error(self, error: BaseException) -> None:
-        raised, node = self.recorder.failure or (None, None)
-        if node is None or raised is None or raised not in causes_of(error):
-            return
-        replay, diagnoser = self._replay(node), self._diagnoser
-        has_half_input = any(getattr(x, "dtype", None) in HALF_DTYPES for x in replay.constants)
-        if not (node.involves_half or has_half_input or replay.half_weights(trained_only=False)):
-            return
-        with diagnoser.examining(replay, outputs=node) as examination:
-            if examination.as_run().error is None or not examination.works_in_fp32():
-                return
-            diagnoser.diagnose(examination, node.line)
-            if not diagnoser.has_found_fault:  # it is no op that raises, but as `numpy()` does
-                diagnoser.has_found_fault = True
-                self.journal.find(
-                    "dtype_error",
-                    node.line,
-                    f"In half precision this call raises {error_text(raised)}. In fp32 it works.",
-                    "# Call .float() on its half inputs, and keep it out of autocast.",
-                )
-        if diagnoser.has_found_fault:
-            self.journal.explained_error = error
+    def _is_too_early(self, forward: Forward) -> bool:
+        return _kind_of(forward) in self._too_early and _is_unconverged(forward.module)
 
-    def _replay(self, node: Node) -> Replay:
-        return Replay([node], self.names, self.recorder.device_type)
-
-    def _take_first_look(self, node: Node) -> None:
+    def _examine_first(self, forward: Forward) -> Results:
         """Compare an evaluation with fp32, as a wrong box or token index is finite all the same."""
-        if node.line in self._seen or len(self._seen) >= _MOST_FIRST_LOOKS:
+        kind, line = _kind_of(forward), forward.call.line
+        if self._is_too_early(forward) or self.record.has_found(*WRECKING_KINDS):
             return
-        self._seen.add(node.line)
-        replay = self._replay(node)
-        if len(replay.nodes) > _LONGEST_FIRST_LOOK:
+        if len(self._done) > _MOST_KINDS:
+            yield Gap("forwards", f"over {_MOST_KINDS} kinds of calls run without gradients.")
             return
-        with self._diagnoser.examining(replay, outputs=node) as examination:
-            if examination.as_run().error is None and examination.dtype:
-                self._diagnoser.diagnose(examination, users_line(), _WITHOUT_GRADIENTS)
-                if self._diagnoser.obstacle is None:
-                    text = "Passes without gradients, such as evaluation, agree with fp32."
-                    self.journal.checked[type(self).__name__] = text
+        if forward.recording is None:  # its weights are frozen, but autograd is on
+            self.recorder.record()
+            yield _gap(kind, line, "it ran while nothing was recorded")
+            return
+        recording = forward.recording()
+        if recording.dtype is None or not forward.outputs:
+            self._done.add(kind)
+            yield Covered(kind)
+            return
+        result = self.examiner.examine(recording, line, prefix=_WITHOUT_GRADIENTS)
+        if (result.has_fault or result.obstacle) and _is_unconverged(forward.module):
+            self._too_early.add(kind)
+            yield _too_early(line)
+            return
+        self._done.add(kind)
+        self.examiner.keep(kind, recording)
+        yield from _verdict(kind, line, result)
 
-    def _examine_failure(self, node: Node, lead: str) -> bool:
-        """Diagnose a call whose result is not finite. Return whether that was done."""
-        if self._failures >= _MOST_FAILURES or self.journal.has_found(*WRECKING_KINDS):
-            return False
-        with self._diagnoser.examining(self._replay(node), outputs=node) as examination:
-            examination.as_run()
-            self._diagnoser.diagnose(examination, users_line(), lead)
-        if self._diagnoser.has_found_fault:
-            self.journal.not_finite_step = self.journal.step
-        elif self._diagnoser.obstacle and not self.journal.findings:
-            text = f"A result at {users_line()} is not finite: {self._diagnoser.obstacle}"
-            self.journal.note("not_finite_output", f"{text.rstrip('.')}.")
-        self._failures += not self._diagnoser.has_fixed
-        return True
+    def _examine_failed_call(self, forward: Forward) -> Results:
+        line = forward.call.line
+        if _is_unconverged(forward.module):
+            yield _too_early(line)
+            return
+        recording = forward.recording() if forward.recording else None
+        for has_backward in (False, True):
+            recording = recording or self.examiner.recall([forward], has_backward)
+        lead = "The output is not finite. " if forward.has_graph else _WITHOUT_GRADIENTS
+        result = self._examine_failure(recording, line, lead)
+        yield from result.results
+        if result.fixed and recording:
+            try:
+                cured = self.examiner.cured_outputs(recording, result.fixed)
+            except Obstacle:
+                return
+            forward.mended = {name: cured[name] for name in forward.outputs if name in cured}
+            copy_all(_statistics(forward.module), self._saved_buffers)
+            self.loop.mended_step = self.loop.step
+
+    def _examine_failure(self, recording: Recording | None, line: Line, lead: str) -> Examination:
+        """Diagnose a result that is not finite."""
+        if self._failures >= _MOST_FAILURES or self.record.has_found(*WRECKING_KINDS):
+            return Examination()
+        result = Examination(obstacle="it was not recorded")
+        if recording:
+            result = self.examiner.examine(recording, line, prefix=lead, has_failed=True)
+        self._failures += not result.fixed
+        self._failed_step = -2 if result.fixed else self.loop.step
+        if result.has_fault:
+            self.loop.not_finite_step = self.loop.step
+        elif result.fails_in_fp32:
+            text = f"A result at {line} is not finite, and would not be in fp32 either."
+            result.results += [Note("not_finite_output", text)] * (not self.record.findings)
+        else:
+            why = (result.obstacle or "its ops give a finite one when they run again").rstrip(".")
+            reason = f"a result at {line} is not finite. No cause was found for that, as {why}."
+            result.results.append(Gap("failed forward", reason))
+        return result
 
 
-def _has_young_statistics(model: torch.nn.Module) -> bool:
-    """Return whether many BatchNorms in a row are far off yet, which multiplies any output."""
+def _kind_of(forward: Forward) -> Any:
+    return forward.call.line, forward.signature, forward.call.in_autocast, forward.has_half_weights
+
+
+def _gap(kind: Any, line: Line, why: str) -> Gap:
+    return Gap(kind, f"the call at {line} was not compared with fp32, as {why.rstrip('.')}.")
+
+
+def _verdict(kind: Any, line: Line, result: Examination) -> Results:
+    yield from result.results
+    if result.obstacle:
+        yield _gap(kind, line, result.obstacle)
+    else:
+        yield Covered(kind, None if result.has_fault else _AGREE)
+
+
+def _too_early(line: Line) -> Note:
+    text = f"The evaluation at {line} says nothing yet, as BatchNorm has seen too few batches."
+    return Note("early_evaluation", text)
+
+
+def _is_unconverged(model: nn.Module) -> bool:
+    """Return whether a deep model is in eval mode before its BatchNorm statistics have converged."""
     if model.training:
         return False
     counts = [x for name, x in model.named_buffers() if name.endswith("num_batches_tracked")]
     return len(counts) >= _MANY_LAYERS and 0 < int(counts[0]) < _FEW_BATCHES
 
 
-def _buffers(forward: Forward) -> list[Tensor]:
-    """Return the buffers that a forward pass may write, with their statistics."""
-    layers = [x for x in forward.module.modules() if x.training and hasattr(x, "running_mean")]
+def _statistics(model: nn.Module) -> list[Tensor]:
+    """Return the buffers of the BatchNorm layers that a forward pass may write."""
+    layers = [x for x in model.modules() if x.training and hasattr(x, "running_mean")]
     buffers = (x for layer in layers for x in layer.buffers(recurse=False))
     return [x for x in buffers if not torch.nn.parameter.is_lazy(x)]
 
 
 def _is_finite(tensor: Tensor) -> bool:
     """Return whether a tensor has no NaN and no +inf. Masks are filled with -inf on purpose."""
-    if not (tensor.is_floating_point() and is_dense(tensor) and tensor.numel()):
+    if not (tensor.is_floating_point() and tensor.numel()):
         return True
-    return tensor.is_meta or is_transformed(tensor) or float(tensor.detach().max()) < math.inf
+    return float(tensor.detach().max()) < math.inf

@@ -3,87 +3,123 @@
 import collections
 from typing import Any
 
-from amp_zoo.check.events import Backward, Rule, Update
-from amp_zoo.check.replay.examination import Examination
+import torch
+
+from amp_zoo.check.record import Dtypes, HalfShare, Results, Withdrawn
+from amp_zoo.check.rules.rule import Context, Kind, Rule
+from amp_zoo.diagnosis.finding import Finding, Note
 from amp_zoo.diagnosis.outputs import LAYERS
-from amp_zoo.diagnosis.source import Line
-from amp_zoo.diagnosis.subject import Outcome
+from amp_zoo.diagnosis.trace import count_half_flops
 from amp_zoo.diagnosis.values import dtype_name
+from amp_zoo.probe.events import Backward, Forward, Update
+from amp_zoo.probe.frames import Line
+from amp_zoo.probe.recording import Recording
 
 _STEP_TO_JUDGE = 10  # by then each kind of pass has been seen
 _NO_GAIN, _NOTHING, _LITTLE_GAIN = 0.2, 0.1, 0.5
 
 
 class HalfFlops(Rule):
-    def __init__(self, *context: Any) -> None:
-        super().__init__(*context)
-        self._half = self._total = 0.0
+    kinds = {
+        "forward_outside_autocast": Kind(
+            "The model runs outside autocast", "under 20% of the FLOPs run in half"
+        ),
+        "nothing_in_half": Kind(
+            "Autocast is switched off inside, or meets float64",
+            "under 10% of the FLOPs run in half",
+        ),
+    }
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._counted: set[Any] = set()
+        self._half = self._total = 0
         # The forward FLOPs in fp32, by line and by whether autocast was on there.
         self._fp32: collections.Counter[tuple[Line, bool]] = collections.Counter()
-        self._layers: dict[int, str] = {}  # each layer's output dtype, by its id
+        self._layers: dict[str, torch.dtype] = {}  # each layer's output dtype
         self._disabled_block: Line | None = None
-        self._has_doubles = False
+        self._is_inference = True
 
     def on_autocast_disabled(self, line: Line) -> None:
-        if "autocast" in line.source:  # and not an fp32 set's, or a library's
-            self._disabled_block = self._disabled_block or line
+        self._disabled_block = self._disabled_block or line
 
-    def add(self, examination: Examination, outcome: Outcome, backward: Backward) -> None:
-        """Count in a traced pass."""
-        total = sum(call.flops for call in outcome.trace.calls)
-        self._total += total
-        self._half += total * outcome.trace.half_flops_fraction()
-        self.journal.half_flops_share = self._half / self._total if self._total else None
-        for node, flops in examination.fp32_flops.items():
-            line = backward.line if node.line.is_in_library else node.line
-            self._fp32[line, node.setting.autocast is not None] += flops
-        for name, module in examination.replay.root.named_modules():
-            if isinstance(module, LAYERS) and (dtypes := outcome.trace.output_dtypes.get(name)):
-                self._layers[id(module)] = dtype_name(dtypes[0])
-        self._has_doubles |= "float64" in self._layers.values()
-        counts = collections.Counter(self._layers.values()).most_common()
-        if counts:
-            text = ", ".join(f"{dtype} in {count}" for dtype, count in counts)
-            self.journal.dtypes["layer outputs"] = f"{text} (convolutions, linear layers and RNNs)"
-        loss = dtype_name(outcome.loss_dtypes["loss"])
+    def after_forward(self, forward: Forward) -> Results:
+        """Until the first backward pass, the figures are those of inference."""
+        is_new = self._is_inference and forward.call.line not in self._counted
+        if is_new and forward.recording and forward.is_half and not forward.has_graph:
+            self._counted.add(forward.call.line)
+            yield from self._count(forward.recording(), forward.call.line)
+
+    def after_backward(self, backward: Backward) -> Results:
+        if backward.kind in self._counted or not backward.recording or backward.recording().unseen:
+            return
+        if self._is_inference:
+            self._is_inference, self._half, self._total = False, 0, 0
+            self._fp32.clear()
+            self._layers.clear()
+        self._counted.add(backward.kind)
+        yield from self._count(backward.recording(), backward.line)
+        loss = dtype_name(backward.recording().marks("loss")[0].views[0].dtype)
         on_purpose = " (autocast computes losses in fp32 on purpose)"
-        self.journal.dtypes["loss"] = loss + on_purpose * (loss == "fp32" and self._half > 0)
+        yield Dtypes("loss", loss + on_purpose * (loss == "fp32" and self._half > 0))
 
-    def after_step(self, update: Update) -> None:
-        if self.journal.steps == _STEP_TO_JUDGE:
-            self.on_end()
+    def _count(self, recording: Recording, default: Line) -> Results:
+        modules = self.examiner.modules()
+        dtypes = {x.name: [view.dtype for view in x.views] for x in recording.marks("leave")}
+        half, total = count_half_flops((x.call for x in recording.entries), dtypes, modules)
+        self._half, self._total = self._half + half, self._total + total
+        if self._total:
+            yield HalfShare(self._half / self._total)
+        for entry in recording.entries:
+            if (call := entry.call).flops and not (call.makes_half or call.in_backward):
+                place = entry.outer or entry
+                line = entry.outer.line if entry.outer else call.users_line
+                line = default if line is None or line.is_in_library else line
+                self._fp32[line, place.in_autocast] += call.flops
+        self._layers |= {
+            k: x[0] for k, x in dtypes.items() if x and isinstance(modules.get(k), LAYERS)
+        }
+        if counts := collections.Counter(self._layers.values()).most_common():
+            text = ", ".join(f"{dtype_name(dtype)} in {count}" for dtype, count in counts)
+            yield Dtypes("layer outputs", f"{text} (convolutions, linear layers and RNNs)")
 
-    def on_end(self) -> None:
-        journal, share = self.journal, self.journal.half_flops_share
-        if share is None or share >= _LITTLE_GAIN or not self._fp32:
-            journal.notes.pop("half_flops", None)
+    def after_step(self, update: Update) -> Results:
+        if self.loop.steps == _STEP_TO_JUDGE:
+            yield from self.on_end()
+
+    def on_end(self) -> Results:
+        loop, share = self.loop, self._half / self._total if self._total else 1.0
+        if share >= _LITTLE_GAIN or not self._fp32:
+            yield Withdrawn("half_flops")
             return
         (line, had_autocast), _ = self._fp32.most_common(1)[0]
         ran = f"{share:.0%} of the FLOPs ran in half"
-        if not (journal.uses_autocast or journal.uses_scaler):
-            journal.note("half_flops", f"The script enters no enabled autocast block: {ran}.")
-        elif share < _NO_GAIN and not had_autocast:
+        if not (loop.uses_autocast or loop.uses_scaler):
+            yield Note("half_flops", f"The script enters no enabled autocast block: {ran}.")
+        elif share < _NO_GAIN and not (had_autocast or self._is_inference):
             device = self.recorder.device_type
-            is_other_device = journal.uses_autocast and device not in self.recorder.autocast_devices
+            is_other_device = loop.uses_autocast and device not in self.recorder.autocast_devices
             cause = "This forward pass runs outside autocast"
             cause += ", whose block names another device than the model's" * is_other_device
-            journal.find(
-                "forward_outside_autocast",
+            yield Finding.at(
                 line,
+                "forward_outside_autocast",
                 f"{cause}, so it stays in fp32: {ran}. AMP saves neither time nor memory.",
                 f'with torch.autocast("cuda"):\n    {line.source}\n    ...  # and the loss',
                 step=0,
             )
-        elif share < _NOTHING and self._has_doubles:
+        elif share < _NOTHING and torch.float64 in self._layers.values():
             detail = f"This forward pass is in float64, which autocast leaves alone: {ran}."
-            journal.find("nothing_in_half", line, detail, "model.float()  # and its inputs", step=0)
+            yield Finding.at(
+                line, "nothing_in_half", detail, "model.float()  # and its inputs", step=0
+            )
         elif share < _NOTHING and self._disabled_block:
-            journal.find(
-                "nothing_in_half",
+            yield Finding.at(
                 self._disabled_block,
+                "nothing_in_half",
                 f"This switches autocast off for most of the forward pass at {line}: {ran}.",
                 "# Disable autocast only around the fragile ops, not around the large layers.",
                 step=0,
             )
         else:
-            journal.note("half_flops", f"Only {ran}. Most of the rest is in the call at {line}.")
+            yield Note("half_flops", f"Only {ran}. Most of the rest is in the call at {line}.")

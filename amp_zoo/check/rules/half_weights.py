@@ -1,208 +1,256 @@
-"""Find the harm of trained weights that are half: lost updates, and optimiser state in half."""
+"""Find the harm of trained weights that are half: lost updates, and optimiser state in half.
 
-import collections
-import copy
+While the optimiser steps, each of its ops on a few weights is computed on fp32 twins too.
+"""
+
 import dataclasses
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from amp_zoo.check.callers import users_line
-from amp_zoo.check.events import Rule, Update, parameters_of, total_norm
-from amp_zoo.check.replay.recorder import Forward
-from amp_zoo.diagnosis.source import Line
-from amp_zoo.diagnosis.values import dtype_name
-from amp_zoo.precision.tensors import HALF_DTYPES, tensors_in, upcast
-from amp_zoo.precision.torch_private import watching
+from amp_zoo.check.record import Covered, Dtypes, Explained, Gap, Results
+from amp_zoo.check.rules.rule import Context, Kind, Rule
+from amp_zoo.diagnosis.finding import Finding, Note
+from amp_zoo.diagnosis.values import dtype_name, norm
+from amp_zoo.diagnosis.wording import float_cure
+from amp_zoo.precision.tensors import HALF_DTYPES, is_dense, tensors_in
+from amp_zoo.precision.torch_private.ops import OpFacts
+from amp_zoo.precision.torch_private.watching import local_values
+from amp_zoo.probe import ops
+from amp_zoo.probe.events import ScalerError, Update, parameters_of, total_norm
+from amp_zoo.probe.frames import Line, users_line
+from amp_zoo.probe.twins import Twins
 
-_MOST_TENSORS, _MOST_VALUES = 24, 4_000_000
+_MOST_TENSORS, _MOST_VALUES = 24, 1_000_000
 _LEAST_KEPT = 0.6  # of the updates' size
 _MOST_GROWTH = 3
 _STEPS_TO_JUDGE = 50  # a warm-up's first updates are too small to go by
+_MADE_UP_FOR = 0.3  # what may be left of a rounding error that the state has taken up
+_KEEP_UPDATES = "State: the weights keep their updates, and the optimiser's state its range."
 
 
 @dataclasses.dataclass
 class _Trial:
-    """One optimiser's updates, beside those of a twin that has fp32 weights and state."""
+    """One optimiser's updates, beside those that it makes in fp32."""
 
     line: Line
     cure: str
     dtype: torch.dtype
     rate: float  # at the last measured step
-    intended: float = 0.0  # the sums over all measured steps of the twin's moves,
+    intended: float = 0.0  # the sums over all measured steps of the twins' moves,
     kept: float = 0.0  # of the real ones in their direction,
     moved: float = 0.0  # and of the real ones in any direction
     last_step: int = -2
-    state: dict[int, Any] = dataclasses.field(default_factory=dict)  # the twin's, by weight
+    twins: Twins = dataclasses.field(default_factory=Twins)
+
+
+@dataclasses.dataclass
+class _Weight:
+    """A sampled weight, as it was before the update."""
+
+    parameter: Tensor
+    before: Tensor
+    state_errors: dict[Any, Tensor]  # each state tensor's, against its twin
 
 
 class HalfWeights(Rule):
-    def __init__(self, *context: Any) -> None:
-        super().__init__(*context)
-        self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._trials: dict[int, _Trial] = {}  # by optimiser
-        self._pending: list[tuple[Tensor, Tensor, Tensor]] = []  # weight, before, the twin's after
+    kinds = {
+        "half_weights_with_scaler": Kind("Trained weights are fp16", "the scaler raises"),
+        "half_weights_lose_updates": Kind(
+            "Updates round away", "weights move under 60% as far as in fp32"
+        ),
+        "half_optimizer_state": Kind(
+            "The optimiser's state or its eps is 0",
+            "weights move 3 times as far as in fp32, or to NaN",
+        ),
+    }
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._trials: weakref.WeakKeyDictionary[Optimizer, _Trial] = weakref.WeakKeyDictionary()
+        self._all_trials: list[_Trial] = []
+        self._twins: Twins | None = None  # of the optimiser that is stepping
+        self._sample: list[_Weight] = []
 
     def on_cast(self, module: nn.Module, line: Line) -> None:
-        self.names.casts[module] = line
+        self.examiner.casts[module] = line
 
-    def before_forward(self, forward: Forward) -> None:
-        self._modules.add(forward.module)
-
-    def on_scaler_error(self, error: Exception, scaler: GradScaler, optimizer: Any) -> None:
-        if "unscale FP16 gradients" not in str(error):
+    def on_scaler_error(self, failure: ScalerError) -> Results:
+        weights = parameters_of(failure.optimizer) if failure.optimizer else ()
+        trained = [x for x in weights if x.grad is not None and x.grad.dtype == torch.float16]
+        if not trained or not isinstance(failure.error, ValueError):
             return
-        weights = [x for x in parameters_of(optimizer) if x.dtype == torch.float16]
-        trained = [x for x in weights if x.grad is not None]
-        line, variable = self._origin(trained[0], users_line())
-        self.journal.find(
-            "half_weights_with_scaler",
+        line, model = self._origin(trained[0], users_line())
+        yield Finding.at(
             line,
+            "half_weights_with_scaler",
             f"{len(trained)} of the trained weight tensors are fp16, so their gradients are too. "
-            f'Unscaled, those would round to 0, so at {users_line()} the scaler raises "{error}"',
-            float_cure(variable, torch.float16),
+            f"Unscaled, those would round to 0, so at {users_line()} the scaler raises "
+            f'"{failure.error}"',
+            float_cure(model, torch.float16),
         )
-        self.journal.explained_error = error
+        yield Explained(failure.error)
 
-    def before_update(self, update: Update) -> None:
-        self._pending = []
-        if not self.journal.is_measured_step:
+    def before_update(self, update: Update) -> Results:
+        optimizer, loop = update.optimizer, self.loop
+        self._twins, self._sample, self.recorder.shows_optimizer = None, [], False
+        trial = self._trials.get(optimizer)
+        if not loop.is_measured_step and optimizer in self._trials:
             return
-        optimizer = update.optimizer
         trained = [x for x in parameters_of(optimizer) if x.grad is not None]
-        self._describe(optimizer, trained)
-        weights = _some([x for x in trained if _has_half(x, optimizer)])
-        is_scaled = getattr(optimizer, "grad_scale", None) is not None  # a fused step unscales
-        if not weights or is_scaled or not update.has_finite_gradients:
+        if trained and (loop.step - loop.skipped_steps <= 1 or optimizer not in self._trials):
+            yield from _described(optimizer, trained)
+        half = [x for x in trained if _has_half(x, optimizer)]
+        if not half:
+            if trained and trial is None:
+                self._trials[optimizer] = None  # type: ignore[assignment]
+                yield Covered(id(optimizer), "State: the trained weights and their state are fp32.")
             return
-        if (trial := self._trials.get(id(optimizer))) is None:
-            half = tensors_in([weights[0], optimizer.state.get(weights[0], {})])
-            dtype = next(x.dtype for x in half if x.dtype in HALF_DTYPES)
-            line, variable = self._origin(weights[0], update.line)
-            trial = _Trial(line, float_cure(variable, dtype), dtype, _rate(optimizer))
-            self._trials[id(optimizer)] = trial
-        self._pending = _step_twin(optimizer, weights, trial, self.journal.step)
-        if not self._pending:
-            name = type(optimizer).__name__
-            text = f"The half weights of {name} were not checked for updates that round away."
-            self.journal.note("half_weights_lose_updates", text)
+        if trial is None:
+            tensors = tensors_in([half[0], optimizer.state.get(half[0], {})])
+            dtype = next(x.dtype for x in tensors if x.dtype in HALF_DTYPES)
+            line, model = self._origin(half[0], update.line)
+            trial = _Trial(line, float_cure(model, dtype), dtype, _rate(optimizer))
+            self._trials[optimizer] = trial
+            self._all_trials.append(trial)
+            yield Gap(
+                id(trial), f"no update of the half weights ({line}) could be compared with fp32."
+            )
+        if update.has_finite_gradients:
+            self._begin(optimizer, trial, _some(half))
 
-    def after_update(self, update: Update) -> None:
-        pending, self._pending = self._pending, []
-        if not pending or not math.isfinite(total_norm(x for _, _, x in pending)):
+    def _begin(self, optimizer: Optimizer, trial: _Trial, weights: list[Tensor]) -> None:
+        # From one step to the next the state's twins go on, as the real state may have been lost.
+        if trial.last_step != self.loop.step - 1:
+            trial.twins.clear()
+        trial.last_step, twins = self.loop.step, trial.twins
+        for parameter in weights:
+            for tensor in map(local_values, (parameter, parameter.grad)):
+                twins.forget(tensor)
+                twins.start(tensor)
+            state = _state_of(parameter, optimizer)
+            errors = {key: x - twins.start(x) for key, x in state.items()}
+            self._sample.append(
+                _Weight(parameter, twins.start(local_values(parameter)).clone(), errors)
+            )
+        self._twins, self.recorder.shows_optimizer = twins, True
+
+    def before_op(
+        self, op: Any, facts: OpFacts, args: Any, kwargs: Any
+    ) -> Callable[[Any], None] | None:
+        if self._twins is None or not self.recorder.in_optimizer:
+            return None
+        return self._twins.follow(op, args, kwargs)
+
+    def after_update(self, update: Update) -> Results:
+        twins, sample, optimizer = self._twins, self._sample, update.optimizer
+        self._twins, self._sample, self.recorder.shows_optimizer = None, [], False
+        if twins is None:
             return
-        trial = self._trials[id(update.optimizer)]
-        broken = sum(int((~weight.isfinite()).sum()) for weight, _, _ in pending)
-        for weight, before, after in pending:
-            real, intended = weight.detach().float() - before, after - before
+        pairs = [(x, twins.get(local_values(x.parameter))) for x in sample]
+        known = [(x, after) for x, after in pairs if after is not None]
+        if not known or not math.isfinite(total_norm(after for _, after in known)):
+            return
+        trial, broken = self._trials[optimizer], 0
+        for weight, after in known:
+            values = local_values(weight.parameter).detach().float()
+            broken += int((~values.isfinite()).sum())
+            if _state_makes_up_for(after - values, after, weight, optimizer, twins):
+                values = after
+            real, intended = values - weight.before, after - weight.before
             trial.intended += float(intended.abs().sum())
             trial.kept += float((real * intended.sign()).sum())
             trial.moved += float(real.abs().sum())
+        if trial.intended > 0:
+            yield Covered(id(trial), _KEEP_UPDATES)
         if broken:
-            total = sum(x.numel() for x, _, _ in pending)
+            total = sum(after.numel() for _, after in known)
             harm = f"This step made {broken} of {total} sampled weights inf or NaN"
-            self._find_half_state(trial, update.optimizer, harm)
-        elif trial.moved > _MOST_GROWTH * trial.intended > 0 and update.optimizer.state:
+            yield _half_state(trial, optimizer, harm)
+        elif trial.moved > _MOST_GROWTH * trial.intended > 0 and optimizer.state:
             harm = f"The updates are {trial.moved / trial.intended:.3g} times too large"
             if trial.kept > 1.5 * trial.intended:  # random rounding moves as much, but both ways
-                self._find_half_state(trial, update.optimizer, harm)
-        earlier_rate, trial.rate = trial.rate, _rate(update.optimizer)
-        if self.journal.step >= _STEPS_TO_JUDGE and trial.rate <= earlier_rate:
-            self._judge(trial)
+                yield _half_state(trial, optimizer, harm)
+        earlier_rate, trial.rate = trial.rate, _rate(optimizer)
+        if self.loop.step >= _STEPS_TO_JUDGE and trial.rate <= earlier_rate:
+            yield from self._judge(trial)
+        if not self.loop.is_measured(self.loop.step + 1):
+            twins.clear()
 
-    def on_end(self) -> None:
-        for trial in self._trials.values():
-            self._judge(trial)
+    def on_end(self) -> Results:
+        for trial in self._all_trials:
+            yield from self._judge(trial)
 
-    def _find_half_state(self, trial: _Trial, optimizer: Optimizer, harm: str) -> None:
-        name, eps = dtype_name(trial.dtype), optimizer.defaults.get("eps")
-        is_lost = isinstance(eps, float) and torch.tensor(eps).to(trial.dtype) == 0
-        self.journal.find(
-            "half_optimizer_state",
-            trial.line,
-            f"{type(optimizer).__name__} keeps its state in {name}, where the squares of small "
-            f"gradients are 0{f', and so is its eps of {eps:g}' if is_lost else ''}. {harm}, where "
-            "the same optimiser in fp32 took a normal step on the same gradients.",
-            trial.cure,
-        )
-
-    def _judge(self, trial: _Trial) -> None:
-        if not trial.intended > 0 or self.journal.has_found("half_optimizer_state"):
+    def _judge(self, trial: _Trial) -> Results:
+        if not trial.intended > 0 or self.record.has_found("half_optimizer_state"):
             return
         name, kept = dtype_name(trial.dtype), max(trial.kept / trial.intended, 0.0)
         if kept < _LEAST_KEPT:
-            self.journal.find(
-                "half_weights_lose_updates",
+            yield Finding.at(
                 trial.line,
+                "half_weights_lose_updates",
                 f"The trained weights are {name}, and an update under half a unit in their last "
                 f"place rounds away. They moved {kept:.0%} as far as fp32 weights would have.",
                 trial.cure,
             )
         elif math.isfinite(kept):
-            self.journal.note(
+            yield Note(
                 "half_weights_lose_updates",
                 f"The trained weights or the optimiser's state are {name} ({trial.line}). The "
                 f"weights moved {kept:.0%} as far as in fp32; smaller updates would round away.",
             )
 
-    def _describe(self, optimizer: Optimizer, trained: list[Tensor]) -> None:
-        if self.journal.step - self.journal.skipped_steps > 1 or not trained:
-            return
-        self.journal.dtypes["trained weights"] = _dtypes(trained)
-        state = [x for x in tensors_in(list(optimizer.state.values())) if x.ndim]
-        if state:
-            self.journal.dtypes["optimiser state"] = _dtypes(state)
-        self.journal.checked[type(self).__name__] = (
-            "State: the weights keep their updates, and the optimiser's state its range."
-        )
-
     def _origin(self, weight: Tensor, default: Line) -> tuple[Line, str]:
         """Return the line that made a weight half, and the variable that holds its module."""
-        for outermost in self._modules:
-            for module in outermost.modules():
+        for _, expression, model in self.names.variables():
+            for module in model.modules():
                 if any(x is weight for x in module.parameters(recurse=False)):
-                    return self.names.casts.get(module, default), self.names.owner_of(outermost)[0]
+                    return self.examiner.casts.get(module, default), expression
         return default, "model"
 
 
-def float_cure(variable: str, dtype: torch.dtype, needs_scaler: bool = True) -> str:
-    needs_scaler &= dtype == torch.float16
-    scaler = "\n# ... and a GradScaler, as fp16 needs one" * needs_scaler
-    return (
-        f"{variable}.float()  # or leave the cast out: autocast makes the half copies\n"
-        f'with torch.autocast("cuda", dtype={dtype}):\n'
-        f"    ...  # the forward pass, on fp32 inputs{scaler}"
+def _state_makes_up_for(
+    lost: Tensor, exact: Tensor, weight: _Weight, optimizer: Optimizer, twins: Twins
+) -> bool:
+    """Return whether the state holds what an update lost: as Kahan's sum, or as fp32 weights."""
+    for key, state in _state_of(weight.parameter, optimizer).items():
+        if state.shape != lost.shape:
+            continue
+        taken = state - twins.exact(state) - weight.state_errors.get(key, 0)
+        left = [lost - taken, lost + taken] if state.dtype in HALF_DTYPES else [exact - state]
+        if min(map(norm, left)) < _MADE_UP_FOR * norm(lost):
+            return True
+    return False
+
+
+def _half_state(trial: _Trial, optimizer: Optimizer, harm: str) -> Finding:
+    name, eps = dtype_name(trial.dtype), optimizer.defaults.get("eps")
+    is_lost = isinstance(eps, float) and torch.tensor(eps).to(trial.dtype) == 0
+    return Finding.at(
+        trial.line,
+        "half_optimizer_state",
+        f"{type(optimizer).__name__} keeps its state in {name}, where the squares of small "
+        f"gradients are 0{f', and so is its eps of {eps:g}' if is_lost else ''}. {harm}, where "
+        "the same optimiser in fp32 took a normal step on the same gradients.",
+        trial.cure,
     )
 
 
-def _step_twin(
-    optimizer: Optimizer, weights: list[Tensor], trial: _Trial, step: int
-) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Step fp32 copies of some weights. Return each weight, its values, and its copy's after."""
-    copies = {id(x): x.detach().to(torch.float32, copy=True) for x in weights}
-    state: dict[Tensor, Any] = collections.defaultdict(dict)
-    for weight in weights:
-        assert weight.grad is not None
-        copies[id(weight)].grad = weight.grad.to(torch.float32, copy=True)
-        # From one step to the next the twin keeps its own state, which the real one may have lost.
-        own = trial.state.get(id(weight)) if trial.last_step == step - 1 else None
-        state[copies[id(weight)]] = own or upcast(copy.deepcopy(optimizer.state.get(weight, {})))
-    groups = [
-        group | {"params": [copies[id(x)] for x in group["params"] if id(x) in copies]}
-        for group in optimizer.param_groups
-    ]
-    twin = watching.optimizer_twin(optimizer, groups, state)
-    if twin is None or isinstance(twin, torch.optim.LBFGS):
-        return []
-    with torch.random.fork_rng([x.device for x in weights[:1] if x.is_cuda]):
-        twin.step()
-    trial.state, trial.last_step = {key: state[x] for key, x in copies.items()}, step
-    return [(x, x.detach().to(torch.float32, copy=True), copies[id(x)]) for x in weights]
+def _described(optimizer: Optimizer, trained: list[Tensor]) -> Results:
+    yield Dtypes("trained weights", _dtypes(trained))
+    if state := [x for x in tensors_in(list(optimizer.state.values())) if x.ndim]:
+        yield Dtypes("optimiser state", _dtypes(state))
+
+
+def _state_of(weight: Tensor, optimizer: Optimizer) -> dict[Any, Tensor]:
+    state = optimizer.state.get(weight, {})
+    tensors = {key: local_values(x) for key, x in state.items() if isinstance(x, Tensor) and x.ndim}
+    return {key: x for key, x in tensors.items() if x.dtype in (*ops.WIDE, torch.float32)}
 
 
 def _has_half(weight: Tensor, optimizer: Optimizer) -> bool:
@@ -212,7 +260,8 @@ def _has_half(weight: Tensor, optimizer: Optimizer) -> bool:
 
 def _some(weights: list[Tensor]) -> list[Tensor]:
     """Return evenly spaced weights, few enough to copy."""
-    small = [x for x in weights if x.numel() * 4 <= _MOST_VALUES]
+    weights = [x for x in weights if x.grad is not None and is_dense(x.grad)]
+    small = [x for x in weights if x.numel() <= _MOST_VALUES]
     small = small or sorted(weights, key=Tensor.numel)[:1]
     return small[:: len(small) // _MOST_TENSORS | 1][:_MOST_TENSORS]
 

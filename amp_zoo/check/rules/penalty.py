@@ -1,24 +1,38 @@
 """Find a gradient penalty that is computed from gradients which still carry the loss scale."""
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from amp_zoo.check.events import Backward, Rule
-from amp_zoo.check.replay.replay import Replay
-from amp_zoo.check.replay.tape import Node, Role, ancestors, numbers_in
+from torch import Tensor
+
+from amp_zoo.check.examiner import Obstacle
+from amp_zoo.check.record import Covered, Gap, Results
 from amp_zoo.check.rules.cures import Words, times
-from amp_zoo.check.rules.diagnoser import Diagnoser
-from amp_zoo.diagnosis.source import Line
+from amp_zoo.check.rules.rule import Context, Kind, Rule
+from amp_zoo.diagnosis.finding import Finding
+from amp_zoo.diagnosis.playback import Playback
 from amp_zoo.diagnosis.values import ratio
+from amp_zoo.probe.events import Backward
+from amp_zoo.probe.frames import Line
+from amp_zoo.probe.recording import Recording
+from amp_zoo.probe.tape import Block, Entry, View
 
 _LEAST_SCALE = 4
 _HARMFUL_CHANGE = 0.05
 
 
 class Penalty(Rule):
-    def __init__(self, *context: Any, diagnoser: Diagnoser) -> None:
-        super().__init__(*context)
-        self._diagnoser = diagnoser
+    kinds = {
+        "penalty_on_scaled_gradients": Kind(
+            "`autograd.grad` of a scaled output goes into the loss",
+            "nothing divides it by the scale, and the loss changes with that",
+        )
+    }
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._gradients: list[tuple[Line, float, set[Block]]] = []  # since the last backward pass
         self._judged: set[Line] = set()
         self._scaler: Any = None
         self._has_read_scale = False
@@ -29,24 +43,32 @@ class Penalty(Rule):
     def on_scale_read(self) -> None:
         self._has_read_scale = True
 
-    def after_backward(self, backward: Backward) -> None:
+    def on_scaled_gradients(self, gradients: Sequence[Tensor], scale: float, line: Line) -> None:
+        blocks = set(filter(None, map(self.recorder.writer.tape.block_of, gradients)))
+        if line not in self._judged and scale >= _LEAST_SCALE:
+            self._gradients = [*self._gradients[-7:], (line, scale, blocks)]
+
+    def after_backward(self, backward: Backward) -> Results:
         has_read_scale, self._has_read_scale = self._has_read_scale, False
-        if backward.leaves is None or not self.journal.uses_scaler:
-            return
-        nodes = ancestors(slot.node for slot, _ in backward.roots)
-        for gradient, scale in scaled_gradients(nodes):
-            self.journal.checked[type(self).__name__] = "The gradient penalty is unscaled."
-            later = _descendants(gradient, nodes)
-            if scale < _LEAST_SCALE or any(_unscales(x, scale, has_read_scale) for x in later):
+        gradients, self._gradients = self._gradients, []
+        for line, scale, blocks in gradients if backward.recording else ():
+            assert backward.recording is not None
+            if not (later := _descendants(blocks, backward.recording())):
                 continue
-            if gradient.line in self._judged or (change := self._dependence(backward)) is None:
+            self._judged.add(line)
+            change = 0.0
+            if not any(_unscales(x, scale, has_read_scale) for x in later):
+                try:
+                    change = self.examiner.measure(backward.recording(), _dependence)
+                except Obstacle as why:
+                    yield Gap(line, f"the gradient penalty at {line} was not measured, as {why}.")
+                    continue
+            if not change >= _HARMFUL_CHANGE:  # the scale may cancel, as in a sign
+                yield Covered(line, "The gradient penalty does not depend on the loss scale.")
                 continue
-            self._judged.add(gradient.line)
-            if change < _HARMFUL_CHANGE:  # the scale cancels, as in a sign or a normalised vector
-                continue
-            self.journal.find(
+            yield Finding.at(
+                line,
                 "penalty_on_scaled_gradients",
-                gradient.line,
                 "These gradients are those of a scaled output, and go into the loss at "
                 f"{backward.line} without being divided by the scale. So they are {times(scale)} "
                 "too large, and the scaler unscales only the parameters' gradients. The loss "
@@ -55,50 +77,39 @@ class Penalty(Rule):
                 "gradients = [x * inverse_scale for x in gradients]  # before the penalty",
             )
 
-    def _dependence(self, backward: Backward) -> float | None:
-        """Return by how much the loss changes with the scale, or None if that cannot be told."""
-        nodes = [slot.node for slot, _ in backward.roots]
-        replay, losses = Replay(nodes, self.names, self.recorder.device_type), []
-        with self._diagnoser.examining(replay, backward.roots) as examination:
-            for factor in (1.0, 0.25):
-                replay.scale_factor = factor
-                examination.as_run()
-                losses.append(examination.loss)
-        if len(losses) < 2 or not all(map(math.isfinite, losses)):
-            return None
-        return ratio(losses[0] - losses[1], max(map(abs, losses)))
+
+def _dependence(playback: Playback) -> float:
+    """Return by how much the loss, in fp32, changes with the scale of the inner gradients."""
+    losses = []
+    for playback.inner_scale_factor in (1.0, 0.25):
+        losses.append(playback.run(None).losses["loss"])
+    return ratio(losses[0] - losses[1], max(map(abs, losses)))
 
 
-def scaled_gradients(nodes: list[Node]) -> list[tuple[Node, float]]:
-    """Return each `autograd.grad` of scaled outputs among some nodes, with the scale."""
-    found = []
-    for node in nodes:
-        if node.role is Role.GRADIENT:
-            # The scaled output may have been summed since.
-            near = [*node.parents, *(x for parent in node.parents for x in parent.parents)]
-            if scaling := next((x for x in near if x.role is Role.SCALE), None):
-                found.append((node, scaling.arguments[0][1]))
+def _descendants(blocks: set[Block], recording: Recording) -> list[Entry]:
+    """Return the forward ops that some blocks go into, directly or not."""
+    reached, found = set(blocks), []
+    for entry in recording.entries:
+        if not (entry.call.in_backward or entry.call.scale or reached.isdisjoint(entry.reads)):
+            reached.update(entry.writes)
+            found.append(entry)
     return found
 
 
-def _descendants(first: Node, nodes: list[Node]) -> list[Node]:
-    later = {first}
-    for node in nodes:  # they are in order
-        if not later.isdisjoint(node.parents):
-            later.add(node)
-    return [x for x in later if x is not first and x.role is not Role.SCALE]
-
-
-def _unscales(node: Node, scale: float, has_read_scale: bool) -> bool:
-    """Return whether a call takes the scale out, of the gradients or of their squares."""
-    if any(x.role is Role.SCALE and not x.sources for x in node.parents):
-        return True  # the script has got the scale as a tensor, by scaling a 1
-    powers = [abs(math.log(abs(x), scale)) for x in numbers_in(node) if 0 < abs(x) < math.inf]
+def _unscales(entry: Entry, scale: float, has_read_scale: bool) -> bool:
+    """Return whether an op takes the scale out, of the gradients or of their squares."""
+    powers = [abs(math.log(abs(x), scale)) for x in _numbers_in(entry) if 0 < abs(x) < math.inf]
     if has_read_scale:  # the factor may include the penalty's weight
-        return any(x > 0.6 for x in powers) and _multiplies(node)
-    return any(math.isclose(x, 1) or math.isclose(x, 2) for x in powers)
+        return any(x > 0.6 for x in powers) and entry.call.op.rstrip("_").endswith(("mul", "div"))
+    return any(math.isclose(x, 1, rel_tol=1e-6) or math.isclose(x, 2, rel_tol=1e-6) for x in powers)
 
 
-def _multiplies(node: Node) -> bool:
-    name = getattr(node.function, "__name__", "")
-    return "mul" in name or "div" in name
+def _numbers_in(entry: Entry) -> Iterator[float]:
+    """Yield the single numbers among an op's arguments that the pass has not computed."""
+    for value in (*entry.args, *entry.kwargs.values()):
+        if isinstance(value, View):
+            values = value.block.values
+            if isinstance(values, Tensor) and values.numel() == 1 and not values.is_complex():
+                yield float(values)
+        elif isinstance(value, int | float):
+            yield float(value)

@@ -2,17 +2,20 @@
 
 import dataclasses
 import weakref
-from typing import Any
 
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from amp_zoo.check.events import Rule, Update
+from amp_zoo.check.record import Results
 from amp_zoo.check.rules.cures import Words
-from amp_zoo.diagnosis.source import Line
+from amp_zoo.check.rules.rule import Context, Kind, Rule
+from amp_zoo.diagnosis.finding import Finding, Note
+from amp_zoo.probe.events import Update
+from amp_zoo.probe.frames import Line
 
 _HARMFUL_SKIPS = 4
 _HARMFUL_FRACTION = 0.1
+_COSTS_STEPS = "that skips 4 steps or more"
 
 
 @dataclasses.dataclass
@@ -28,8 +31,13 @@ class _Search:
 
 
 class Resuming(Rule):
-    def __init__(self, *context: Any) -> None:
-        super().__init__(*context)
+    kinds = {
+        "scaler_not_restored": Kind("A resumed run searches for its scale anew", _COSTS_STEPS),
+        "scaler_rebuilt": Kind("The scaler is built again and again", _COSTS_STEPS),
+    }
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._searches: weakref.WeakKeyDictionary[GradScaler, _Search] = weakref.WeakKeyDictionary()
         self._loaded: weakref.WeakKeyDictionary[Optimizer, Line] = weakref.WeakKeyDictionary()
         # By optimiser, the line that built each of its scalers, and that scaler's search.
@@ -44,7 +52,7 @@ class Resuming(Rule):
     def on_saved(self, owner: Optimizer | GradScaler, line: Line) -> None:
         if isinstance(owner, GradScaler):
             self._has_saved_scaler = True
-        elif self.journal.steps:  # frameworks also ask for it while they set up
+        elif self.loop.steps:  # frameworks also ask for it while they set up
             self._saved_optimizer = line
 
     def on_loaded(self, owner: Optimizer | GradScaler, line: Line) -> None:
@@ -53,7 +61,7 @@ class Resuming(Rule):
         elif owner.state:
             self._loaded[owner] = line
 
-    def after_step(self, update: Update) -> None:
+    def after_step(self, update: Update) -> Results:
         if update.scaler is None:
             return
         search = self._searches.setdefault(update.scaler, _Search(None))
@@ -66,44 +74,44 @@ class Resuming(Rule):
         search.skips += update.is_skipped
         search.is_over = not update.is_skipped
         if search.resumed_at:
-            self._check_resume(search.resumed_at, search, update)
+            yield from self._check_resume(search.resumed_at, search, update)
         else:
-            self._check_rebuilt(self._by_optimizer.get(update.optimizer, []), update)
+            yield from self._check_rebuilt(self._by_optimizer.get(update.optimizer, []), update)
 
-    def _check_resume(self, line: Line, search: _Search, update: Update) -> None:
+    def _check_resume(self, line: Line, search: _Search, update: Update) -> Results:
         if not search.is_over:
             return
         cost = f"began again at a scale of {search.first_scale:g}, and skipped {search.skips} steps"
         if search.skips < _HARMFUL_SKIPS:
             text = f"The optimiser's state is restored at {line}, but not the scaler's. It {cost}."
-            self.journal.note("scaler_not_restored", text)
+            yield Note("scaler_not_restored", text)
             return
         scaler = Words(update.scaler).scaler
-        self.journal.find(
-            "scaler_not_restored",
+        yield Finding.at(
             line,
+            "scaler_not_restored",
             f"The optimiser's state is restored here, but not the scaler's. So it {cost} to come "
             f"down to {update.scale:g}. Every resume loses as many.",
             f'checkpoint["scaler"] = {scaler}.state_dict()  # when saving\n'
             f'{scaler}.load_state_dict(checkpoint["scaler"])  # when resuming',
         )
 
-    def _check_rebuilt(self, searches: list[_Search], update: Update) -> None:
+    def _check_rebuilt(self, searches: list[_Search], update: Update) -> Results:
         later = [x for x in searches[1:] if not x.is_restored]
         skips, line = sum(x.skips for x in later), searches[-1].line if searches else None
-        if line and skips >= max(_HARMFUL_SKIPS, _HARMFUL_FRACTION * self.journal.steps):
-            self.journal.find(
-                "scaler_rebuilt",
+        if line and skips >= max(_HARMFUL_SKIPS, _HARMFUL_FRACTION * self.loop.steps):
+            yield Finding.at(
                 line,
+                "scaler_rebuilt",
                 f"This line has built {len(searches)} scalers for one optimiser. Each begins at a "
                 f"scale of {searches[-1].first_scale:g}, which is too high, and that has cost "
-                f"{skips} more skipped steps of {self.journal.steps}.",
+                f"{skips} more skipped steps of {self.loop.steps}.",
                 f"{Words(update.scaler).scaler} = torch.amp.GradScaler()  # once, before all loops",
             )
 
-    def on_end(self) -> None:
-        if self._saved_optimizer and self.journal.uses_scaler and not self._has_saved_scaler:
-            self.journal.note(
+    def on_end(self) -> Results:
+        if self._saved_optimizer and self.loop.uses_scaler and not self._has_saved_scaler:
+            yield Note(
                 "scaler_not_saved",
                 f"The optimiser's state is saved at {self._saved_optimizer}, but not the scaler's. "
                 "A resumed run will search for its loss scale anew.",

@@ -5,10 +5,13 @@ import linecache
 import re
 from typing import Any
 
-from amp_zoo.check.events import Backward, Rule, Update
-from amp_zoo.check.names import name_of
+from amp_zoo.check.record import Results
 from amp_zoo.check.rules.cures import Words
-from amp_zoo.diagnosis.source import Line
+from amp_zoo.check.rules.rule import Context, Kind, Rule
+from amp_zoo.diagnosis.finding import Finding, Note
+from amp_zoo.probe.events import Backward, Update
+from amp_zoo.probe.frames import Line
+from amp_zoo.probe.names import name_of
 
 _SETS_RATE = re.compile(r"""\[["']lr["']\]\s*[*/]?=[^=]|sched\w*\.step""")
 _HARMFUL_LOSS = 0.3  # of the sum of the learning rates
@@ -24,7 +27,8 @@ class _History:
     rates: list[float] = dataclasses.field(default_factory=list)
     skipped: list[bool] = dataclasses.field(default_factory=list)
     losses: list[float] = dataclasses.field(default_factory=list)
-    cure: str = ""
+    words: Words = dataclasses.field(default_factory=Words)
+    advance: str = "...  # advance it here"
 
     def advanced_on_skips(self) -> list[int]:
         """Return the skipped steps after which the rate was another."""
@@ -36,43 +40,49 @@ class _History:
 
 
 class Schedule(Rule):
-    def __init__(self, *context: Any) -> None:
-        super().__init__(*context)
+    kinds = {
+        "scheduler_steps_on_skip": Kind(
+            "The schedule runs on through skipped steps",
+            "the updates lose 30% of their rates, or the warm-up is lost and the loss doubles",
+        ),
+    }
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._histories: dict[int, _History] = {}  # by optimiser
         self._loss = 0.0
 
     def after_backward(self, backward: Backward) -> None:
         self._loss = backward.value
 
-    def after_step(self, update: Update) -> None:
+    def after_step(self, update: Update) -> Results:
         if update.scaler is None:
             return
         if (history := self._histories.get(id(update.optimizer))) is None:
             history = self._histories[id(update.optimizer)] = _History(_rate_line(update.line))
-            history.cure = _cure(Words(update.scaler, update.optimizer), "...  # advance it here")
+            history.words = Words(update.scaler, update.optimizer)
         if len(history.rates) < _MOST_STEPS:
             history.rates.append(float(update.optimizer.param_groups[0].get("lr") or 0))
             history.skipped.append(update.is_skipped)
             history.losses.append(self._loss)
             if len(history.rates) in (100, 1000):
-                self._judge(history)
+                yield from self._judge(history)
 
     def on_scheduler_step(self, scheduler: Any, line: Line) -> None:
         history = self._histories.get(id(getattr(scheduler, "optimizer", None)))
         if history and history.line != line and len(history.rates) < _EARLY_STEPS:
             history.line = line
-            advance = f"{name_of(scheduler, 'scheduler')}.step()"
-            history.cure = history.cure.replace("...  # advance it here", advance)
+            history.advance = f"{name_of(scheduler, 'scheduler')}.step()"
 
-    def on_end(self) -> None:
+    def on_end(self) -> Results:
         for history in self._histories.values():
-            self._judge(history)
+            yield from self._judge(history)
 
-    def _judge(self, history: _History) -> None:
+    def _judge(self, history: _History) -> Results:
         steps, applied = history.advanced_on_skips(), history.applied_rates()
         if len(set(history.rates)) > 1:
-            self.journal.checked[type(self).__name__] = "Skipped steps did not use up the schedule."
-        if not (steps and applied) or self.journal.learning_ended:
+            yield self.covered("Skipped steps did not use up the schedule.")
+        if not (steps and applied) or self.loop.learning_ended:
             return
         intended = history.rates[: len(applied)]  # had the schedule waited
         count = f"{len(steps)} of the schedule's {len(history.rates)} steps fell on skipped steps"
@@ -88,11 +98,15 @@ class Schedule(Rule):
             )
         else:
             text = f"At {history.line}, {count}. That changed the learning rates only a little."
-            self.journal.note("scheduler_steps_on_skip", text)
+            yield Note("scheduler_steps_on_skip", text)
             return
         detail = f"{count}. {harm}"
-        self.journal.find(
-            "scheduler_steps_on_skip", history.line, detail, history.cure, step=steps[0]
+        yield Finding.at(
+            history.line,
+            "scheduler_steps_on_skip",
+            detail,
+            _cure(history.words, history.advance),
+            step=steps[0],
         )
 
 

@@ -1,258 +1,159 @@
-"""Examine the training passes: the first of each kind, and later ones that go wrong."""
+"""Compare the first training pass of each kind with fp32."""
 
 import collections
-import math
+import functools
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
-from amp_zoo.check.callers import users_line
-from amp_zoo.check.events import Backward, Rule, Update, parameters_of, total_norm
-from amp_zoo.check.replay.examination import Examination, has_finite_gradients
-from amp_zoo.check.replay.replay import Replay
-from amp_zoo.check.replay.tape import Role, Slot
-from amp_zoo.check.rules.diagnoser import WRECKING_KINDS, Diagnoser
+from amp_zoo.check.examiner import Obstacle
+from amp_zoo.check.record import Covered, Gap, Results
 from amp_zoo.check.rules.gradient_range import GradientRange
-from amp_zoo.check.rules.half_flops import HalfFlops
-from amp_zoo.check.rules.penalty import scaled_gradients
-from amp_zoo.diagnosis.source import causes_of
-from amp_zoo.diagnosis.subject import Outcome, error_text
-from amp_zoo.precision.cpu.emulation import emulation
-from amp_zoo.precision.torch_private import watching
+from amp_zoo.check.rules.model_kinds import MODEL_KINDS
+from amp_zoo.check.rules.rule import WRECKING_KINDS, Context, Rule
+from amp_zoo.diagnosis.finding import Finding
+from amp_zoo.probe.events import Backward, Forward
+from amp_zoo.probe.frames import Line, error_text
+from amp_zoo.probe.recording import Recording
 
-_MOST_KINDS = 6  # of passes: a GAN has two, and a lazy penalty makes a third
-_MOST_TRIES = 8
-_STEPS_TO_SECOND_LOOK = 16
-_MOST_FAILURES = 6  # that are diagnosed; those that a fix has cured do not count
-_PASSES_KEPT = 8
-_SKIPS_TO_DIAGNOSE = (4, 16, 32)  # in a row
-_FALL_TO_DIAGNOSE = 16  # of the scale, where steps are skipped only now and then
+_MOST_KINDS = 32  # of passes: a GAN has two, and a lazy penalty makes a third
+_MOST_TRIES = 3  # for a pass that is recorded and cannot be measured
+_LONGEST_WAIT = 100  # steps that are recorded, for a pass that was missed to come again
+_STEPS_TO_SETTLE, _FEWEST_TO_SETTLE = 16, 4  # after which a weight's lost gradient is a fault
 
 
 class TrainingPasses(Rule):
-    def __init__(
-        self, *context: Any, diagnoser: Diagnoser, flops: HalfFlops, ranges: GradientRange
-    ) -> None:
-        super().__init__(*context)
-        self._diagnoser, self._flops, self._ranges = diagnoser, flops, ranges
+    kinds = MODEL_KINDS | GradientRange.kinds
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._models: set[Any] = set()
         self._tries: collections.Counter[Any] = collections.Counter()  # by kind of pass
-        self._examined: set[Any] = set()
-        self._second_looks: dict[Any, int] = {}  # the step at which to confirm a doubtful fault
-        self._passes: list[Backward] = []  # the latest of this step
-        self._has_stepped = False
-        self._failures, self._failed_step = 0, -2
-        self._skips: collections.Counter[int] = collections.Counter()  # in a row, by optimiser
-        self._settled_scale = 0.0
-        self._dropped_steps = 0
+        self._done: set[Any] = set()
+        self._first_steps: dict[Any, int] = {}  # of each kind that is not done yet
+        self._doubts: dict[Any, int] = {}  # the step at which one was raised
+        self._latest: dict[Any, tuple[int, Recording, Line]] = {}  # of each doubtful kind
 
-    def after_backward(self, backward: Backward) -> None:
-        earlier = [] if self._has_stepped else self._passes[-_PASSES_KEPT + 1 :]
-        self._passes, self._has_stepped = [*earlier, backward], False
-        kind = _kind_of(backward)
-        self.journal.add_loss(backward.value if backward.is_finite else math.nan)
-        if not backward.is_finite:
-            self._examine_failure(backward, "The loss is not finite. ")
-        elif kind not in self._examined:
-            is_due = self.journal.step >= self._second_looks.get(kind, 0)
-            if is_due and self._tries[kind] < _MOST_TRIES and len(self._examined) < _MOST_KINDS:
-                self._tries[kind] += 1
-                self._examine(backward)
-        elif self._ranges.is_due(backward):
-            with self._diagnoser.examining(self._replay(backward), backward.roots) as examination:
-                examination.as_run(backward.scale)
-                self._ranges.check_underflow(examination, backward)
+    def before_forward(self, forward: Forward) -> None:
+        key = forward.signature, forward.is_half
+        if forward.grad_enabled and forward.has_weights and key not in self._models:
+            self._models.add(key)
+            self.recorder.record(with_twins=True)
 
-    def on_read(self, tensor: Tensor, slot: Slot) -> None:
-        """A script that looks at its loss may exit, or take the next batch, without backward."""
-        if tensor.requires_grad and slot.node.role is not Role.SCALE and not tensor.isfinite():
-            self.journal.not_finite_step = self.journal.step
-            self._examine_failure(_as_backward(tensor, slot), "The loss is not finite. ")
-
-    def before_update(self, update: Update) -> None:
-        if update.scaler or update.has_finite_gradients:
+    def after_backward(self, backward: Backward) -> Results:
+        kind, step = backward.kind, self.loop.step
+        if kind in self._done:
+            self.recorder.writer.drop_twins()
             return
-        if not self.journal.uses_scaler:  # else it is a routine overflow, which the scaler missed
-            self._examine_gradients(1.0, "The gradients are not finite. ")
-        if self._diagnoser.fixes:  # no scaler is there to skip this step
-            for parameter in parameters_of(update.optimizer):
-                parameter.grad = None
-            self._dropped_steps += 1
-            text = f"Steps dropped by the fix for their NaN gradients: {self._dropped_steps}."
-            self.journal.note("dropped_steps", text)
-
-    def after_step(self, update: Update) -> None:
-        key = id(update.optimizer)
-        self._skips[key] = self._skips[key] + 1 if update.is_skipped else 0
-        if not update.is_skipped:
-            self._settled_scale = max(self._settled_scale, min(update.scale, 65536.0))
-        elif self._is_collapsing(self._skips[key], update.scale):
-            self._settled_scale = min(self._settled_scale, update.scale)
-            self._examine_gradients(update.scale, f"The loss scale has sunk to {update.scale:g}. ")
-            if self._diagnoser.has_fixed and update.scaler:
-                watching.restart_loss_scale(update.scaler, max(update.scale, 1024.0))
-        self._has_stepped = True
-
-    def _is_collapsing(self, skips: int, scale: float) -> bool:
-        # At the start the scale comes down by skipping steps, and the first pass was diagnosed.
-        is_first_search = not self._settled_scale and skips < _SKIPS_TO_DIAGNOSE[1]
-        has_sunk = scale * _FALL_TO_DIAGNOSE <= self._settled_scale
-        return not is_first_search and (skips in _SKIPS_TO_DIAGNOSE or has_sunk)
-
-    def on_error(self, error: BaseException) -> None:
-        failed, backward = self.journal.failed_backward or (None, None)
-        if backward and failed in causes_of(error):
-            self._examine(backward, "backward() raises. ", raised=failed)
-            if self._diagnoser.has_found_fault:
-                self.journal.explained_error = error
+        if self.record.has_found(*WRECKING_KINDS):
             return
-        # The script may have seen a NaN in a way that we did not, as through NumPy.
-        live = [(x, slot) for x, slot in self.recorder.tape.slots.items() if x.requires_grad]
-        live = [x for x in live if x[0].numel() == 1 and x[1].node.role is not Role.SCALE]
-        if live:
-            self.on_read(*max(live, key=lambda x: x[1].node.order))
-
-    def _examine_gradients(self, scale: float, lead: str) -> None:
-        """Find the pass of this step whose gradients are not finite, and diagnose it."""
-        self._diagnoser.has_fixed = False
-        if self._failed_step == self.journal.step or not self._may_examine_failure():
+        if kind not in self._first_steps:
+            self._first_steps[kind] = step
+            yield _gap(kind, backward.line, "it was not finite, or ran while nothing was recorded")
+        if backward.recording is None or not backward.is_finite:
             return
-        for backward in reversed(self._passes):
-            is_culprit = len(self._passes) == 1
-            if not is_culprit:
-                with self._diagnoser.examining(self._replay(backward), backward.roots) as passes:
-                    is_culprit = not has_finite_gradients(passes.as_run(max(scale, 2.0**-14)))
-            if is_culprit:
-                self._examine_failure(backward, lead, is_repeat_skipped=False)
-                return
-
-    def _may_examine_failure(self) -> bool:
-        return self._failures < _MOST_FAILURES and not self.journal.has_found(*WRECKING_KINDS)
-
-    def _examine_failure(
-        self, backward: Backward, lead: str, is_repeat_skipped: bool = True
-    ) -> None:
-        step, replay = self.journal.step, self._replay(backward)
-        if not backward.is_finite and scaled_gradients(replay.nodes) and backward.scale > 1:
-            return  # a penalty's scaled gradients overflow until the scale has come down
-        # The failures of a streak have one cause, unless the last one was mended or not understood.
-        is_streak = self._failed_step >= step - 1 and self._diagnoser.obstacle is None
-        is_repeat = is_streak and not self._diagnoser.has_fixed and is_repeat_skipped
-        if self._failed_step == step or is_repeat or not self._may_examine_failure():
-            self._failed_step = step
-            return
-        self._failed_step = step
-        if self.journal.had_diverged and not self.journal.findings:
-            self._failures = _MOST_FAILURES  # whatever overflows from now on is an effect
-            text = (
-                f"Step {step}: {lead}But the loss had grown to {self.journal.losses[-2]:.3g}, "
-                "so training diverged first. Try a lower learning rate."
-            )
-            self.journal.note("unexplained", text)
-            return
-        self._examine(backward, lead)
-        self._failures += not self._diagnoser.has_fixed
-        if not self._diagnoser.has_found_fault and (obstacle := self._diagnoser.obstacle):
-            text = f"Step {step}: {lead}No cause was found, as {obstacle.rstrip('.')}."
-            self.journal.note("unexplained", text)
-            self.journal.is_undiagnosed |= not self._diagnoser.fails_in_fp32
-
-    def _replay(self, backward: Backward) -> Replay:
-        nodes = [slot.node for slot, _ in backward.roots]
-        return Replay(nodes, self.names, self.recorder.device_type)
-
-    def _examine(self, backward: Backward, lead: str = "", raised: Exception | None = None) -> None:
-        """Replay a pass, measure it, and diagnose it."""
-        diagnoser, replay, kind = self._diagnoser, self._replay(backward), _kind_of(backward)
-        is_same_rules = replay.device_type != "cpu" or emulation.is_on
-        if replay.unseen_nodes:
-            self.recorder.open_up(replay.unseen_nodes)
-            diagnoser.obstacle = "a part of it was not recorded, as in compiled code"
-            diagnoser.has_found_fault = diagnoser.has_fixed = diagnoser.fails_in_fp32 = False
+        if kind in self._doubts:
+            self._latest[kind] = step, backward.recording(), backward.line
+            if step >= self._doubts[kind] + _STEPS_TO_SETTLE:
+                yield from self._settle(kind)
+        elif len(self._done) < _MOST_KINDS:
+            yield from self._examine(backward, backward.recording())
         else:
-            with diagnoser.examining(replay, backward.roots) as examination:
-                examination.backward_autocast = backward.autocast
-                outcome = examination.as_run(max(backward.scale, 2.0**-14))
-                if obstacle := _difference(outcome, backward, raised, is_same_rules):
-                    diagnoser.obstacle = obstacle
-                else:
-                    self._measure(examination, outcome, backward, lead)
-                    if diagnoser.wants_second_look:
-                        self._second_looks[kind] = self.journal.step + _STEPS_TO_SECOND_LOOK
-                    else:
-                        self._examined.add(kind)
-        if diagnoser.obstacle and not lead:
-            text = f"The model was not diagnosed at {backward.line}: {diagnoser.obstacle}"
-            self.journal.note(f"pass at {backward.line}", f"{text.rstrip('.')}.")
-        elif not lead:
-            self.journal.notes.pop(f"pass at {backward.line}", None)
+            yield _gap(kind, backward.line, f"there are over {_MOST_KINDS} kinds of passes")
 
-    def _measure(
-        self, examination: Examination, outcome: Outcome, backward: Backward, lead: str
-    ) -> None:
-        is_second = _kind_of(backward) in self._second_looks
-        is_first = _kind_of(backward) not in self._examined and not is_second
-        if is_first and outcome.error is None:
-            self._flops.add(examination, outcome, backward)
-        self._learn_lines(examination.replay, outcome)
-        if not any(call.makes_half for call in outcome.trace.calls) and outcome.error is None:
-            if lead:
-                self._diagnoser.obstacle = "nothing in it runs in half, so that is not the cause"
-                self._diagnoser.fails_in_fp32 = True
+    def before_next_step(self) -> None:
+        if any(self.loop.step < x + _LONGEST_WAIT for x in self._first_steps.values()):
+            self.recorder.record()
+
+    def on_probe_error(self, error: Exception) -> Results:
+        reason = (
+            f"an op could not be recorded, which is no fault of the script: {error_text(error)}"
+        )
+        yield Gap("probe", f"{reason}.")
+
+    def on_end(self) -> Results:
+        """Settle each doubt on the latest pass, if enough steps have been taken since."""
+        for kind, (step, _, _) in list(self._latest.items()):
+            if step >= self._doubts[kind] + _FEWEST_TO_SETTLE:
+                yield from self._settle(kind)
+
+    def _examine(self, backward: Backward, recording: Recording) -> Results:
+        kind, line = backward.kind, backward.line
+        if recording.dtype is None and not recording.unseen:
+            yield from self._finish(kind, "The model runs in fp32, so it has no half to compare.")
             return
-        if backward.autocast and self._ranges.check_backward_autocast(examination, backward):
-            examination.backward_autocast = None  # that fault is known, and would hide others
-        has_half_weights = bool(examination.replay.half_weights(trained_only=True))
-        # The harm of half weights to a working step shows in the update.
-        if (lead or not has_half_weights) and not self.journal.has_found(*WRECKING_KINDS):
-            report = self._diagnoser.diagnose(examination, backward.line, lead, is_second)
-            if report and report.healthy:
-                self.journal.checked[type(self).__name__] = (
-                    "The model: on its first batch the loss, the outputs and the gradients agree "
-                    f"with fp32's (the gradient to {report.gradient_error or 0:.2%})."
+        try:
+            inside = list(
+                self.context.rules[GradientRange].check_backward_autocast(recording, backward)
+            )
+            yield from inside
+            is_known = any(isinstance(x, Finding) for x in inside)  # it would hide other faults
+            examine = functools.partial(self.examiner.examine, backward_in_autocast=not is_known)
+            result = examine(recording, line, loss=backward.recorded_loss)
+            yield from result.results
+            if result.obstacle:
+                raise Obstacle(result.obstacle)
+            yield from _lost_gradients(recording)
+            if not (result.has_fault or is_known):
+                yield from self.context.rules[GradientRange].check_underflow(
+                    recording, backward, result.screening
                 )
-        if is_first and backward.is_finite and not self._diagnoser.has_found_fault:
-            self._ranges.check_underflow(examination, backward)
+        except Obstacle as obstacle:
+            self._tries[kind] += 1
+            if self._tries[kind] >= _MOST_TRIES:
+                self._first_steps.pop(kind)
+                self._done.add(kind)
+            yield _gap(kind, line, str(obstacle))
+            return
+        self.examiner.keep(kind, recording)
+        if result.doubt:
+            self._doubts[kind] = self._first_steps[kind] = self.loop.step
+            reason = f"{result.doubt}. That often passes, so run {_STEPS_TO_SETTLE} steps more"
+            yield Gap(
+                kind, f"a second measurement is still due. In step {self.loop.step}, {reason}."
+            )
+        else:
+            yield from self._finish(kind, None if result.has_fault else _agreement(line, result))
 
-    def _learn_lines(self, replay: Replay, outcome: Outcome) -> None:
-        modules = dict(replay.root.named_modules())
-        for call in outcome.trace.calls:
-            line = call.caller or call.line
-            if call.module in modules and line and not (call.in_backward or line.is_in_library):
-                self.names.lines.setdefault(modules[call.module], line)
+    def _settle(self, kind: Any) -> Results:
+        _, recording, line = self._latest.pop(kind)
+        result = self.examiner.examine(recording, line, is_second_time=True)
+        yield from result.results
+        yield from self._finish(kind, None if result.has_fault else _agreement(line, result))
+        if result.obstacle:
+            yield _gap(kind, line, result.obstacle)
+
+    def _finish(self, kind: Any, text: str | None) -> Results:
+        self._done.add(kind)
+        self._first_steps.pop(kind, None)
+        yield Covered(kind, text)
 
 
-def _kind_of(backward: Backward) -> Any:
-    """Return what tells a script's different passes apart, such as a generator's and a critic's."""
-    nodes = [slot.node for slot, _ in backward.roots]
-    modules = {id(x) for node in nodes for x in node.sources if isinstance(x, nn.Module)}
-    return backward.line, frozenset(modules), any(x.involves_half for x in nodes)
+def _gap(kind: Any, line: Line, why: str) -> Gap:
+    return Gap(kind, f"the pass at {line} was not compared with fp32, as {why.rstrip('.')}.")
 
 
-def _as_backward(loss: Tensor, slot: Slot) -> Backward:
-    roots = [(slot, torch.ones_like(loss))]
-    line = users_line() if users_line().number else slot.node.line
-    return Backward(line, roots, math.nan, False, {0}, 1.0, None, None)
+def _agreement(line: Line, result: Any) -> str:
+    return (
+        f"The model: on the first batch at {line}, the loss, the outputs and the gradients agree "
+        f"with fp32's (the gradient to {result.gradient_error or 0:.2%})."
+    )
 
 
-def _difference(
-    outcome: Outcome, backward: Backward, raised: Exception | None, is_same_rules: bool
-) -> str | None:
-    """Say how a replay differs from the pass that the script made, if it does."""
-    if outcome.error is not None or raised is not None:
-        if outcome.error is None:
-            return "its replay does not raise"
-        return None if raised else f"its replay raises {error_text(outcome.error)}"
-    loss = outcome.losses["loss"]
-    if math.isfinite(loss) != backward.is_finite:
-        is_gpus_fault = backward.is_finite and not is_same_rules
-        return None if is_gpus_fault else f"its replay gives a loss of {loss:.4g}"
-    is_comparable = backward.scalings in ({0}, {1}) and math.isfinite(backward.value)
-    if is_comparable and not math.isclose(loss, backward.value, rel_tol=0.1, abs_tol=1e-3):
-        return f"its replay gives a loss of {loss:.4g}, not {backward.value:.4g}"
-    # As where a hook on a tensor, which is not replayed, cleans the gradient.
-    real = [x.grad for x in backward.leaves or () if x.grad is not None]
-    has_nan = is_same_rules and outcome.gradients and not has_finite_gradients(outcome)
-    if has_nan and real and math.isfinite(total_norm(real)):
-        return "its replay has NaN gradients, which the script's own pass has not"
-    return None
+def _lost_gradients(recording: Recording) -> Results:
+    """Find a layer that runs, with gradients, on a half copy that was cached without any."""
+    cached = {}
+    for entry in recording.entries:
+        call = entry.call
+        if call.detaches and entry.in_autocast and entry.reads[0].is_weight:
+            cached[entry.writes[0]] = call
+        elif call.flops and entry.grad_enabled and not call.in_backward:
+            first = next((cached[x] for x in entry.reads if x in cached), None)
+            if first and (first.module, first.line) == (call.module, call.line):
+                yield Finding.at(
+                    call.users_line,
+                    "lost_gradient",
+                    "This layer first ran without gradients, in the same autocast block. Autocast "
+                    "reuses the half copy of its weights from then, so they get no gradient.",
+                    "torch.clear_autocast_cache()  # after the pass without gradients",
+                    call.module,
+                )
+                return

@@ -37,12 +37,10 @@ from amp_zoo.precision.torch_private.dispatcher import (
     get_fp32_precision,
     intercepted,
     kernel_replaced,
-    only_views,
     op_schema,
     ops_with_kernel,
     set_fp32_precision,
     unobserved,
-    written_arguments,
 )
 from amp_zoo.precision.torch_private.tensors import (
     as_one_module,
@@ -79,7 +77,6 @@ __all__ = [
     "may_be_disabled_by_torch",
     "member_tables",
     "newest_node",
-    "only_views",
     "op_schema",
     "ops_with_kernel",
     "remove_ddp_hooks",
@@ -93,7 +90,6 @@ __all__ = [
     "uncompiled",
     "unobserved",
     "view_base",
-    "written_arguments",
 ]
 
 

@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.flop_counter import flop_registry
 
-from amp_zoo.precision.tensors import tensors_in
 from amp_zoo.precision.torch_private.compiler import uncompiled
 
 _CPU_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
@@ -63,19 +61,6 @@ def intercepted(handler: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
 def unobserved() -> contextlib.AbstractContextManager[Any]:
     """Inside `intercepted`, run ops of our own without the handler."""
     return _disable_current_modes()
-
-
-def only_views(op: Any) -> bool:
-    """Return whether an op changes no value, but at most how values are viewed."""
-    return op.is_view or torch.Tag.inplace_view in op.tags
-
-
-def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    if not op._schema.is_mutable:
-        return []
-    given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
-    written = (x.name for x in op._schema.arguments if x.alias_info and x.alias_info.is_write)
-    return tensors_in([given.get(name) for name in written])
 
 
 def count_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:

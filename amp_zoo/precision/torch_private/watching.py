@@ -1,50 +1,27 @@
-"""What `amp_zoo.check` needs to follow a training loop, and to stand in for CUDA."""
+"""What the probe needs to follow a training loop, and to stand in for CUDA."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._inductor.output_code import CompiledFxGraph
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 from torch.utils import _device
 from torch.utils.data import dataloader
 
+from amp_zoo.precision.tensors import is_dense
+
 # Each is an (owner, attribute) pair, which all calls of that kind go through.
 AUTOGRAD_ENGINE = (torch.autograd, "_engine_run_backward")  # for backward() and autograd.grad()
 MODULE_CONVERSION = (nn.Module, "_apply")  # for half(), to() and the like
 NEXT_BATCH = (dataloader._BaseDataLoaderIter, "__next__")
+INDUCTOR_GRAPH = (CompiledFxGraph, "__call__")  # its fused kernels are no ops
 MATH_ATTENTION_SWITCH = (torch._C, "_set_sdp_use_math")
 SYNC_BATCH_NORM_SETUP = (nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle")
 DEFAULT_DEVICE = (_device.DeviceContext, "__init__")  # for `with torch.device(...)`
-
-
-def function_mode_count() -> int:
-    """Return how many TorchFunctionModes are in force in this thread."""
-    return torch._C._len_torch_function_stack()
-
-
-def push_function_mode(mode: Any) -> None:
-    torch._C._push_on_torch_function_stack(mode)
-
-
-def pop_function_mode(mode: Any) -> bool:
-    """Leave a TorchFunctionMode if it is the innermost one, and return whether it was."""
-    count = function_mode_count()
-    if count and torch._C._get_function_stack_at(count - 1) is mode:
-        torch._C._pop_torch_function_stack()
-        return True
-    return False
-
-
-def remove_function_mode(mode: Any) -> None:
-    """Leave a TorchFunctionMode, also if others were entered after it."""
-    stack = [torch._C._pop_torch_function_stack() for _ in range(function_mode_count())]
-    for other in reversed(stack):
-        if other is not mode:
-            push_function_mode(other)
 
 
 def never_compile_on_its_own(function: Callable[..., Any]) -> None:
@@ -85,6 +62,17 @@ def found_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> bool:
     return any(x.item() for x in state.get("found_inf_per_device", {}).values())
 
 
+def has_checked_gradients(scaler: torch.amp.GradScaler, optimizer: Optimizer | None) -> bool:
+    """Return whether, since `update()`, the scaler has met gradients of this optimiser, or any."""
+    states = scaler._per_optimizer_states
+    chosen = [x for key, x in states.items() if optimizer is None or key == id(optimizer)]
+    return any(x["found_inf_per_device"] for x in chosen)
+
+
+def has_scaled(scaler: torch.amp.GradScaler) -> bool:
+    return scaler._scale is not None
+
+
 def scaler_stage(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> str:
     """Return "ready", "unscaled" or "stepped": how far an optimiser is since `update()`."""
     state = scaler._per_optimizer_states.get(id(optimizer), {})
@@ -101,61 +89,29 @@ def restart_loss_scale(scaler: torch.amp.GradScaler, scale: float) -> None:
         scaler._scale.fill_(scale)
 
 
-def node_number(tensor: Tensor) -> int:
-    """Return the sequence number of the autograd node that made a tensor."""
-    return tensor.grad_fn._sequence_nr()  # type: ignore[union-attr]
+def local_values(tensor: Tensor) -> Tensor:
+    """Return this rank's part of a sharded tensor, and any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
-def version_of(tensor: Tensor) -> int:
-    """Return how often a tensor has been written in place. Inference tensors do not count."""
-    return 0 if tensor.is_inference() else tensor._version
+def is_running_leaf_node() -> bool:
+    """Return whether backward is writing a `.grad`, or is running the hooks that follow that."""
+    node = torch._C._current_autograd_node()
+    if node is None:
+        return torch._C._current_graph_task_id() != -1
+    return type(node) is torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
-def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
-    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
-    return [hook for table in tables for hook in table.values()]
+def constant_factors(node: Any) -> list[float]:
+    """Return the single numbers by which a node of autograd's graph multiplies."""
+    saved = [getattr(node, f"_saved_{name}", None) for name in ("self", "other")]
+    tensors = [x for x in saved if isinstance(x, Tensor) and x.numel() == 1 and not x.requires_grad]
+    return [float(x) for x in (*tensors, *(x for x in saved if isinstance(x, int | float)))]
 
 
-def wrapped_module(module: nn.Module) -> nn.Module | None:
-    """Return the module inside DataParallel, DistributedDataParallel or `torch.compile`."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return module.module
-    return next((x for name, x in module.named_children() if name == "_orig_mod"), None)
-
-
-@contextlib.contextmanager
-def parameters_replaced(root: nn.Module, others: dict[int, nn.Parameter]) -> Iterator[None]:
-    """Put `others[id(parameter)]` in the place of each parameter, until the block ends."""
-    with contextlib.ExitStack() as undo:
-        for module in root.modules():
-            for name, parameter in module._parameters.items():
-                if id(parameter) in others:
-                    undo.callback(module._parameters.__setitem__, name, parameter)
-                    module._parameters[name] = others[id(parameter)]
-            if isinstance(module, nn.RNNBase):  # it holds them in a list too
-                undo.callback(vars(module).update, _rnn_lists(module))
-                module._flat_weights = [others.get(id(x), x) for x in module._flat_weights]
-                module._flat_weight_refs = [None] * len(module._flat_weights)
-        yield
-
-
-def _rnn_lists(module: nn.RNNBase) -> dict[str, Any]:
-    return {name: vars(module)[name] for name in ("_flat_weights", "_flat_weight_refs")}
-
-
-def optimizer_twin(optimizer: Optimizer, groups: Any, state: Any) -> Optimizer | None:
-    """Return an optimiser of the same class on other parameters, without the first one's hooks.
-
-    It is None if the optimiser holds more than plain settings, which a step might change.
-    """
-    twin = object.__new__(type(optimizer))
-    for name, value in vars(optimizer).items():
-        if name in ("param_groups", "state", "step", "grad_scale", "found_inf"):
-            continue
-        if name.startswith("_optimizer_") and name.endswith("_hooks"):
-            value = type(value)()
-        elif name != "defaults" and not isinstance(value, str | int | float | torch.dtype | None):
-            return None
-        vars(twin)[name] = value
-    twin.param_groups, twin.state = groups, state
-    return twin
+def is_plain(value: Any) -> bool:
+    """Return whether this is a dense tensor with memory of its own, unlike a DTensor or vmap's."""
+    if not isinstance(value, Tensor) or not is_dense(value) or value.is_meta:
+        return False
+    is_wrapper = torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python)
+    return not (is_wrapper or torch._C._functorch.is_functorch_wrapped_tensor(value))

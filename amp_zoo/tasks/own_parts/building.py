@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import sys
-import sysconfig
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,14 +14,10 @@ from hydra.errors import InstantiationException
 from torch import Tensor, nn
 
 from amp_zoo.engine.buffers import BufferSnapshot
-from amp_zoo.engine.seeding import generators_restored
 from amp_zoo.errors import UserError, first_line, nearest
+from amp_zoo.precision.random_state import generators_restored
+from amp_zoo.probe.frames import Owner, owner_of
 from amp_zoo.tasks.own_parts.config import Section
-
-_NOT_THE_USERS = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[2]),
-)
 
 
 def build(section: Section, key: str, may_be_function: bool = False) -> Any:
@@ -126,7 +121,8 @@ def explain(error: BaseException) -> str:
     while error.__cause__ and _is_hydras_wrapping(error):
         error = error.__cause__
     files = [(x.filename, x.lineno) for x in traceback.extract_tb(error.__traceback__)]
-    places = [f"{file}:{line}" for file, line in files if _is_users(file)]
+    own = [(file, line) for file, line in files if owner_of(file) is Owner.USER]
+    places = [f"{file}:{line}" for file, line in own if not file.startswith("<")]
     if isinstance(error, ModuleNotFoundError) and not places:
         parent, _, name = str(error.name).rpartition(".")
         if parent in sys.modules:
@@ -139,8 +135,3 @@ def explain(error: BaseException) -> str:
 def _is_hydras_wrapping(error: BaseException) -> bool:
     is_lookup = isinstance(error, ImportError) and str(error).startswith("Error loading")
     return is_lookup or isinstance(error, InstantiationException)
-
-
-def _is_users(file: str) -> bool:
-    is_installed = file.startswith(_NOT_THE_USERS) or "site-packages" in file
-    return not (is_installed or file.startswith("<"))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torchvision import tv_tensors
 
-from amp_zoo.engine.seeding import generators_restored
 from amp_zoo.errors import UserError
+from amp_zoo.precision.random_state import generators_restored
 from amp_zoo.tasks.own_parts.augment import (
     AUGMENT_KEY,
     Augmentation,

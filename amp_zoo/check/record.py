@@ -1,0 +1,154 @@
+"""What the rules return, and the record of it all, which decides the status."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from amp_zoo.check.report import Report
+from amp_zoo.diagnosis.finding import Finding, Note
+
+
+@dataclasses.dataclass(frozen=True)
+class EarlyWarning:
+    """Trouble that has done no harm yet. It is announced at once, and kept as a note."""
+
+    text: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Covered:
+    """A check that has run. It closes the gap of the same topic."""
+
+    topic: object
+    text: str | None = None  # what the report lists under "Checked"
+
+
+@dataclasses.dataclass(frozen=True)
+class Gap:
+    """A check that applies and has not run. As long as there is one, a script is not healthy."""
+
+    topic: object
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Withdrawn:
+    """Takes back the note of a topic, or the findings of a kind for one that tells it better."""
+
+    topic: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Dtypes:
+    """A row of the report's table, like "loss" and "fp32"."""
+
+    name: str
+    text: str
+
+
+@dataclasses.dataclass(frozen=True)
+class HalfShare:
+    """The fraction of the FLOPs that run in half."""
+
+    fraction: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Fp32Cure:
+    """An fp32 set that cures a finding, and whether training goes on with it."""
+
+    patterns: list[str]
+    is_applied: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Explained:
+    """The script's error is accounted for by a finding."""
+
+    error: BaseException
+
+
+Result = (
+    Finding
+    | Note
+    | EarlyWarning
+    | Covered
+    | Gap
+    | Withdrawn
+    | Dtypes
+    | HalfShare
+    | Fp32Cure
+    | Explained
+)
+Results = Iterator[Result]
+
+
+class Record:
+    """All that the rules have returned so far."""
+
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self.explained_error: BaseException | None = None
+        self._notes: dict[str, str] = {}
+        self._covered: dict[object, str | None] = {}
+        self._gaps: dict[object, str] = {}
+        self._dtypes: dict[str, str] = {}
+        self._half_share: float | None = None
+        self._keep_fp32: list[str] = []
+        self._is_fixed = False
+
+    def has_found(self, *kinds: str) -> bool:
+        return any(x.kind in kinds for x in self.findings)
+
+    def has_note(self, topic: str) -> bool:
+        return topic in self._notes
+
+    def add(self, result: Result, step: int) -> str | None:
+        """Take in a result. Return its text if the user should hear of it at once."""
+        match result:
+            case Finding() if all(x.identity != result.identity for x in self.findings):
+                self._notes.pop(result.kind, None)
+                step = step if result.step is None else result.step
+                self.findings.append(dataclasses.replace(result, step=step))
+                return str(self.findings[-1])
+            case Note(topic, text) if not self.has_found(topic):
+                self._notes[topic] = text
+            case EarlyWarning(text):
+                self._notes[text] = f"Early warning at step {step}: {text}"
+                return self._notes[text]
+            case Covered(topic, text):
+                self._covered[topic] = text
+                self._gaps.pop(topic, None)
+            case Gap(topic, reason):
+                self._covered.pop(topic, None)
+                self._gaps[topic] = reason
+            case Withdrawn(topic):
+                self._notes.pop(topic, None)
+                self.findings = [x for x in self.findings if x.kind != topic]
+            case Dtypes(name, text):
+                self._dtypes[name] = text
+            case HalfShare(fraction):
+                self._half_share = fraction
+            case Fp32Cure(patterns, is_applied):
+                self._keep_fp32 += [x for x in patterns if x not in self._keep_fp32]
+                self._is_fixed |= is_applied
+            case Explained(error):
+                self.explained_error = error
+        return None
+
+    def report(self, steps: int, skipped_steps: int, emulated: bool) -> Report:
+        report = Report(
+            status="faulty" if self.findings else "healthy",
+            steps=steps,
+            skipped_steps=skipped_steps,
+            half_flops_share=self._half_share,
+            keep_fp32=list(self._keep_fp32),
+            findings=list(self.findings),
+            notes=list(self._notes.values()),
+            dtypes=dict(self._dtypes),
+            checked=list(dict.fromkeys(filter(None, self._covered.values()))),
+            emulated=emulated,
+            fixed=self._is_fixed,
+        )
+        for reason in reversed(dict.fromkeys(self._gaps.values())):
+            report = report.with_gap(reason)
+        return report

@@ -1,0 +1,130 @@
+"""Look at one call of an op, below autograd, and turn it into the same call in fp32."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_zoo.precision import torch_private
+from amp_zoo.precision.tensors import HALF_DTYPES, is_dense
+from amp_zoo.precision.torch_private.ops import OpFacts, facts_of
+from amp_zoo.probe import attention
+
+# Each dtype that counts as half, and the one that takes its place in fp32.
+WIDE = dict.fromkeys(HALF_DTYPES, torch.float32) | {torch.complex32: torch.complex64}
+_INNER_DROPOUT = ("dropout_p", "dropout")  # of fused attention, and of cuDNN's RNNs
+_STATISTICS = ("running_mean", "running_var")
+
+
+def op_tensors(values: Any) -> list[Tensor]:
+    """Return the tensors among an op's arguments or results. It is `tensors_in`, but quicker."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += op_tensors(value)
+    return found
+
+
+def map_arguments(convert: Callable[[Any], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Return an op's arguments with each one converted, or for a list each of its items."""
+
+    def one(value: Any) -> Any:
+        return [convert(x) for x in value] if isinstance(value, list | tuple) else convert(value)
+
+    return [one(x) for x in args], {name: one(x) for name, x in kwargs.items()}
+
+
+def named_arguments(facts: OpFacts, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip(facts.arguments, args, strict=False)) | kwargs
+
+
+def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """Return the tensors that a call writes into."""
+    facts = facts_of(op)
+    is_norm = "running_mean" in facts.arguments and "backward" not in facts.name
+    if not (facts.written or is_norm):
+        return []
+    given, names = named_arguments(facts, args, kwargs), facts.written
+    if is_norm and given.get("training", "no_" not in facts.name):
+        names = tuple(dict.fromkeys([*names, *_STATISTICS]))  # BatchNorm does not declare these
+    return op_tensors([given.get(name) for name in names])
+
+
+def is_half(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in WIDE and is_dense(value)
+
+
+def involves_half(args: Any, kwargs: Any) -> bool:
+    """Return whether an op takes a half tensor, or is asked for a half result."""
+    values = [*args, *kwargs.values()]
+    names_half = any(isinstance(x, torch.dtype) and x in WIDE for x in values)
+    return names_half or any(map(is_half, op_tensors(values)))
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(WIDE[tensor.dtype]) if tensor.dtype in WIDE else tensor
+
+
+def widened_arguments(
+    op: Any, args: Any, kwargs: Any, widen: Callable[[Tensor], Tensor] = widened
+) -> tuple[Any, Any]:
+    """Apply `widen` to an op's tensors, and replace each half dtype among its arguments."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return widen(value)
+        return WIDE.get(value, value) if isinstance(value, torch.dtype) else value
+
+    args, kwargs = map_arguments(convert, args, kwargs)
+    if facts_of(op).name in ("_softmax", "_log_softmax"):
+        args[2] = False  # half_to_float
+    return args, kwargs
+
+
+def run_op(op: Any, args: Any, kwargs: Any) -> Any:
+    """Run an op. For the attention kernels that exist in half alone, fp32 is written out."""
+    facts = facts_of(op)
+    if facts.name in attention.HALF_ONLY and args[0].dtype not in WIDE:
+        return attention.in_fp32(facts.name, named_arguments(facts, args, kwargs))
+    return op(*args, **kwargs)
+
+
+def inner_dropout(op: Any, args: Any, kwargs: Any) -> str | None:
+    """Return the name of the argument by which a fused op drops values out, if it does."""
+    facts = facts_of(op)
+    for name in _INNER_DROPOUT:
+        if name in facts.arguments and named_arguments(facts, args, kwargs).get(name):
+            return name
+    return None
+
+
+def without_inner_dropout(op: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Switch a fused op's dropout off. Its mask cannot be read, so no two passes would share it."""
+    if (name := inner_dropout(op, args, kwargs)) is None:
+        return args, kwargs
+    if name in kwargs:
+        return args, kwargs | {name: 0.0}
+    position = facts_of(op).arguments.index(name)
+    return (*args[:position], 0.0, *args[position + 1 :]), kwargs
+
+
+def is_random(op: Any) -> bool:
+    """Return whether an op draws random numbers, other than for its inner dropout."""
+    facts = facts_of(op)
+    return facts.is_seeded and not any(x in facts.arguments for x in _INNER_DROPOUT)
+
+
+def count_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
+    """Return the FLOPs of a convolution, matmul or attention. Other ops count as 0."""
+    facts = facts_of(op)
+    if facts.name in ("mm", "addmm", "bmm"):  # torch's own formula takes longer than small ones do
+        return 2 * result.numel() * op_tensors(args)[-1].shape[-2]
+    return torch_private.count_flops(op, args, kwargs, result) if facts.has_flops else 0
+
+
+def items_of(args: Any, indices: list[int]) -> list[Any]:
+    """Return the arguments of a foreach or fused op for some of its tensors."""
+    return [[x[i] for i in indices] if isinstance(x, list | tuple) and x else x for x in args]
