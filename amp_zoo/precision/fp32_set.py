@@ -3,15 +3,17 @@
 While a module is in a set, its class is swapped for a subclass that wraps its calls, as
 `torch.nn.utils.parametrize` does. Hooks would be simpler, but `torch.compile` does not notice a
 hook that is added later, and cannot trace one that switches autocast. It does check classes.
+The subclass passes for the plain class wherever a model is copied, pickled or scripted.
 """
 
 import copy
+import copyreg
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import nn
@@ -33,6 +35,7 @@ def match_modules(model: nn.Module, patterns: Iterable[str]) -> dict[str, list[n
     return matches
 
 
+@torch.jit.ignore  # or TorchScript would try to compile this class, as a module holds it
 @dataclasses.dataclass(eq=False)
 class _Membership:
     """One module's place in one set. The module holds it, in its `_fp32_memberships`."""
@@ -47,7 +50,9 @@ class _Membership:
     holders: weakref.WeakSet[nn.Module] = dataclasses.field(default_factory=weakref.WeakSet)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self  # so that a copy of the model leaves the set together with the original
+        """Share the membership with the module's copy, so that both leave the set together."""
+        self.holders.update([memo[id(module)] for module in self.holders if id(module) in memo])
+        return self
 
     def claim_call(self) -> bool:
         """Return whether the call that is starting runs in fp32, and note it if so."""
@@ -55,18 +60,50 @@ class _Membership:
             # Activation checkpointing calls modules again in backward, with autocast back on.
             is_autocast = self.in_backward and torch.is_autocast_enabled(self.device_type or "cpu")
             return is_autocast and torch_private.IN_BACKWARD
+        if torch.compiler.is_exporting():
+            return True  # torch.export warns of side effects
         self.has_run = True
         if self.watches_checkpointing and torch_private.MAY_BE_RECOMPUTED:
             self.may_be_recomputed = True
         return True
 
 
+def _copy_into_the_set(module: Any, *memo: dict[int, Any]) -> Any:
+    """Copy a module, deeply if there is a `memo`. The copy, such as an EMA, is in the set too."""
+    as_plain = super(_Fp32Module, module)
+    if own_method := getattr(as_plain, "__deepcopy__" if memo else "__copy__", None):
+        twin = own_method(*memo)
+    else:  # what the copy module does for a class without such a method
+        rebuild = vars(copy)["_reconstruct"]
+        twin = rebuild(module, memo[0] if memo else None, *module.__reduce_ex__(4))
+    for membership in module._fp32_memberships:
+        membership.holders.add(twin)
+    _set_memberships(twin, module._fp32_memberships)
+    return twin
+
+
+class _DeepCopyMethod:
+    """A `__deepcopy__` that can be found on a module, but not on its class.
+
+    If `parametrize` found one on the class, it would leave out its own, which the module needs.
+    """
+
+    def __get__(self, module: Any, owner: type) -> Callable[..., Any]:
+        if module is None:
+            raise AttributeError("__deepcopy__")
+        return functools.partial(_copy_into_the_set, module)
+
+
 class _Fp32Module:
     """A mixin that runs a module's calls in fp32 while one of its sets is in force."""
 
-    _plain_class: Any
-    _compiled_call_impl: Any
-    _fp32_memberships: tuple[_Membership, ...] = ()
+    if TYPE_CHECKING:  # TorchScript would read these annotations in place of the plain class's
+        _compiled_call_impl: Any
+        _fp32_memberships: tuple[_Membership, ...]
+
+    _fp32_memberships = ()
+    __copy__ = _copy_into_the_set
+    __deepcopy__ = _DeepCopyMethod()
 
     def __init_subclass__(cls) -> None:
         """Keep this subclass from the plain class's own hook, which may fill a registry."""
@@ -86,8 +123,19 @@ class _Fp32Module:
         if not claims:
             return call(*args, **kwargs)
         device_type = claims[0].device_type or _autocast_device_type()
+        if not torch.is_autocast_enabled(device_type):  # torch.export would record an idle block
+            return call(*upcast(args), **upcast(kwargs))
         with torch.autocast(device_type, enabled=False):
             return call(*upcast(args), **upcast(kwargs))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Let pickle and `torch.save(model)` write the module as it is outside the set."""
+        recipe: Any = super().__reduce_ex__(protocol)
+        build, arguments, *state = recipe
+        arguments = tuple(_without_the_set(x) for x in arguments)
+        if build is vars(copyreg)["__newobj__"]:  # which pickle allows only for the current class
+            build = arguments[0].__new__
+        return _without_the_set(build), arguments, *(_without_the_set(x) for x in state)
 
 
 def _autocast_device_type() -> str:
@@ -97,32 +145,23 @@ def _autocast_device_type() -> str:
     return "cpu"
 
 
-def _pickle_as_plain(module: Any, protocol: int) -> Any:
-    """Let `torch.save(model)` write the module as it is outside the set."""
-    state = {name: x for name, x in module.__getstate__().items() if name != "_fp32_memberships"}
-    return object.__new__, (module._plain_class,), state
-
-
-def _copy_into_the_set(module: Any, memo: dict[int, Any] | None = None) -> Any:
-    """Copy a module, deeply if there is a `memo`. The copy, such as an EMA, is in the set too."""
-    twin, state = object.__new__(type(module)), module.__getstate__()
-    if memo is not None:
-        memo[id(module)] = twin
-        state = copy.deepcopy(state, memo)
-    twin.__setstate__(state)
-    for membership in twin._fp32_memberships:
-        membership.holders.add(twin)
-    return twin
+def _without_the_set(value: Any) -> Any:
+    """Return a module's class, or the dict of its attributes, as it is outside the set."""
+    if isinstance(value, type):
+        return _class_for(value, is_kept=False)
+    if isinstance(value, dict) and "_fp32_memberships" in value:
+        return {name: x for name, x in value.items() if name != "_fp32_memberships"}
+    return value
 
 
 @functools.cache  # one subclass for each class, or every new set would make torch.compile recompile
 def _fp32_class(plain_class: Any) -> Any:
     """Return the subclass of a module's class that has the mixin, under the same name."""
-    members = {"__module__": plain_class.__module__, "_plain_class": plain_class}
-    if plain_class.__reduce__ is object.__reduce__:
-        members["__reduce_ex__"] = _pickle_as_plain
-        for name in ("__copy__", "__deepcopy__"):
-            members[name] = getattr(plain_class, name, _copy_into_the_set)
+    # TorchScript finds a class's source, and the properties to ignore, without looking at bases.
+    ignored = getattr(plain_class, "__jit_ignored_attributes__", ())
+    repeated = {"__module__", "__doc__", "__firstlineno__", *ignored}
+    members = {name: member for name, member in vars(plain_class).items() if name in repeated}
+    members |= {"__qualname__": plain_class.__qualname__, "_plain_class": plain_class}
     if becomes := getattr(plain_class, "cls_to_become", None):  # a lazy module swaps its class too
         members["cls_to_become"] = _fp32_class(becomes)
     return type(plain_class)(plain_class.__name__, (_Fp32Module, plain_class), members)
@@ -170,6 +209,7 @@ class Fp32Set:
             membership.holders.add(module)
             _set_memberships(module, (*getattr(module, "_fp32_memberships", ()), membership))
         self._memberships = list(by_module.values())
+        self._removal_callbacks: list[Callable[[], None]] = []
         self._by_pattern = {
             pattern: [by_module[module] for module in modules]
             for pattern, modules in matches.items()
@@ -189,6 +229,12 @@ class Fp32Set:
             for module in membership.holders:
                 others = getattr(module, "_fp32_memberships", ())
                 _set_memberships(module, tuple(x for x in others if x is not membership))
+        while self._removal_callbacks:
+            self._removal_callbacks.pop()()
+
+    def on_removal(self, callback: Callable[[], None]) -> None:
+        """Call `callback` once, when the set is removed."""
+        self._removal_callbacks.append(callback)
 
     def end_forward(self) -> bool:
         """Stop acting, except on modules that activation checkpointing recomputes in backward.

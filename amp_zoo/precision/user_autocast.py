@@ -70,7 +70,7 @@ def autocast(
     finally:
         open_blocks.remove((root, patterns))
         if fp32_set.end_forward():
-            compile_backward_without_autocast_from_now_on()
+            fp32_set.on_removal(compile_backward_without_autocast_from_now_on())
             _kept_for_backward[_owner(model)] = fp32_set
         else:
             fp32_set.remove()
@@ -82,7 +82,8 @@ def keep_fp32(model: Modules, patterns: str | Iterable[str]) -> Fp32Set:
     """Keep some modules in fp32 from now on, inside any autocast block.
 
     Use it where the block is not yours to change, as under Lightning or the Hugging Face Trainer.
-    It renames no parameter, and a saved model is the same as without it.
+    It renames no parameter, and a saved or scripted model is the same as without it. Meanwhile
+    `torch.compile` assumes that `backward()` is called outside autocast.
 
     Args:
         model: The network, or a dict or list of modules, as for `amp_zoo.autocast`.
@@ -96,8 +97,10 @@ def keep_fp32(model: Modules, patterns: str | Iterable[str]) -> Fp32Set:
         trainer.train()
     """
     root = root_module(model)
-    compile_backward_without_autocast_from_now_on()
-    return Fp32Set(root, [patterns] if isinstance(patterns, str) else patterns, device_type=None)
+    names = [patterns] if isinstance(patterns, str) else patterns
+    fp32_set = Fp32Set(root, names, device_type=None)
+    fp32_set.on_removal(compile_backward_without_autocast_from_now_on())
+    return fp32_set
 
 
 def root_module(model: Modules) -> nn.Module:

@@ -12,11 +12,8 @@ pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 
 @pytest.fixture
-def model(device, monkeypatch):
-    setting = torch._functorch.config._config["backward_pass_autocast"]
-    monkeypatch.setattr(setting, "default", "same_as_forward")  # as in a new process
-    with torch._functorch.config.patch(backward_pass_autocast="same_as_forward"):
-        yield nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(device)
+def model(device, fresh_compiler_setting):
+    yield nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(device)
     torch.compiler.reset()
 
 

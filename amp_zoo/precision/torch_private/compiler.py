@@ -2,12 +2,14 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch._functorch.config
 from torch import Tensor
+from torch.utils._config_module import _UNSET_SENTINEL
 
 
 @contextlib.contextmanager
@@ -28,24 +30,56 @@ def uncompiled() -> Iterator[None]:
 @contextlib.contextmanager
 def compiler_set_for_fp32_sets() -> Iterator[None]:
     """Change two settings of `torch.compile` that the fp32 set depends on, for a block."""
-    functorch: Any = torch._functorch.config
     dynamo: Any = torch._dynamo.config
-    with (
-        # By default, backward is traced under the autocast that was on when forward began. That
-        # would run the set's backward matmuls in half. We call backward() outside autocast.
-        functorch.patch(backward_pass_autocast="off"),
+    with contextlib.ExitStack() as undo:
+        undo.callback(compile_backward_without_autocast_from_now_on())
         # A kept module notes that it ran. Inside activation checkpointing that breaks the graph.
-        dynamo.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True),
-    ):
+        undo.enter_context(dynamo.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
         yield
 
 
-def compile_backward_without_autocast_from_now_on() -> None:
-    """Make the first of those settings last, for graphs that are compiled during `backward()`."""
-    config: Any = torch._functorch.config
-    config.backward_pass_autocast = "off"
-    # The default too: a value that is set holds in one thread, and CUDA's backward has its own.
-    config._config["backward_pass_autocast"].default = "off"
+def compile_backward_without_autocast_from_now_on() -> Callable[[], None]:
+    """Make `torch.compile` trace backward with autocast off. Return a function that undoes it.
+
+    By default, backward is traced under the autocast that was on when forward began. That would
+    run an fp32 set's backward matmuls in half. Calls may overlap, and be undone in any order.
+    """
+    _backward_autocast.switch_off()
+    return _backward_autocast.release
+
+
+class _BackwardAutocast:
+    """Keeps torch's `backward_pass_autocast` at "off" for as long as anyone needs that."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._before: tuple[Any, Any] = (None, None)  # the default and the value
+
+    def switch_off(self) -> None:
+        config: Any = torch._functorch.config
+        with self._lock:
+            if not self._users:
+                default = config._config["backward_pass_autocast"].default
+                self._before = default, config.backward_pass_autocast
+            self._users += 1
+            self._set(default="off", value="off")
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._set(*self._before)
+
+    @staticmethod
+    def _set(default: Any, value: Any) -> None:
+        # Prefer the default: a value holds in one thread, and CUDA's backward has its own.
+        config: Any = torch._functorch.config
+        config._config["backward_pass_autocast"].default = default
+        config.backward_pass_autocast = _UNSET_SENTINEL if value == default else value
+
+
+_backward_autocast = _BackwardAutocast()
 
 
 def mark_dynamic(tensor: Tensor, *dimensions: int) -> Tensor:
