@@ -4,6 +4,9 @@ A near tie that falls the other way is no fault of half precision, yet it can ch
 follows: which regions an R-CNN samples, which expert is asked, which side of a ReLU is taken. So a
 half pass follows the fp32 pass wherever it came to the choice with nearly the same numbers. Where
 its numbers are far off, or many results flip, it chooses for itself, and the damage shows.
+
+Choices are kept on the host, and a large network makes billions. So only their outcomes are kept,
+packed, with a sample of their inputs.
 """
 
 import copy
@@ -17,7 +20,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_zoo.precision.tensors import map_tensors, tensors_in
+from amp_zoo.diagnosis.compact import Packed, Sample, are_whole_numbers
+from amp_zoo.precision.tensors import tensors_in
 
 _Key = tuple[Any, ...]  # an op, the shapes of its inputs, and how many such calls came before
 
@@ -56,13 +60,16 @@ _FLIPPED, _FLIPPED_CONSTANTS = 0.3, 0.02  # the fraction of results that near ti
 _MOVED = 0.2  # the fraction of its size by which a box may be off when it comes to NMS
 _EXACT_INTEGERS = 256  # bf16 holds every integer up to this
 _TIMES_THE_NOISE = 8
-_MASKED = -6e4  # masks are filled with -inf, or with the lowest number of either dtype
 
 
 @dataclasses.dataclass(frozen=True)
 class _Choice:
-    inputs: list[Tensor]
-    result: Any
+    inputs: list[Sample]
+    # The result, or of two results the indices or the mask. For a slope: which values are between
+    # its kinks.
+    outcome: Packed
+    has_indices_as_inputs: bool
+    boxes: Tensor | None  # those that NMS was given
 
 
 class Choices:
@@ -80,13 +87,17 @@ class Choices:
         self._flips: dict[_Key, int] = {}
 
     def record(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """Run an op, and remember its inputs and result if it is a choice."""
+        """Run an op, and remember its outcome and a sample of its inputs if it is a choice."""
         if not (name := self._name(op, args, kwargs)):
             return op(*args, **kwargs)
-        inputs = [x.to("cpu", copy=True) for x in _deciding(name, args)]
+        inputs = _deciding(name, args)  # read before the op, which may overwrite them
+        samples = [Sample(x) for x in inputs]
+        are_indices = bool(inputs) and all(map(_are_indices, inputs))
+        boxes = args[0].to("cpu", copy=True) if name == "nms" else None
         result = op(*args, **kwargs)
-        kept = None if name in _SLOPES else map_tensors(lambda x: x.to("cpu", copy=True), result)
-        self._made[_next_key(self._calls, op, args)] = _Choice(inputs, kept)
+        outcome = _is_between_kinks(name, args) if name in _SLOPES else tensors_in(result)[-1]
+        choice = _Choice(samples, Packed(outcome), are_indices, boxes)
+        self._made[_next_key(self._calls, op, args)] = choice
         return result
 
     def follower(self, always: bool = False, random_only: bool = False) -> "Follower":
@@ -133,22 +144,25 @@ class Follower:
             return op(*args, **kwargs)
         if name in _SLOPES:
             self.followed_kinks = True
-            return op(args[0], choice.inputs[0].to(args[1]), *args[2:], **kwargs)
+            moved = _moved_across_kinks(name, args, choice.outcome.unpack(args[1].device))
+            return op(args[0], moved, *args[2:], **kwargs)
         own = op(*args, **kwargs)
-        if name in _COUNTED and not self._flips_few(key, own, choice.result):
+        own_outcome = tensors_in(own)[-1]
+        chosen = choice.outcome.unpack(own_outcome.device)
+        if name in _COUNTED and not self._flips_few(key, own, chosen):
             return own
-        if name == "nms" and not self._always and _boxes_have_moved(args[0], choice.inputs[0]):
+        boxes = choice.boxes
+        if boxes is not None and not self._always and _boxes_have_moved(args[0], boxes):
             return own
         if name not in _RANDOM and not self.changed_choices:
-            result, recorded = tensors_in(own)[-1], tensors_in(choice.result)[-1]
-            self.changed_choices = not torch.equal(result.cpu().to(recorded.dtype), recorded)
-        return _followed(name, own, choice.result, args, kwargs)
+            self.changed_choices = not torch.equal(own_outcome.to(chosen.dtype), chosen)
+        return _followed(name, own, chosen, args, kwargs)
 
     def _flips_few(self, key: _Key, own: Tensor, chosen: Tensor) -> bool:
         """Return whether few results flip. If many do, half cannot tell the values apart."""
         if own.shape != chosen.shape:
             return True
-        flips, usual = int((own.cpu().to(chosen.dtype) != chosen).sum()), self._choices._flips
+        flips, usual = int((own.to(chosen.dtype) != chosen).sum()), self._choices._flips
         if self._always:
             usual[key] = max(usual.get(key, 0), flips)
             return True
@@ -160,13 +174,13 @@ class Follower:
         """Return whether the choice's inputs are nearly the recorded ones."""
         if len(inputs) != len(choice.inputs):
             return False
-        if not self._always and inputs and all(map(_are_indices, choice.inputs)):
+        if not self._always and choice.has_indices_as_inputs:
             return False  # whole numbers have no near ties
-        measure: Callable[[Tensor, Tensor], float] = _relative_error
+        measure: Callable[[Sample, Sample], float] = Sample.relative_error
         limit, noise = _NEAR, self._choices._noise
         if name in _TO_INTEGERS:
-            measure, limit = _absolute_error, _NEAR_INTEGER
-        error = max(map(measure, inputs, choice.inputs), default=0.0)
+            measure, limit = Sample.absolute_error, _NEAR_INTEGER
+        error = max(map(measure, map(Sample, inputs), choice.inputs), default=0.0)
         if self._always:
             noise[key] = max(noise.get(key, 0.0), error)
         return self._always or error < max(limit, _TIMES_THE_NOISE * noise.get(key, 0.0))
@@ -179,10 +193,41 @@ def _base_name(op: Any) -> str:
 
 def _are_indices(values: Tensor) -> bool:
     """Return whether these are whole numbers that half may round, such as token ids."""
-    head = values.flatten()[:16]  # which nearly always settles it
-    if not torch.equal(head, head.round()) or not values.numel():
+    if not values.numel() or not are_whole_numbers(values):
         return False
-    return bool(values.max() > _EXACT_INTEGERS) and torch.equal(values, values.round())
+    return bool(values.max() > _EXACT_INTEGERS)
+
+
+def _kinks(name: str, args: Any) -> tuple[float, float]:
+    """Return the two values at which an activation's slope jumps. ReLU's are 0 and infinity."""
+    if name == "hardtanh_backward":
+        return args[2], args[3]
+    if name in ("hardswish_backward", "hardsigmoid_backward"):
+        return -3, 3
+    return args[2] if name == "threshold_backward" else 0, math.inf
+
+
+def _is_between_kinks(name: str, args: Any) -> Tensor:
+    low, high = _kinks(name, args)
+    return args[1] > low if high == math.inf else (args[1] > low) & (args[1] < high)
+
+
+def _moved_across_kinks(name: str, args: Any, is_between: Tensor) -> Tensor:
+    """Return a slope's input, with each value that is on the wrong side of a kink moved over."""
+    values, (low, high) = args[1], _kinks(name, args)
+    limits = torch.finfo(values.dtype)
+
+    def beside(kink: float, side: int) -> float:
+        """Return a number just above or below a kink, by more than its rounding."""
+        if abs(kink) * (1 + 2 * limits.eps) > limits.max:
+            return math.copysign(math.inf, kink)
+        return kink + side * max(2 * limits.eps * abs(kink), limits.tiny)
+
+    moved = values.clamp(max=beside(low, -1))
+    if high != math.inf:  # a value that belongs outside goes past the nearer kink
+        torch.where(values > (low + high) / 2, values.clamp(min=beside(high, 1)), moved, out=moved)
+    between = values.clamp(beside(low, 1), beside(high, -1))
+    return torch.where(is_between, between, moved, out=moved)  # `out` keeps the memory layout
 
 
 def _boxes_have_moved(boxes: Tensor, exact: Tensor) -> bool:
@@ -204,10 +249,11 @@ def _deciding(name: str, args: Any) -> list[Tensor]:
     """Return the inputs on which a choice depends."""
     if name in _RANDOM:
         return []
-    return [x for x in tensors_in(args[1] if name in _SLOPES else args) if x.is_floating_point()]
+    inputs = tensors_in(args[1] if name in _SLOPES else args)
+    return [x for x in inputs if x.is_floating_point() and x.layout == torch.strided]
 
 
-def _followed(name: str, own: Any, chosen: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+def _followed(name: str, own: Any, chosen: Tensor, args: Any, kwargs: Mapping[str, Any]) -> Any:
     """Return the op's `own` result, with the recorded choice written into it."""
     if isinstance(own, Tensor):
         if own.shape != chosen.shape:
@@ -217,9 +263,9 @@ def _followed(name: str, own: Any, chosen: Any, args: Any, kwargs: Mapping[str, 
             own.clamp_(max=1 - torch.finfo(own.dtype).eps / 2)
         return own
     values, indices = own
-    if indices.shape != chosen[1].shape:
+    if indices.shape != chosen.shape:
         return own
-    indices.copy_(chosen[1])
+    indices.copy_(chosen)
     if name == "native_dropout":
         values.copy_(args[0] * indices * (1 / (1 - args[1]) if args[1] < 1 else 0))
     elif name in _PICKS and args[0].dim():
@@ -228,18 +274,3 @@ def _followed(name: str, own: Any, chosen: Any, args: Any, kwargs: Mapping[str, 
         places = indices if indices.dim() == args[0].dim() else indices.unsqueeze(dim)
         values.copy_(args[0].gather(dim, places).view(values.shape))
     return own
-
-
-def _gap(own: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the difference, and the exact values, where all kinds of masks count as equal."""
-    own, exact = (x.to(own.device, torch.float32).clamp(min=_MASKED) for x in (own, exact))
-    return (own - exact).where(own != exact, 0), exact.nan_to_num(0, 0, 0)
-
-
-def _relative_error(own: Tensor, exact: Tensor) -> float:
-    gap, size = (float(x.norm()) for x in _gap(own, exact))
-    return gap / size if size else math.inf if gap else 0.0
-
-
-def _absolute_error(own: Tensor, exact: Tensor) -> float:
-    return float(_gap(own, exact)[0].norm()) / math.sqrt(max(own.numel(), 1))
