@@ -10,7 +10,6 @@ from torch import Tensor
 from torchvision import tv_tensors
 
 from amp_zoo.data.images import to_float
-from amp_zoo.engine.task import Samples
 from amp_zoo.networks.any_size import round_up
 from amp_zoo.tasks.optic_flow.config import FlowConfig
 from amp_zoo.tasks.optic_flow.data.synthetic import render_one
@@ -120,25 +119,20 @@ def build_extra_losses(config: FlowConfig) -> ExtraLosses:
     return losses
 
 
-class AugmentedSamples:
-    """Training samples whose frames have passed through the user's `task.augment` together."""
+class FrameAugmentation:
+    """Applies the user's transform to all frames of a training sample together."""
 
-    def __init__(
-        self, samples: Samples, section: Section, frame_count: int, crop: tuple[int, int]
-    ) -> None:
+    def __init__(self, section: Section, frame_count: int, crop: tuple[int, int]) -> None:
         contract = (
             f"it takes {frame_count} frames, each (3, H, W) in [0, 1], and returns them in that "
             "range or as uint8, and of one size."
         )
-        self._samples, self._crop = samples, crop
+        self._crop = crop
         self._augmentation = Augmentation(section, contract, _are_frames_of_one_size)
         self._augmentation.check(*map(tv_tensors.Image, dummy_images(frame_count, 3, *crop)))
 
-    def __len__(self) -> int:
-        return len(self._samples)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        sample = dict(self._samples[index])
+    def __call__(self, original: Mapping[str, Any]) -> dict[str, Any]:
+        sample = dict(original)
         if "scene" in sample:  # the device would render it, which is too late for the transform
             frames, sample["mirror"] = render_one(sample.pop("scene"), "train", self._crop), False
         else:

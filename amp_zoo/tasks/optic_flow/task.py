@@ -25,10 +25,11 @@ from amp_zoo.tasks.optic_flow.metrics import PairScore, score_pair, summarize_pa
 from amp_zoo.tasks.optic_flow.model import build_model
 from amp_zoo.tasks.optic_flow.motion import Motion, ReachCheck, measure_motion
 from amp_zoo.tasks.optic_flow.networks.base import split_pairs
-from amp_zoo.tasks.optic_flow.own_parts import AugmentedSamples, OwnFlowNetwork, build_extra_losses
+from amp_zoo.tasks.optic_flow.own_parts import FrameAugmentation, OwnFlowNetwork, build_extra_losses
 from amp_zoo.tasks.optic_flow.predict import network_frames, predict_files, predict_frames
 from amp_zoo.tasks.optic_flow.second_pass import SecondPass
 from amp_zoo.tasks.optic_flow.visualise import tensorboard_images
+from amp_zoo.tasks.own_parts.augment import AugmentedSamples
 from amp_zoo.tasks.own_parts.network import fp32_set_with
 
 
@@ -100,7 +101,8 @@ class OpticFlow(Task):
                 f"{list(self._crop)}."
             )
         if config.own_augment:
-            return AugmentedSamples(samples, config.own_augment, self.model.frame_count, self._crop)
+            augment = FrameAugmentation(config.own_augment, self.model.frame_count, self._crop)
+            return AugmentedSamples(samples, augment)
         return samples
 
     @staticmethod

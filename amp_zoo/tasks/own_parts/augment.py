@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from amp_zoo.data.images import to_float
+from amp_zoo.engine.task import Samples
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.own_parts.building import build, describe, explain, trial_run
 from amp_zoo.tasks.own_parts.config import Section
@@ -19,6 +20,20 @@ _OVERSHOOT = (
 
 class AugmentError(RuntimeError):
     """The transform failed on a sample. A `UserError` there would mark the file as broken."""
+
+
+class AugmentedSamples:
+    """Training samples that have each passed through `augment`, a task's use of the transform."""
+
+    def __init__(self, samples: Samples, augment: Callable[[Any], Any]) -> None:
+        self._samples, self._augment = samples, augment
+        self.groups = getattr(samples, "groups", None)  # so that the batches are made up as before
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._augment(self._samples[index])
 
 
 class Augmentation:

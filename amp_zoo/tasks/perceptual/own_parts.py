@@ -85,13 +85,14 @@ class CropAugmentation:
         self._augmentation = Augmentation(section, contract, _are_images_of_one_size)
         self._augmentation.check(*map(tv_tensors.Image, dummy_images(2, 3, *crop)))
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        """Map a sample's `pixels` (1 or 2, h, w, 3) to the floats (2, h', w', 3) of both images."""
-        images = to_float(pixels.permute(0, 3, 1, 2))
+    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+        """Replace a sample's `pixels` (1 or 2, h, w, 3) by both images' floats (2, h', w', 3)."""
+        images = to_float(sample["pixels"].permute(0, 3, 1, 2))
         # Copies, as a transform may work in place, and the two may be one image.
         image, target = (tv_tensors.Image(images[index].clone()) for index in (0, -1))
         outputs = self._augmentation(image, target)
-        return torch.stack([as_float_image(x) for x in outputs]).permute(0, 2, 3, 1)
+        pixels = torch.stack([as_float_image(x) for x in outputs]).permute(0, 2, 3, 1)
+        return sample | {"pixels": pixels}
 
 
 def _are_images_of_one_size(image: Any, target: Any) -> bool:

@@ -14,9 +14,10 @@ from amp_zoo.engine.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.predictor import Predictor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.networks.imagenet import freeze_statistics
+from amp_zoo.tasks.own_parts.augment import AugmentedSamples
 from amp_zoo.tasks.own_parts.network import fp32_set_with
 from amp_zoo.tasks.perceptual.config import PerceptualConfig
-from amp_zoo.tasks.perceptual.data.datasets import AugmentedSamples, PerceptualData, load_data
+from amp_zoo.tasks.perceptual.data.datasets import PerceptualData, load_data
 from amp_zoo.tasks.perceptual.data.transfer import finish_batch
 from amp_zoo.tasks.perceptual.losses import PerceptualLoss
 from amp_zoo.tasks.perceptual.metrics import psnr, score_image, ssim

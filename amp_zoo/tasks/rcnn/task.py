@@ -17,11 +17,12 @@ from amp_zoo.engine.predictor import Predictor
 from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
 from amp_zoo.errors import UserError
 from amp_zoo.networks.imagenet import freeze_statistics
+from amp_zoo.tasks.own_parts.augment import AugmentedSamples
 from amp_zoo.tasks.own_parts.network import fp32_set_with
 from amp_zoo.tasks.rcnn import pretrained
 from amp_zoo.tasks.rcnn.config import RcnnConfig
 from amp_zoo.tasks.rcnn.data import datasets, transfer
-from amp_zoo.tasks.rcnn.data.augment import AugmentedSamples
+from amp_zoo.tasks.rcnn.data.augment import ObjectAugmentation
 from amp_zoo.tasks.rcnn.data.scenes import Classes, Head, Split
 from amp_zoo.tasks.rcnn.data.skeleton import oks_sigmas
 from amp_zoo.tasks.rcnn.metrics import Scored, average_precisions
@@ -94,11 +95,9 @@ class Rcnn(Task):
     @functools.cached_property
     def _train_samples(self) -> Samples:
         samples = datasets.TrainSamples(self.data, self.head, self.config.data)
-        return (
-            AugmentedSamples(samples, self.config.own_augment)
-            if self.config.own_augment
-            else samples
-        )
+        if not self.config.own_augment:
+            return samples
+        return AugmentedSamples(samples, ObjectAugmentation(samples, self.config.own_augment))
 
     def after_transfer(self, batch: Batch) -> Batch:
         return transfer.finish_batch(batch)

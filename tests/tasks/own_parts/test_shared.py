@@ -1,5 +1,6 @@
 """The code that all tasks share to take a user's parts."""
 
+import operator
 import pickle
 import random
 import subprocess
@@ -12,7 +13,7 @@ from torchvision import tv_tensors
 
 from amp_zoo.errors import UserError
 from amp_zoo.settings import parse
-from amp_zoo.tasks.own_parts.augment import Augmentation, AugmentError
+from amp_zoo.tasks.own_parts.augment import Augmentation, AugmentedSamples, AugmentError
 from amp_zoo.tasks.own_parts.building import build, dummy_images, trial_run
 from amp_zoo.tasks.own_parts.config import OwnPartsConfig
 from amp_zoo.tasks.own_parts.losses import ExtraLosses
@@ -201,3 +202,12 @@ def test_a_bad_transform_is_refused_at_the_start_and_never_passes_for_a_broken_f
     to_pil = Augmentation({"_target_": f"{V2}.ToPILImage"}, "it gives tensors.", all_tensors)
     with pytest.raises(AugmentError, match=r"it gives tensors. It returned \[a Image\]"):
         to_pil(tv_tensors.Image(torch.ones(3, 2, 2)))
+
+
+def test_augmented_samples_keep_their_groups_and_reach_a_worker():
+    class Grouped(list):
+        groups = (0, 1, 0)
+
+    assert AugmentedSamples(Grouped([1, 2, 3]), operator.neg).groups == (0, 1, 0)
+    samples = pickle.loads(pickle.dumps(AugmentedSamples([1, 2, 3], operator.neg)))
+    assert (len(samples), list(samples), samples.groups) == (3, [-1, -2, -3], None)

@@ -11,7 +11,7 @@ is `input_pixels` and `target_pixels` (3, H, W); an input that the worker degrad
 
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -89,21 +89,6 @@ class TrainSamples:
                 "data.crop. Scoring and prediction enlarge nothing, so if most images are this "
                 "small, lower data.crop.",
             )
-
-
-@dataclasses.dataclass(frozen=True)
-class AugmentedSamples:
-    """Training samples whose `pixels` have passed through the user's `task.augment`."""
-
-    samples: Samples
-    augment: Callable[[Tensor], Tensor]
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        sample = self.samples[index]
-        return sample | {"pixels": self.augment(sample["pixels"])}
 
 
 class ValidationSamples:

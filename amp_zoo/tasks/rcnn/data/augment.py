@@ -40,26 +40,22 @@ _PIXEL_CENTRE = 0.5  # torchvision's keypoints are pixel indices, and ours are a
 _TRIES_FOR_A_FLIP = 20
 
 
-class AugmentedSamples:
-    """Gives the training samples after the user's transform, with a float `image` and its `target`.
+class ObjectAugmentation:
+    """Applies the user's transform to one of `samples`, and gives a float `image` and its `target`.
 
     `dropped_objects` counts those that the transform removed, or moved out of the image.
     """
 
     def __init__(self, samples: TrainSamples, section: Section) -> None:
-        self._samples, self.groups = samples, samples.groups
         self._mirror = samples.mirror
         if samples.head == "keypoint" and not samples.config.flip:
             self._mirror = mirror_order(samples.classes.keypoints)
         contract = _CONTRACT.format(*_ENTRIES[samples.head])
         self._augmentation = Augmentation(section, contract, _fits)
-        self._check()
+        self._check(samples)
 
-    def __len__(self) -> int:
-        return len(self._samples)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        batch = finish_batch(collate([self._samples[index]]))
+    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+        batch = finish_batch(collate([sample]))
         count = len(batch["target"][0]["boxes"])
         image, target = self._augment(batch["image"][0], batch["target"][0])
         return {"image": image, "target": target, "dropped_objects": count - len(target["boxes"])}
@@ -93,15 +89,15 @@ class AugmentedSamples:
             )
         return points[:, self._mirror]
 
-    def _check(self) -> None:
+    def _check(self, samples: TrainSamples) -> None:
         """Try the transform. The second object is empty, so a transform that drops objects does."""
-        side, count = min(self._samples.config.short_sides), len(self._samples.classes.keypoints)
+        side, count = min(samples.config.short_sides), len(samples.classes.keypoints)
         image = dummy_images(3, side, side)
         target = {
             "boxes": torch.tensor([[0.25, 0.25, 0.75, 0.75], [0.5, 0.5, 0.5, 0.5]]) * side,
             "labels": torch.ones(2, dtype=torch.int64),
         }
-        if self._samples.head == "mask":
+        if samples.head == "mask":
             target["masks"] = torch.ones(2, side, side, dtype=torch.uint8)
         else:
             target["keypoints"] = torch.tensor([side / 2, side / 2, 2]).repeat(2, count, 1)
