@@ -122,6 +122,7 @@ WAYS = {
 }
 # These fail for the plain model too.
 BEYOND_TORCH = {("parametrized", way) for way in ("script", "save", "pickle")}
+BEYOND_TORCH |= {("annotated", "trace")}
 
 
 def network(layer):
