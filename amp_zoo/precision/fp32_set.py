@@ -60,8 +60,6 @@ class _Membership:
             # Activation checkpointing calls modules again in backward, with autocast back on.
             is_autocast = self.in_backward and torch.is_autocast_enabled(self.device_type or "cpu")
             return is_autocast and torch_private.IN_BACKWARD
-        if torch.compiler.is_exporting():
-            return True  # torch.export warns of side effects
         self.has_run = True
         if self.watches_checkpointing and torch_private.MAY_BE_RECOMPUTED:
             self.may_be_recomputed = True

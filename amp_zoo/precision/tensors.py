@@ -19,6 +19,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """
     if isinstance(value, Tensor):
         return function(value)
+    if value is None:  # torch 2.11 cannot compile the question whether None is a dataclass
+        return value
     if isinstance(value, list | tuple):
         items = [map_tensors(function, item) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):

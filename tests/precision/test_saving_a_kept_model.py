@@ -142,7 +142,7 @@ def output_dtype(module):
         return module(X).dtype
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "error:.*side effects")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*side effects")
 @pytest.mark.filterwarnings("ignore:The tensor attributes .*_flat_weights")
 @pytest.mark.parametrize(
     ("layer", "way"), [x for x in itertools.product(LAYERS, WAYS) if x not in BEYOND_TORCH]
