@@ -11,9 +11,10 @@ from typing import Any
 from amp_zoo.check.record import Gap, Record, Result
 from amp_zoo.check.rules.rule import Rule
 from amp_zoo.diagnosis.finding import Finding
+from amp_zoo.precision.torch_private.ops import is_capturing_graph
 from amp_zoo.probe.events import Listener
 from amp_zoo.probe.frames import error_text
-from amp_zoo.probe.mode import SwitchedMode, is_capturing_graph
+from amp_zoo.probe.mode import SwitchedMode
 from amp_zoo.probe.recorder import Recorder
 from amp_zoo.probe.steps import Loop
 

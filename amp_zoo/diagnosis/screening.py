@@ -47,8 +47,8 @@ def screen(recording: Recording) -> Screening | None:
     agrees &= max(flips, default=0) <= (0 if has_integers else _FLIPPED)
     if not (gradients := recording.marks("gradient")):
         return Screening(agrees, None)
-    norms = [x.measured[0] for x in gradients if x.measured]
-    rows = torch.stack([x.to(norms[0].device, torch.float64) for x in norms]).tolist()
+    norms = [norm for x in gradients for norm in x.measured or ()]
+    rows = torch.stack([x.to(norms[0].device) for x in norms]).view(-1, 3).tolist()
     gap, size = (math.hypot(*(row[column] for row in rows)) for column in (0, 1))
     agrees &= size > 0 and gap / size < _MARGIN * LEAST_TOLERANCE["gradient"]
     counts = [max(x.views[0].shape.numel(), 1) for x in gradients]

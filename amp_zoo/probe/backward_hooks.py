@@ -19,7 +19,7 @@ from amp_zoo.probe.recorder import Recorder
 from amp_zoo.probe.recording import Recording
 from amp_zoo.probe.step_hooks import StepHooks
 from amp_zoo.probe.steps import Loop
-from amp_zoo.probe.tape import Mark
+from amp_zoo.probe.tape import Mark, View
 
 _MEASURED_CALLS = 4  # of backward() from each new line, whatever the step
 
@@ -145,7 +145,7 @@ class BackwardHooks:
         for mark in marks:
             if not mark.reads[0].is_computed:
                 mark.reads[0].unseen = mark.reads[0].unseen or "its forward pass was not recorded"
-        marks.append(Mark("seed", "", [tape.view_of(x, tape.add_input(x)) for x in seeds]))
+        marks.append(Mark("seed", "", [View.of(x, tape.add_input(x)) for x in seeds]))
         items.append(marks[-1])
         for block in marks[-1].reads:  # so that all that follows from them is recorded
             block.is_computed = True

@@ -5,7 +5,6 @@ import threading
 import weakref
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from amp_zoo.precision import torch_private
@@ -77,7 +76,7 @@ class SwitchedMode(private_ops.RemovableMode):
         kwargs = kwargs or {}
         if self._state.is_handling or not self.is_following or private_ops.is_tracing():
             return op(*args, **kwargs)
-        if any(kind is not Tensor and kind is not nn.Parameter for kind in types):
+        if types and any(kind is not Tensor and kind is not nn.Parameter for kind in types):
             return NotImplemented  # a DTensor or the like, which comes back as plain tensors
         if private_ops.facts_of(op).is_composite:  # inference mode hands these over whole
             self.set_active(True)
@@ -103,11 +102,6 @@ class _Pause:
     def __exit__(self, *exception: object) -> None:
         self._state.pauses -= 1
         self._mode.refresh()
-
-
-def is_capturing_graph() -> bool:
-    """Return whether CUDA is capturing a graph. A wait for the device would then raise."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _stop_all() -> None:

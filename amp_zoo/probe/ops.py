@@ -13,7 +13,7 @@ from amp_zoo.probe import attention
 
 # Each dtype that counts as half, and the one that takes its place in fp32.
 WIDE = dict.fromkeys(HALF_DTYPES, torch.float32) | {torch.complex32: torch.complex64}
-_INNER_DROPOUT = ("dropout_p", "dropout")  # of fused attention, and of cuDNN's RNNs
+_LISTS = (list, tuple)
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -23,7 +23,7 @@ def op_tensors(values: Any) -> list[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _LISTS):
             found += op_tensors(value)
     return found
 
@@ -31,10 +31,13 @@ def op_tensors(values: Any) -> list[Tensor]:
 def map_arguments(convert: Callable[[Any], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Return an op's arguments with each one converted, or for a list each of its items."""
 
-    def one(value: Any) -> Any:
-        return [convert(x) for x in value] if isinstance(value, list | tuple) else convert(value)
-
-    return [one(x) for x in args], {name: one(x) for name, x in kwargs.items()}
+    converted = [
+        [convert(item) for item in x] if isinstance(x, _LISTS) else convert(x)
+        for x in ((*args, *kwargs.values()) if kwargs else args)
+    ]
+    if not kwargs:
+        return converted, kwargs
+    return converted[: len(args)], dict(zip(kwargs, converted[len(args) :], strict=True))
 
 
 def named_arguments(facts: OpFacts, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -44,11 +47,10 @@ def named_arguments(facts: OpFacts, args: Any, kwargs: Any) -> dict[str, Any]:
 def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
     """Return the tensors that a call writes into."""
     facts = facts_of(op)
-    is_norm = "running_mean" in facts.arguments and "backward" not in facts.name
-    if not (facts.written or is_norm):
+    if not (facts.written or facts.has_statistics):
         return []
     given, names = named_arguments(facts, args, kwargs), facts.written
-    if is_norm and given.get("training", "no_" not in facts.name):
+    if facts.has_statistics and given.get("training", "no_" not in facts.name):
         names = tuple(dict.fromkeys([*names, *_STATISTICS]))  # BatchNorm does not declare these
     return op_tensors([given.get(name) for name in names])
 
@@ -59,9 +61,16 @@ def is_half(value: Any) -> bool:
 
 def involves_half(args: Any, kwargs: Any) -> bool:
     """Return whether an op takes a half tensor, or is asked for a half result."""
-    values = [*args, *kwargs.values()]
-    names_half = any(isinstance(x, torch.dtype) and x in WIDE for x in values)
-    return names_half or any(map(is_half, op_tensors(values)))
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            if is_half(value):
+                return True
+        elif isinstance(value, torch.dtype):
+            if value in WIDE:
+                return True
+        elif isinstance(value, _LISTS) and any(map(is_half, value)):
+            return True
+    return False
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -95,10 +104,11 @@ def run_op(op: Any, args: Any, kwargs: Any) -> Any:
 def inner_dropout(op: Any, args: Any, kwargs: Any) -> str | None:
     """Return the name of the argument by which a fused op drops values out, if it does."""
     facts = facts_of(op)
-    for name in _INNER_DROPOUT:
-        if name in facts.arguments and named_arguments(facts, args, kwargs).get(name):
-            return name
-    return None
+    return (
+        facts.dropout
+        if facts.dropout and named_arguments(facts, args, kwargs).get(facts.dropout)
+        else None
+    )
 
 
 def without_inner_dropout(op: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -114,7 +124,7 @@ def without_inner_dropout(op: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
 def is_random(op: Any) -> bool:
     """Return whether an op draws random numbers, other than for its inner dropout."""
     facts = facts_of(op)
-    return facts.is_seeded and not any(x in facts.arguments for x in _INNER_DROPOUT)
+    return facts.is_seeded and facts.dropout is None
 
 
 def count_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:

@@ -12,17 +12,17 @@ from torch import Tensor, nn
 from amp_zoo.precision import torch_private
 from amp_zoo.precision.tensors import HALF_DTYPES, map_tensors, named_leaves, tensors_in
 from amp_zoo.precision.torch_private import watching
-from amp_zoo.precision.torch_private.ops import facts_of
+from amp_zoo.precision.torch_private.ops import facts_of, is_capturing_graph
 from amp_zoo.precision.torch_private.watching import is_plain
 from amp_zoo.probe import ops
 from amp_zoo.probe.calls import CallSites
 from amp_zoo.probe.events import Audience, Forward
 from amp_zoo.probe.frames import UNKNOWN, running_lines
-from amp_zoo.probe.mode import SwitchedMode, is_capturing_graph
+from amp_zoo.probe.mode import SwitchedMode
 from amp_zoo.probe.names import ModuleNames
 from amp_zoo.probe.recording import Recording
 from amp_zoo.probe.steps import Loop
-from amp_zoo.probe.tape import Block, Entry, Mark, OuterCall, entries_in
+from amp_zoo.probe.tape import Block, Entry, Mark, OuterCall, View, entries_in
 from amp_zoo.probe.writer import Writer
 
 _CALLS_ON_THE_TAPE = 16  # of outermost modules, before those that no backward awaits are dropped
@@ -366,7 +366,7 @@ class Recorder(SwitchedMode):
         tape = self.writer.tape
         if self.writer.outer and not torch_private.IN_BACKWARD:
             tensors = (x for x in tensors_in(value) if is_plain(x))
-            views = [tape.view_of(x, tape.block_of(x) or Block.like(x)) for x in tensors]
+            views = [View.of(x, tape.block_of(x) or Block.like(x)) for x in tensors]
             tape.items.append(Mark(kind, name, views, self.writer.outer))
 
     def see_cast(self, module: nn.Module) -> None:

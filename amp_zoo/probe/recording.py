@@ -11,7 +11,7 @@ from torch import Tensor
 
 from amp_zoo.precision.tensors import HALF_DTYPES
 from amp_zoo.precision.torch_private.ops import facts_of
-from amp_zoo.probe.tape import Block, Entry, Item, Mark, View, entries_in, needed_for
+from amp_zoo.probe.tape import Block, Entry, Item, Mark, entries_in, needed_for
 
 _TAKE_A_MASK = ("index", "index_put", "index_put_", "_index_put_impl_", "masked_select")
 _TAKE_A_MASK += ("masked_scatter", "masked_scatter_")
@@ -60,8 +60,8 @@ class Recording:
     @functools.cached_property
     def dtype(self) -> torch.dtype | None:
         """The half dtype that most of its ops take or give, or None if none has any."""
-        views = (view for x in self.entries for view in (*x.views(), *x.results) if view)
-        counts = collections.Counter(x.dtype for x in views if x.dtype in HALF_DTYPES)
+        blocks = (block for x in self.entries for block in (*x.reads, *x.writes))
+        counts = collections.Counter(x.dtype for x in blocks if x.dtype in HALF_DTYPES)
         return counts.most_common(1)[0][0] if counts else None
 
     @property
@@ -99,7 +99,7 @@ class Recording:
         """
         shaping: set[Block] = set()
         found = set()
-        for entry in reversed(self.entries):
+        for entry in reversed(self.entries if any(x.is_choice for x in self.entries) else ()):
             decides = _deciding_shape(entry)
             if decides or any(x in shaping or x.is_read for x in entry.writes):
                 if entry.is_choice:
@@ -151,8 +151,8 @@ def _fits(mark: Mark, name: str | None, inputs: list[Tensor]) -> bool:
 
 def _deciding_shape(entry: Entry) -> list[Block]:
     """Return the arguments of an op whose values decide the shape of what it reads or gives."""
-    views: list[View] = entry.views()
     if entry.call.op in _TAKE_A_MASK:
+        views = entry.views()
         fills_with_one = "put" in entry.call.op and views[-1].shape.numel() == 1
         return [x.block for x in views[1:] if x.dtype == torch.bool and not fills_with_one]
     is_dynamic = facts_of(entry.op).has_dynamic_shape and "ctc" not in entry.call.op

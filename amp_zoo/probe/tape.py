@@ -70,6 +70,12 @@ class View:
     offset: int
     is_conj: bool
 
+    @classmethod
+    def of(cls, x: Tensor, block: Block) -> "View":
+        if not is_dense(x):
+            return cls(block, x.dtype, torch.Size(), None, 0, False)
+        return cls(block, x.dtype, x.shape, x.stride(), int(x.storage_offset()), x.is_conj())
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class OuterCall:
@@ -91,7 +97,7 @@ class Entry:
         has_twins: Whether it was computed in fp32 too.
         has_lost_dropout: Whether it had a dropout inside, which is switched off here.
         flips: If so, the fraction of its choices that fp32 makes otherwise.
-        peak: If so, and it is a sum in fp16, its largest magnitude in fp32.
+        extremes: If so, and it is a sum in fp16, its least and its greatest value in fp32.
         error: What it raised.
     """
 
@@ -110,7 +116,7 @@ class Entry:
     has_twins: bool = False
     has_lost_dropout: bool = False
     flips: Tensor | float | None = None
-    peak: Tensor | None = None
+    extremes: tuple[Tensor, Tensor] | None = None
     error: Exception | None = None
 
     def views(self) -> list[View]:
@@ -168,13 +174,9 @@ class Tape:
         block = self._blocks.get(storage)
         return block if block is not None and block.size == storage.nbytes() else None
 
-    def view_of(self, tensor: Tensor, block: Block | None = None) -> View:
+    def view_of(self, tensor: Tensor) -> View:
         """Return a tensor's view. If the tape did not make it, it becomes an input of the step."""
-        block = block or self.block_of(tensor) or self.add_input(tensor)
-        if not is_dense(tensor):
-            return View(block, tensor.dtype, torch.Size(), None, 0, False)
-        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return View(block, tensor.dtype, *layout, tensor.is_conj())  # type: ignore[arg-type]
+        return View.of(tensor, self.block_of(tensor) or self.add_input(tensor))
 
     def add_block(self, tensor: Tensor) -> Block:
         """Let a new block stand for a tensor's memory."""

@@ -55,8 +55,10 @@ class Twins:
         if (memory := self._memory(tensor)) is None:
             return None
         if memory.is_complex() != tensor.is_complex():
-            memory = memory.view(WIDE.get(tensor.dtype, tensor.dtype))
-        twin = memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            memory = memory_of(memory).view(WIDE.get(tensor.dtype, tensor.dtype))
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+        is_same = layout == (memory.shape, memory.stride(), memory.storage_offset())
+        twin = memory if is_same else memory.as_strided(*layout)
         return twin.conj() if tensor.is_conj() else twin
 
     def exact(self, tensor: Tensor) -> Tensor:
@@ -130,12 +132,16 @@ class Twins:
         """Make `exact` the twin of an op's new result."""
         if not can_have_twin(tensor) or exact.shape != tensor.shape or not is_dense(exact):
             return
-        has_same_layout = exact.stride() == tensor.stride() and (
-            exact.untyped_storage().nbytes() * tensor.element_size()
-            == tensor.untyped_storage().nbytes() * exact.element_size()
+        has_same_layout = (
+            exact.stride() == tensor.stride()
+            and not exact.is_conj()
+            and (
+                exact.untyped_storage().nbytes() * tensor.element_size()
+                == tensor.untyped_storage().nbytes() * exact.element_size()
+            )
         )
         if has_same_layout and exact.dtype == WIDE.get(tensor.dtype, tensor.dtype):
-            self._set(tensor, memory_of(exact))
+            self._set(tensor, exact)
         else:
             self.start(tensor).copy_(exact)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from amp_zoo.precision import torch_private
 from amp_zoo.precision.tensors import is_dense, spaced_sample, stored_values
 from amp_zoo.precision.torch_private import watching
-from amp_zoo.precision.torch_private.ops import OpFacts
+from amp_zoo.precision.torch_private.ops import OpFacts, without_modes
 from amp_zoo.probe import ops
 from amp_zoo.probe.calls import Call, CallSites
 from amp_zoo.probe.tape import Block, Entry, Mark, OuterCall, Tape, View
@@ -21,6 +21,7 @@ OUTPUT_SAMPLE = 65536  # values of an output that are compared
 _REPEATABLE = ("aten", "torchvision", "prims", "fsdp")  # other ops may run Python, or talk to ranks
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _NOT_COMPUTING = ("_local_scalar_dense", "record_stream", "_assert_async", "_linalg_check_errors")
+_OVER_CHANNELS = ("addmm", "convolution")
 _SUMS = ("sum", "cumsum", "index_add", "index_add_", "scatter_add", "scatter_add_")
 
 
@@ -55,18 +56,21 @@ class Writer:
     def before(self, op: Any, facts: OpFacts, args: Any, kwargs: Any) -> After | None:
         """Take an op that is about to run. Return what to call with its result, if anything."""
         self.newest = None
-        inputs = ops.op_tensors([*args, *kwargs.values()] if kwargs else args)
-        if facts.name in _NOT_COMPUTING or any(x.is_meta or x.is_nested for x in inputs):
+        if facts.name in _NOT_COMPUTING:
             return None
+        inputs = ops.op_tensors([*args, *kwargs.values()] if kwargs else args)
+        has_graph = is_computed = False
+        for tensor in inputs:
+            if tensor.is_meta or tensor.is_nested:
+                return None
+            has_graph = has_graph or tensor.requires_grad
+            is_computed = is_computed or getattr(self.tape.block_of(tensor), "is_computed", False)
         written = ops.written_arguments(op, args, kwargs)
         can_undo = all([self.tape.before_write(x) for x in written])  # noqa: C419 (each must run)
         if "empty" in facts.name:
             return self._add_blank
-        has_graph = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        known = [x for x in map(self.tape.block_of, inputs) if x is not None]
-        is_needed = (
-            has_graph or any(x.is_computed for x in known) or ops.involves_half(args, kwargs)
-        )
+        has_graph = has_graph and torch.is_grad_enabled()
+        is_needed = has_graph or is_computed or ops.involves_half(args, kwargs)
         if not (is_needed and can_undo) or watching.is_running_leaf_node():
             if facts.namespace in _COLLECTIVES:  # some write into arguments without saying so
                 written = inputs
@@ -87,7 +91,8 @@ class Writer:
         mark = Mark(kind, name, [self._view(tensor)], self.outer, is_handed_on=is_handed_on)
         self.tape.items.append(mark)
         if self.keeps_twins and (is_dense(tensor) or kind == "gradient"):
-            self._measure(mark, tensor.detach())
+            with without_modes():
+                self._measure(mark, tensor.detach())
         return mark
 
     def drop_twins(self) -> None:
@@ -99,9 +104,9 @@ class Writer:
         if mark.kind != "gradient":
             mark.measured = tuple(spaced_sample(x, OUTPUT_SAMPLE) for x in (tensor, exact))
         else:
-            exact, tensor = stored_values(exact), stored_values(tensor)
-            parts = (exact - tensor, exact, ops.widened(tensor))
-            mark.measured = (torch.stack([torch.linalg.vector_norm(x) for x in parts]),)
+            exact, tensor = stored_values(exact), ops.widened(stored_values(tensor))
+            norms = (torch.linalg.vector_norm(x) for x in (exact - tensor, exact, tensor))
+            mark.measured = tuple(norms)
 
     def _view(self, tensor: Tensor) -> View:
         block = self.tape.block_of(tensor)
@@ -115,7 +120,7 @@ class Writer:
             block.is_weight = True
             if tensor.dim() > 1:
                 block.layer = self.sites.module or block.layer or ""
-        return self.tape.view_of(tensor, block)
+        return View.of(tensor, block)
 
     def _add(
         self, call: Call, op: Any, args: Any, kwargs: Any, written: list[Tensor], has_graph: bool
@@ -133,7 +138,7 @@ class Writer:
             if not isinstance(value, Tensor):
                 return value
             if takes_only_shapes and is_dense(value):
-                return self.tape.view_of(value, Block.like(value))
+                return View.of(value, Block.like(value))
             reads.append((view := self._view(value)).block)
             return view
 
@@ -155,9 +160,9 @@ class Writer:
         entry.has_twins = self.keeps_twins
         if not (self.keeps_twins or self.twins):
             return None
-        if not (ops.involves_half(args, kwargs) or any(x in self.twins for x in inputs)):
+        if not (any(x.is_half for x in entry.reads) or ops.involves_half(args, kwargs)):
             return None
-        has_hidden_state = "cudnn_rnn" in entry.call.op or ops.inner_dropout(op, args, kwargs)
+        has_hidden_state = entry.has_lost_dropout or "cudnn_rnn" in entry.call.op
         if self.keeps_twins and not has_hidden_state and all(map(is_dense, inputs)):
             try:
                 return self.twins.compute(op, args, kwargs)
@@ -190,7 +195,7 @@ class Writer:
                 entry.results.append(None)
                 continue
             entry.writes.append(block := self.tape.add_block(tensor))
-            entry.results.append(self.tape.view_of(tensor, block))
+            entry.results.append(View.of(tensor, block))
             twin = twins[index] if index < len(twins) else None
             if tensor.is_floating_point() or tensor.is_complex():
                 if twin is not None:
@@ -207,8 +212,9 @@ class Writer:
         for block in entry.writes:
             block.is_computed, block.is_half = True, is_half or block.is_half
         is_sum = (call.flops or call.op in _SUMS) and not call.in_backward
+        is_sum = is_sum and call.op not in _OVER_CHANNELS
         if is_sum and twins and results[0].dtype == torch.float16 and twins[0].numel():
-            entry.peak = torch.stack(torch.aminmax(twins[0])).abs().max()
+            entry.extremes = torch.aminmax(twins[0])
         return None
 
     def _add_blank(self, result: Any) -> None:

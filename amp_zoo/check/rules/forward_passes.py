@@ -125,7 +125,8 @@ class ForwardPasses(Rule):
             except Obstacle:
                 return
             forward.mended = {name: cured[name] for name in forward.outputs if name in cured}
-            copy_all(_statistics(forward.module), self._saved_buffers)
+            # `.data` has its own version counter, so the graph stays valid.
+            copy_all([x.data for x in _statistics(forward.module)], self._saved_buffers)
             self.loop.mended_step = self.loop.step
 
     def _examine_failure(self, recording: Recording | None, line: Line, lead: str) -> Examination:

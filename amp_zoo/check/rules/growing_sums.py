@@ -33,8 +33,9 @@ class GrowingSums(Rule):
         for entry in recording.entries:
             if not weights.isdisjoint(entry.reads):
                 weights.update(entry.writes if entry.call.is_cast else ())
-            elif entry.peak is not None and (terms := _terms_of(entry)) >= _FEWEST_TERMS:
-                if self._highest < (peak := float(entry.peak)) < _LIMIT:
+            elif entry.extremes and (terms := _terms_of(entry)) >= _FEWEST_TERMS:
+                peak = max(abs(float(x)) for x in entry.extremes)
+                if self._highest < peak < _LIMIT:
                     self._highest = peak
                     yield Note(
                         "growing_sum",

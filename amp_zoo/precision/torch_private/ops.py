@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +20,8 @@ class OpFacts:
     Attributes:
         arguments: Their names, in order.
         written: The names of those that it declares to write into.
+        dropout: The name of its rate of dropout, if it is fused attention or cuDNN's RNN.
+        has_statistics: It is the forward op of a BatchNorm.
         is_view: It changes no value, but at most how values are viewed.
         is_seeded: It may draw random numbers.
         has_dynamic_shape: The shape of its result depends on the values of its arguments.
@@ -31,6 +32,8 @@ class OpFacts:
     name: str
     arguments: tuple[str, ...]
     written: tuple[str, ...]
+    dropout: str | None
+    has_statistics: bool
     is_view: bool
     is_seeded: bool
     has_dynamic_shape: bool
@@ -38,10 +41,18 @@ class OpFacts:
     is_composite: bool
 
 
-@functools.cache
 def facts_of(op: Any) -> OpFacts:
+    if (known := _facts.get(id(op))) is None:  # an op is slow to hash
+        known = _facts[id(op)] = _find_facts(op), op
+    return known[0]
+
+
+_facts: dict[int, tuple[OpFacts, Any]] = {}
+
+
+def _find_facts(op: Any) -> OpFacts:
     if not isinstance(op, torch._ops.OpOverload):  # such as torch.cond, which takes functions
-        return OpFacts("higher_order", op.name(), (), (), False, False, False, False, False)
+        return OpFacts("higher_order", op.name(), (), (), None, *[False] * 6)
     name, arguments = op.overloadpacket.__name__, op._schema.arguments
     is_known = torch._C._dispatch_has_kernel(op.name())
     return OpFacts(
@@ -49,6 +60,8 @@ def facts_of(op: Any) -> OpFacts:
         name,
         tuple(x.name for x in arguments),
         tuple(x.name for x in arguments if x.alias_info and x.alias_info.is_write),
+        next((x.name for x in arguments if x.name in ("dropout_p", "dropout")), None),
+        has_statistics="backward" not in name and any(x.name == "running_mean" for x in arguments),
         is_view=op.is_view or torch.Tag.inplace_view in op.tags or name in _VIEWS_IN_ALL_BUT_NAME,
         is_seeded=torch.Tag.nondeterministic_seeded in op.tags,
         has_dynamic_shape=torch.Tag.dynamic_output_shape in op.tags or name == "nms",
@@ -79,6 +92,16 @@ def below_autograd() -> Iterator[None]:
         yield
 
 
+def without_modes() -> contextlib.AbstractContextManager[Any]:
+    """Run a few ops of our own past every dispatch mode."""
+    return torch._C._DisableTorchDispatch()
+
+
+def is_capturing_graph() -> bool:
+    """Return whether CUDA is capturing a graph. A wait for the device would then raise."""
+    return torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
+
+
 def is_tracing() -> bool:
     """Return whether ops are being run only for their shapes, or into a traced graph."""
     is_fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
@@ -93,6 +116,17 @@ class RemovableMode(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's wrapper is slow, and `__init_subclass__` does the same at no cost
+
+    def __init_subclass__(cls) -> None:
+        from torch._C._dynamo import eval_frame
+        from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+        never = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)  # nor what it calls
+        eval_frame.set_code_exec_strategy(cls.__torch_dispatch__.__code__, never)
 
     def set_active(self, is_active: bool) -> None:
         """Put it below this thread's other modes, or take it from among them."""
