@@ -81,6 +81,7 @@ class Examiner:
         self._names = names
         self._fp32_sets: list[Any] = []
         self._fixed: list[str] = []
+        self._of_weights: dict[Any, list[Finding]] = {}  # by the place of the damage
         self._kept: dict[Any, Recording] = {}
 
     def modules(self) -> dict[str, nn.Module]:
@@ -233,8 +234,12 @@ class Examiner:
             )
             cure = self._cure(damage, report)
             found = Finding.at(place, finding.kind, detail, cure, finding.module, op=finding.op)
+            if self._of_weights.setdefault((damage.line, damage.module), []):  # under another kind
+                result.results += self._of_weights[damage.line, damage.module]
+                continue
             if of_weights := self._of_half_weights(found, recording, place, is_fatal):
                 result.results.append(of_weights)
+                self._of_weights[damage.line, damage.module].append(of_weights)
                 return  # its cure is one for all the rest
             result.results.append(found)
         result.results += [x for x in investigation.notes if x.topic in _ADVICE]

@@ -74,3 +74,10 @@ def describe_rounding(exact: Tensor, dtype: torch.dtype) -> str:
     worst = int((gaps * saturated if is_bounded else gaps).argmax())
     before, after = float(exact[worst]), float(rounded[worst])
     return f"gives {before:.7g}, which {dtype_name(dtype)} rounds to {after:.7g}"
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Return whether a tensor has no NaN and no +inf. Masks are filled with -inf on purpose."""
+    if not (tensor.is_floating_point() and tensor.numel()):
+        return True
+    return float(tensor.detach().max()) < math.inf

@@ -78,6 +78,14 @@ class Line:
         return linecache.getline(self.file, self.number).strip()
 
     @property
+    def expression(self) -> str | None:
+        """The code between its columns, if it has any and they are on one line."""
+        last, start, end = self.columns or (None, None, None)
+        if last != self.number or start is None:
+            return None
+        return linecache.getline(self.file, self.number).encode()[start:end].decode()
+
+    @property
     def is_in_library(self) -> bool:
         return owner_of(self.file) is Owner.LIBRARY
 

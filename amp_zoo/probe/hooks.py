@@ -11,7 +11,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer, lr_scheduler
 
 from amp_zoo.precision import torch_private
-from amp_zoo.precision.tensors import HALF_DTYPES
+from amp_zoo.precision.tensors import HALF_DTYPES, tensors_in
 from amp_zoo.precision.torch_private import watching
 from amp_zoo.probe.backward_hooks import BackwardHooks
 from amp_zoo.probe.events import Audience, Backward
@@ -61,6 +61,7 @@ class Hooks:
             yield hook(scheduler, "step", self._telling("on_scheduler_step"))
         for name in ("numpy", "tolist"):  # these call no op
             yield hook(Tensor, name, self._read)
+        yield hook(torch, "save", self._save)
         yield hook(Optimizer, "zero_grad", self._unrecorded)
         yield hook(nn.Module, "zero_grad", self._unrecorded)
         yield hook(nn.Module, "load_state_dict", self._unrecorded)
@@ -129,6 +130,13 @@ class Hooks:
         if recorder.is_recording and recorder.is_following and watching.is_plain(tensor):
             recorder.see_read(tensor)
         return stock(tensor, *args, **kwargs)
+
+    def _save(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        """A script may save its results, such as embeddings, and never look at them."""
+        if self._recorder.is_recording and self._recorder.is_following and args:
+            for tensor in filter(watching.is_plain, tensors_in(args[0])):
+                self._recorder.see_read(tensor)
+        return stock(*args, **kwargs)
 
     def _convert_module(self, stock: Stock, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with self._recorder.paused():

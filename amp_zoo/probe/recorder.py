@@ -69,6 +69,7 @@ class Recorder(SwitchedMode):
     Attributes:
         is_recording: Whether ops go onto the tape. `record` and `stop_recording` change it.
         always_records: Whether `stop_recording` is ignored.
+        keeps_values: Whether the tape keeps all that any live tensor comes from, as for a KV cache.
         shows_ops: Whether the audience is told of the ops between modules. See `show_ops`.
         shows_optimizer: Whether it is told of the ops of the running optimiser step.
         see_output: If set, it is given the output of every module, also of the inner ones.
@@ -92,7 +93,7 @@ class Recorder(SwitchedMode):
         self.autocast: torch.dtype | None = None
         self.autocast_devices: set[str] = set()
         self.cache = self._blocks_entered = 0
-        self.retains_graph = self.in_optimizer = self.shows_optimizer = False
+        self.keeps_values = self.retains_graph = self.in_optimizer = self.shows_optimizer = False
         self._audience, self._loop = audience, loop
         self._forward: Forward | None = None  # the one that is running
         self._facts: weakref.WeakKeyDictionary[nn.Module, _ModuleFacts]
@@ -119,6 +120,7 @@ class Recorder(SwitchedMode):
     def stop_recording(self) -> None:
         """Compute no more twins and, unless all is recorded, put no more ops onto the tape."""
         self.writer.drop_twins()
+        self.keeps_values = False
         if self.is_recording and not self.always_records:
             self.is_recording = False
             self.writer.tape.keep_only(set(), set())
@@ -182,6 +184,10 @@ class Recorder(SwitchedMode):
         if is_recorded:
             if facts.name in _TESTS_OF_A_NUMBER and args[0].numel() == 1:
                 self.see_read(args[0], leaves_torch=facts.name == "_local_scalar_dense")
+            elif (
+                facts.name == "multinomial" or kwargs.get("dtype") == torch.uint8
+            ):  # as for an image
+                self.see_read(args[0]) if args and isinstance(args[0], Tensor) else None
             waiting.append(self.guarded(self.writer.before, op, facts, args, kwargs))
         try:
             result = self._run(op, args, kwargs)
@@ -287,7 +293,7 @@ class Recorder(SwitchedMode):
         self.device_type = facts.device_type or self.device_type
         self.see_autocast()
         self._calls += 1
-        if self._calls > self._most_calls and not self.shorten_tape():
+        if self._calls > self._most_calls and not (self.keeps_values or self.shorten_tape()):
             self.stop_recording()
         line, caller = running_lines()
         call = OuterCall(name, caller or line or UNKNOWN, self.autocast is not None)

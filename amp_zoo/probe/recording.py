@@ -81,6 +81,18 @@ class Recording:
         return bool(self.marks("gradient"))
 
     @property
+    def has_graph(self) -> bool:
+        return any(x.has_graph for x in self.entries)
+
+    @property
+    def has_twins(self) -> bool:
+        return all(x.has_twins for x in self.entries)
+
+    @property
+    def flops(self) -> int:
+        return sum(x.call.flops for x in self.entries)
+
+    @property
     def has_lost_dropout(self) -> bool:
         return any(x.has_lost_dropout for x in self.entries)
 
@@ -116,9 +128,6 @@ class Recording:
         for block in self.blocks:
             if block.is_weight and block.is_borrowed and isinstance(block.values, Tensor):
                 block.values = weakref.ref(block.values.untyped_storage())
-        for item in self.items:
-            if isinstance(item, Mark):
-                item.measured = None
         return self
 
     def with_inputs(self, calls: Sequence[tuple[str | None, list[Tensor]]]) -> "Recording | None":

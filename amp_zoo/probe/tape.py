@@ -36,6 +36,7 @@ class Block:
         is_read: Whether it holds integers that the script's Python has read.
         is_half: Whether half precision has touched it, or what it was computed from.
         layer: If it is a matrix of weights, the name of the module that last used it, or "".
+        promoted_at: If it is fp32 only because half met fp32 outside any module, the line of that.
         unseen: If code that the probe cannot follow has computed it, a phrase that says so.
     """
 
@@ -51,6 +52,7 @@ class Block:
     is_weight: bool = False
     layer: str | None = None
     unseen: str | None = None
+    promoted_at: Line | None = None
 
     @classmethod
     def like(cls, tensor: Tensor) -> "Block":
@@ -165,6 +167,8 @@ class Tape:
         self.items: list[Item] = []
         self.input_bytes = 0  # since it was last shortened
         self._blocks: weakref.WeakKeyDictionary[Any, Block] = weakref.WeakKeyDictionary()
+        # By storage, the line at which half met fp32. Unlike a block, that outlasts the step.
+        self.promotions: weakref.WeakKeyDictionary[Any, Line | None] = weakref.WeakKeyDictionary()
         self._sparse_blocks = WeakTensorKeyDictionary()
 
     def block_of(self, tensor: Tensor) -> Block | None:
@@ -192,6 +196,8 @@ class Tape:
         block = self.add_block(tensor)
         self.hold_values(block, tensor, may_copy)
         self.input_bytes += block.size
+        if self.promotions and is_dense(tensor):
+            block.promoted_at = self.promotions.get(tensor.untyped_storage())
         return block
 
     def hold_values(self, block: Block, tensor: Tensor, may_copy: bool = True) -> None:

@@ -211,11 +211,23 @@ class Writer:
         is_half = call.makes_half or any(x.is_half for x in entry.reads)
         for block in entry.writes:
             block.is_computed, block.is_half = True, is_half or block.is_half
+        if is_half and not (entry.outer or call.makes_half or call.in_backward or call.is_cast):
+            self._note_promotion(entry, inputs, results)
         is_sum = (call.flops or call.op in _SUMS) and not call.in_backward
         is_sum = is_sum and call.op not in _OVER_CHANNELS
         if is_sum and twins and results[0].dtype == torch.float16 and twins[0].numel():
             entry.extremes = torch.aminmax(twins[0])
         return None
+
+    def _note_promotion(self, entry: Entry, inputs: list[Tensor], results: list[Tensor]) -> None:
+        promotions = self.tape.promotions
+        earlier = (promotions.get(x.untyped_storage()) for x in inputs if is_dense(x))
+        line = (
+            entry.call.users_line
+            if any(map(ops.is_half, inputs))
+            else next(filter(None, earlier), None)
+        )
+        promotions.update((x.untyped_storage(), line) for x in results if line and is_dense(x))
 
     def _add_blank(self, result: Any) -> None:
         for tensor in ops.op_tensors([result]):

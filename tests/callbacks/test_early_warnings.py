@@ -5,6 +5,7 @@ from torch import nn
 
 import amp_zoo
 from amp_zoo.precision.early_warnings import Headroom
+from amp_zoo.precision.stalling import StepHistory
 from tests.engine.toys import Classifier, fit
 
 

@@ -6,12 +6,14 @@ A finding needs evidence of harm in this run. A departure from the textbook that
 from amp_zoo.check.rules.averages import Averages
 from amp_zoo.check.rules.batch_norm import SpoiledBuffers
 from amp_zoo.check.rules.dtype_errors import DtypeErrors
+from amp_zoo.check.rules.failed_outputs import FailedOutputs
 from amp_zoo.check.rules.failed_passes import FailedPasses
 from amp_zoo.check.rules.forward_passes import ForwardPasses
 from amp_zoo.check.rules.gradient_range import GradientRange
 from amp_zoo.check.rules.growing_sums import GrowingSums
 from amp_zoo.check.rules.half_flops import HalfFlops
 from amp_zoo.check.rules.half_weights import HalfWeights
+from amp_zoo.check.rules.importance_ratio import ImportanceRatio
 from amp_zoo.check.rules.penalty import Penalty
 from amp_zoo.check.rules.resuming import Resuming
 from amp_zoo.check.rules.rule import Rule
@@ -36,7 +38,8 @@ RULES: tuple[type[Rule], ...] = (
         Averages,
         Penalty,
     ),
-    *(HalfFlops, GrowingSums, TrainingPasses, FailedPasses, ForwardPasses, GradientRange),
+    *(HalfFlops, GrowingSums, TrainingPasses, ImportanceRatio),
+    *(FailedPasses, FailedOutputs, ForwardPasses, GradientRange),
     *(DtypeErrors, SpoiledBuffers, Speed),
 )
 KINDS = {name: kind for rule in RULES for name, kind in rule.kinds.items()}

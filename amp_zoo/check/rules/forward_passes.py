@@ -1,26 +1,31 @@
-"""Examine what is computed without a backward pass: evaluation, inference, and values that are read."""
+"""Compare inference and evaluation with fp32: the first calls of a model, and what is read of them.
 
-import math
+The twins run on through those calls, so they follow a sampling loop or a KV cache.
+"""
+
+import collections
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from amp_zoo.check.examiner import Examination, Obstacle
+from amp_zoo.check.examiner import Examination
 from amp_zoo.check.record import Covered, Gap, Results
 from amp_zoo.check.rules.model_kinds import MODEL_KINDS
 from amp_zoo.check.rules.rule import WRECKING_KINDS, Context, Rule
 from amp_zoo.diagnosis.finding import Note
-from amp_zoo.precision.torch_private import copy_all
+from amp_zoo.diagnosis.screening import screen
+from amp_zoo.diagnosis.values import is_finite
 from amp_zoo.probe.events import Forward
-from amp_zoo.probe.frames import Line, users_line
+from amp_zoo.probe.frames import Line, running_lines, users_line
 from amp_zoo.probe.recording import Recording
 
-_MOST_KINDS = 32  # of calls that are compared with fp32
-_MOST_FAILURES = 3  # that are diagnosed; those that a fix has cured do not count
+WITHOUT_GRADIENTS = "In a pass without gradients: "
+_MOST_KINDS = 64  # of calls and reads that are compared with fp32
+_CALLS, _CALLS_IF_LIGHT = 32, 2  # of each kind
+_CHEAP_FLOPS = 1e10  # up to which a value that has no twin is diagnosed all the same
 _MANY_LAYERS, _FEW_BATCHES = 10, 30
-_WITHOUT_GRADIENTS = "In a pass without gradients: "
-_AGREE = "Passes without gradients, such as evaluation, agree with fp32 on their first batch."
+_NOTABLE_ERROR = 0.1
+_AGREE = "Inference and evaluation: their first calls, and what is read of them, agree with fp32."
 
 
 class ForwardPasses(Rule):
@@ -28,50 +33,54 @@ class ForwardPasses(Rule):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._done: set[Any] = set()
+        self._counts: collections.Counter[Any] = collections.Counter()  # by kind of call or read
+        self._explained: dict[
+            Any, float
+        ] = {}  # the twins' error that a diagnosis has accounted for
         self._too_early: set[Any] = set()
-        self._failures, self._failed_step = 0, -2
-        self._was_recording = self._had_twins = False
-        self._saved_buffers: list[Tensor] = []
+        self._before: tuple[bool, bool] | None = None  # whether ops and twins were kept before ours
         self._without_backward: tuple[Any, Line] | None = None  # while the script has run none
 
     def before_forward(self, forward: Forward) -> None:
-        if self.examiner.fixes:  # a call that gives NaN will have spoiled them
-            self._saved_buffers = [x.clone() for x in _statistics(forward.module)]
-        self._was_recording = self.recorder.is_recording
-        self._had_twins = self.recorder.writer.keeps_twins
-        is_new = _kind_of(forward) not in self._done and not self._is_too_early(forward)
-        if is_new and not forward.grad_enabled and len(self._done) <= _MOST_KINDS:
-            self.recorder.record(with_twins=True)
+        if forward.grad_enabled:
+            self.recorder.keeps_values = False
+        elif self._is_wanted(_kind_of(forward)) and not self._is_too_early(forward):
+            recorder = self.recorder
+            self._before = self._before or (recorder.is_recording, recorder.writer.keeps_twins)
+            recorder.record(with_twins=True)
+            recorder.keeps_values = True
+        else:
+            self._stop_following()
 
     def after_forward(self, forward: Forward) -> Results:
-        if forward.has_graph and not self.loop.backward_passes and forward.is_half:
-            self._without_backward = forward.recording, forward.call.line
-        # A training pass is diagnosed with its loss, unless that is too late for the fix.
-        if forward.is_half and (self.examiner.fixes or not forward.has_graph):
-            if not all(map(_is_finite, forward.outputs.values())):
-                yield from self._examine_failed_call(forward)
-            elif not (forward.has_graph or _kind_of(forward) in self._done):
-                yield from self._examine_first(forward)
-        elif not forward.has_graph:
-            self._done.add(_kind_of(forward))
-        if not self._was_recording and not forward.grad_enabled:
-            self.recorder.stop_recording()
-        elif not self._had_twins and not forward.grad_enabled:
-            self.recorder.writer.drop_twins()
-
-    def before_backward(self, backward: Any) -> None:
-        self._without_backward = None
+        kind, line = _kind_of(forward), forward.call.line
+        if forward.has_graph:
+            if forward.is_half and not self.loop.backward_passes:
+                self._without_backward = forward.recording, line
+        elif not (forward.is_half and forward.outputs):
+            self._counts[kind] = _CALLS
+        elif self._is_wanted(kind) and not self._is_too_early(forward):
+            if forward.recording is None and not self._counts[kind]:  # frozen, but autograd is on
+                self.recorder.record()
+                yield _gap(kind, line, "it ran while nothing was recorded")
+            elif forward.recording and all(map(is_finite, forward.outputs.values())):
+                yield from self._compare_call(forward, forward.recording())
+        elif kind not in self._counts and len(self._counts) >= _MOST_KINDS:
+            yield Gap("forwards", f"over {_MOST_KINDS} kinds of calls run without gradients.")
 
     def on_read(self, tensor: Tensor) -> Results:
-        """A script that looks at a NaN may exit, or take the next batch, without backward."""
-        if self._failed_step >= self.loop.step - 1 or _is_finite(tensor):
+        kind, line = running_lines(), users_line()
+        if not (self._is_wanted(kind) and is_finite(tensor)):
             return
-        line = users_line()
         recording = self.recorder.recording_of(tensor, f"what the script reads at {line}")
-        # What is scaled overflows now and then, on purpose.
-        if recording and not recording.is_scaled_inside:
-            yield from self._examine_failure(recording, line, "").results
+        is_training = self.loop.has_built_optimizer or self.loop.backward_passes
+        if recording is None or (is_training and recording.has_graph):
+            self._counts[kind] = _CALLS  # such as the loss, which is compared with its gradients
+        elif recording.has_twins or recording.flops < _CHEAP_FLOPS:
+            yield from _verdict(kind, line, self._compare(kind, recording, line, ""))
+
+    def before_backward(self, backward: Any) -> None:
+        self._without_backward, self._before, self.recorder.keeps_values = None, None, False
 
     def on_end(self) -> Results:
         """Examine inference that leaves autograd on."""
@@ -79,74 +88,59 @@ class ForwardPasses(Rule):
         if recording and line and not self.record.findings:
             yield from _verdict(line, line, self.examiner.examine(recording(), line))
 
-    def _is_too_early(self, forward: Forward) -> bool:
-        return _kind_of(forward) in self._too_early and _is_unconverged(forward.module)
+    def _is_wanted(self, kind: Any) -> bool:
+        if kind not in self._counts and len(self._counts) >= _MOST_KINDS:
+            return False
+        most = _CALLS if self.recorder.always_records else _CALLS_IF_LIGHT
+        return self._counts[kind] < most and not self.record.has_found(*WRECKING_KINDS)
 
-    def _examine_first(self, forward: Forward) -> Results:
-        """Compare an evaluation with fp32, as a wrong box or token index is finite all the same."""
+    def _is_too_early(self, forward: Forward) -> bool:
+        return _kind_of(forward) in self._too_early and is_unconverged(forward.module)
+
+    def _stop_following(self) -> None:
+        if self._before is not None:
+            (was_recording, had_twins), self._before = self._before, None
+            self.recorder.keeps_values = False
+            if not was_recording:
+                self.recorder.stop_recording()
+            elif not (had_twins and self.loop.has_built_optimizer):
+                self.recorder.writer.drop_twins()
+
+    def _compare_call(self, forward: Forward, recording: Recording) -> Results:
         kind, line = _kind_of(forward), forward.call.line
-        if self._is_too_early(forward) or self.record.has_found(*WRECKING_KINDS):
-            return
-        if len(self._done) > _MOST_KINDS:
-            yield Gap("forwards", f"over {_MOST_KINDS} kinds of calls run without gradients.")
-            return
-        if forward.recording is None:  # its weights are frozen, but autograd is on
-            self.recorder.record()
-            yield _gap(kind, line, "it ran while nothing was recorded")
-            return
-        recording = forward.recording()
-        if recording.dtype is None or not forward.outputs:
-            self._done.add(kind)
-            yield Covered(kind)
-            return
-        result = self.examiner.examine(recording, line, prefix=_WITHOUT_GRADIENTS)
-        if (result.has_fault or result.obstacle) and _is_unconverged(forward.module):
+        is_first = not self._counts[kind]
+        result = self._compare(kind, recording, line, WITHOUT_GRADIENTS)
+        if result and (result.has_fault or result.obstacle) and is_unconverged(forward.module):
             self._too_early.add(kind)
-            yield _too_early(line)
+            del self._counts[kind], self._explained[kind]
+            yield too_early(line)
             return
-        self._done.add(kind)
-        self.examiner.keep(kind, recording)
+        if is_first:
+            self.examiner.keep(kind, recording)
         yield from _verdict(kind, line, result)
 
-    def _examine_failed_call(self, forward: Forward) -> Results:
-        line = forward.call.line
-        if _is_unconverged(forward.module):
-            yield _too_early(line)
-            return
-        recording = forward.recording() if forward.recording else None
-        for has_backward in (False, True):
-            recording = recording or self.examiner.recall([forward], has_backward)
-        lead = "The output is not finite. " if forward.has_graph else _WITHOUT_GRADIENTS
-        result = self._examine_failure(recording, line, lead)
-        yield from result.results
-        if result.fixed and recording:
-            try:
-                cured = self.examiner.cured_outputs(recording, result.fixed)
-            except Obstacle:
-                return
-            forward.mended = {name: cured[name] for name in forward.outputs if name in cured}
-            # `.data` has its own version counter, so the graph stays valid.
-            copy_all([x.data for x in _statistics(forward.module)], self._saved_buffers)
-            self.loop.mended_step = self.loop.step
-
-    def _examine_failure(self, recording: Recording | None, line: Line, lead: str) -> Examination:
-        """Diagnose a result that is not finite."""
-        if self._failures >= _MOST_FAILURES or self.record.has_found(*WRECKING_KINDS):
-            return Examination()
-        result = Examination(obstacle="it was not recorded")
-        if recording:
-            result = self.examiner.examine(recording, line, prefix=lead, has_failed=True)
-        self._failures += not result.fixed
-        self._failed_step = -2 if result.fixed else self.loop.step
-        if result.has_fault:
-            self.loop.not_finite_step = self.loop.step
-        elif result.fails_in_fp32:
-            text = f"A result at {line} is not finite, and would not be in fp32 either."
-            result.results += [Note("not_finite_output", text)] * (not self.record.findings)
-        else:
-            why = (result.obstacle or "its ops give a finite one when they run again").rstrip(".")
-            reason = f"a result at {line} is not finite. No cause was found for that, as {why}."
-            result.results.append(Gap("failed forward", reason))
+    def _compare(
+        self, kind: Any, recording: Recording, line: Line, lead: str
+    ) -> Examination | None:
+        """Examine a result, unless an earlier one of its kind says all that this one could."""
+        self._counts[kind] += 1
+        if recording.dtype is None and not recording.unseen:
+            return None
+        screening = screen(recording)
+        if kind in self._explained and not (
+            screening and screening.excess > 2 * self._explained[kind]
+        ):
+            return None
+        result = self.examiner.examine(recording, line, lead)
+        self._explained[kind] = max(screening.excess if screening else 0, 0.5)
+        if result.has_fault or result.obstacle:
+            self._counts[kind] = _CALLS
+        elif screening and screening.worst_output and screening.output_error > _NOTABLE_ERROR:
+            text = (
+                f"In half, {screening.worst_output} is {screening.output_error:.0%} off fp32's. No "
+                "op is to blame, as rounding the weights alone moves it about as far."
+            )
+            result.results.append(Note(f"far off at {line}", text))
         return result
 
 
@@ -155,10 +149,12 @@ def _kind_of(forward: Forward) -> Any:
 
 
 def _gap(kind: Any, line: Line, why: str) -> Gap:
-    return Gap(kind, f"the call at {line} was not compared with fp32, as {why.rstrip('.')}.")
+    return Gap(kind, f"the result at {line} was not compared with fp32, as {why.rstrip('.')}.")
 
 
-def _verdict(kind: Any, line: Line, result: Examination) -> Results:
+def _verdict(kind: Any, line: Line, result: Examination | None) -> Results:
+    if result is None:
+        return
     yield from result.results
     if result.obstacle:
         yield _gap(kind, line, result.obstacle)
@@ -166,28 +162,14 @@ def _verdict(kind: Any, line: Line, result: Examination) -> Results:
         yield Covered(kind, None if result.has_fault else _AGREE)
 
 
-def _too_early(line: Line) -> Note:
+def too_early(line: Line) -> Note:
     text = f"The evaluation at {line} says nothing yet, as BatchNorm has seen too few batches."
     return Note("early_evaluation", text)
 
 
-def _is_unconverged(model: nn.Module) -> bool:
+def is_unconverged(model: nn.Module) -> bool:
     """Return whether a deep model is in eval mode before its BatchNorm statistics have converged."""
     if model.training:
         return False
     counts = [x for name, x in model.named_buffers() if name.endswith("num_batches_tracked")]
     return len(counts) >= _MANY_LAYERS and 0 < int(counts[0]) < _FEW_BATCHES
-
-
-def _statistics(model: nn.Module) -> list[Tensor]:
-    """Return the buffers of the BatchNorm layers that a forward pass may write."""
-    layers = [x for x in model.modules() if x.training and hasattr(x, "running_mean")]
-    buffers = (x for layer in layers for x in layer.buffers(recurse=False))
-    return [x for x in buffers if not torch.nn.parameter.is_lazy(x)]
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    """Return whether a tensor has no NaN and no +inf. Masks are filled with -inf on purpose."""
-    if not (tensor.is_floating_point() and tensor.numel()):
-        return True
-    return float(tensor.detach().max()) < math.inf

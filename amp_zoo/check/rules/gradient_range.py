@@ -66,7 +66,7 @@ class GradientRange(Rule):
 
     def after_backward(self, backward: Backward) -> Results:
         """Try a low scale again once the gradients have shrunk."""
-        has_found = self.record.has_found("no_loss_scaling", "loss_scale_too_low")
+        has_found = bool(self.record.findings)  # it may be what has brought the scale down
         if backward.scale >= _LOW_SCALE or has_found or backward.kind not in self._sizes:
             return
         (loss, size), (old_loss, old_size) = _sizes_of(backward), self._sizes[backward.kind]

@@ -47,7 +47,13 @@ class TrainingPasses(Rule):
             return
         if kind not in self._first_steps:
             self._first_steps[kind] = step
-            yield _gap(kind, backward.line, "it was not finite, or ran while nothing was recorded")
+            yield _gap(
+                kind,
+                backward.line,
+                "its loss was not finite"
+                if backward.recording
+                else "it ran while nothing was recorded",
+            )
         if backward.recording is None or not backward.is_finite:
             return
         if kind in self._doubts:
