@@ -9,13 +9,14 @@ import contextlib
 import logging
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from amp_zoo.precision import torch_private
+from amp_zoo.precision.cpu import device_scalars, indexed_sums
 from amp_zoo.precision.cpu.cuda_rules import (
     CUDA_RULES,
     CUDNN_OPS,
@@ -33,7 +34,21 @@ _SLOW_OR_MISSING_IN_HALF = f"""
     convolution convolution_backward mm addmm bmm baddbmm addbmm mv addmv trace
     avg_pool3d avg_pool3d_backward grid_sampler_2d grid_sampler_2d_backward
     {_ATTENTION} {_ATTENTION}_backward
+    _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward
+    _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward
+    multi_margin_loss multi_margin_loss_backward
+    multilabel_margin_loss_forward multilabel_margin_loss_backward
 """
+# CUDA keeps these ops' sums in fp32. The CPU's would stall or overflow, and raise a false alarm.
+_SUMMED_IN_HALF_ON_CPU = """
+    embedding_dense_backward _embedding_bag_dense_backward native_layer_norm_backward
+    _log_softmax nll_loss_forward _adaptive_avg_pool3d
+"""
+_CLAMPS = [
+    f"aten::{name}{form}"
+    for name in ("clamp", "clamp_min", "clamp_max")
+    for form in ("", "_", ".out")
+]
 _TORCHVISION_MISSING_IN_HALF = "nms roi_align _roi_align_backward"
 _RNNS = [
     f"aten::{cell}.{form}"
@@ -71,13 +86,17 @@ def _ruled_kernel(name: str, rule: Rule) -> Callable[..., Any]:
             if rule is Rule.FP32_RESULT:
                 if args[0].dtype in HALF_DTYPES and len(args) <= parameters.index("dtype"):
                     kwargs.setdefault("dtype", torch.float32)
-                return op(*args, **kwargs)
+                result = op(*args, **kwargs)
+                if device_scalars.note_reduction(result):
+                    emulation.cover_device_scalars()
+                return result
             dtype = torch.float32
             if rule is Rule.HALF or (
                 rule is Rule.WIDEST and all(getattr(x, "dtype", None) != dtype for x in args)
             ):
                 dtype = torch.get_autocast_dtype("cpu")
             result = op(*_cast(args, dtype), **kwargs)
+            device_scalars.pass_on(args, result)
             if rule is Rule.FP32_AND_BACK:
                 return map_tensors(lambda output: output.to(args[0].dtype), result)
             return result
@@ -91,7 +110,9 @@ def _widened_kernel(name: str) -> Callable[..., Any]:
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         dtype = args[0].dtype
-        if dtype not in HALF_DTYPES or any(getattr(x, "dtype", dtype) != dtype for x in args[1:3]):
+        # Attention's backward takes an fp32 log-sum-exp, after operands that must agree.
+        operands = args[:3] if _ATTENTION in name else args
+        if dtype not in HALF_DTYPES or _has_other_floats(operands, dtype):
             return stock.call_boxed(keyset, *args, **kwargs)  # mixed dtypes must still raise
         kwargs = {key: _cast(value, torch.float32) for key, value in kwargs.items()}
         result = stock.call_boxed(keyset, *_cast(args, torch.float32), **kwargs)
@@ -100,6 +121,29 @@ def _widened_kernel(name: str) -> Callable[..., Any]:
         return _cast(result, dtype)
 
     return kernel
+
+
+def _has_other_floats(values: Iterable[Any], dtype: torch.dtype) -> bool:
+    return any(isinstance(x, Tensor) and x.dtype != dtype and x.is_floating_point() for x in values)
+
+
+def _clamp_kernel(name: str) -> Callable[..., Any]:
+    """Return a CPU kernel that, like CUDA's, takes limits that are too large for half."""
+    stock = torch.library.get_kernel(name, "CPU")
+
+    def kernel(keyset: Any, x: Tensor, *limits: Any, **kwargs: Any) -> Tensor:
+        if x.dtype in HALF_DTYPES:
+            limits = tuple(_rounded_if_too_large(limit, x.dtype) for limit in limits)
+        return stock.call_boxed(keyset, x, *limits, **kwargs)
+
+    return kernel
+
+
+def _rounded_if_too_large(limit: Any, dtype: torch.dtype) -> Any:
+    """Round a limit that fp32 holds and `dtype` does not, which nearly always gives infinity."""
+    if limit is None or not torch.finfo(dtype).max < abs(limit) <= torch.finfo(torch.float32).max:
+        return limit
+    return torch.tensor(limit, dtype=torch.float32, device="cpu").to(dtype).item()
 
 
 def _dropout(x: Tensor, probability: float, train: bool) -> Tensor:
@@ -197,11 +241,17 @@ def _replacements() -> Iterator[contextlib.AbstractContextManager[None]]:
             log.warning("CUDA autocast has a rule for %s that is not emulated.", name)
     for name in sorted(on_cpu - on_cuda):
         yield torch_private.kernel_replaced(name, "AutocastCPU", torch.library.fallthrough_kernel)
-    widened = [f"aten::{name}" for name in _SLOW_OR_MISSING_IN_HALF.split()]
+    widened = [
+        f"aten::{name}" for name in (_SLOW_OR_MISSING_IN_HALF + _SUMMED_IN_HALF_ON_CPU).split()
+    ]
     if "torchvision::nms" in on_cpu:
         widened += [f"torchvision::{name}" for name in _TORCHVISION_MISSING_IN_HALF.split()]
     for name in widened:
         yield torch_private.kernel_replaced(name, "CPU", _widened_kernel(name), with_keyset=True)
+    for name in _CLAMPS:
+        yield torch_private.kernel_replaced(name, "CPU", _clamp_kernel(name), with_keyset=True)
+    for name, kernel in indexed_sums.cpu_kernels():
+        yield torch_private.kernel_replaced(name, "CPU", kernel, with_keyset=True)
     for name in _RNNS:
         yield torch_private.kernel_replaced(name, "AutocastCPU", _rnn_kernel(name))
     promotes_bf16 = _cuda_promotes_bf16_fft()
@@ -219,7 +269,7 @@ class _Emulation:
     def __init__(self) -> None:
         self.is_on = False
         self._undo = contextlib.ExitStack()
-        self._covers_torchvision = self._covers_complex_half = False
+        self._covers_torchvision = self._covers_complex_half = self._covers_device_scalars = False
 
     def switch(self, on: bool) -> None:
         """Install or remove the kernels. That takes some 50 ms, unless nothing changes."""
@@ -227,7 +277,7 @@ class _Emulation:
         if on == self.is_on and has_torchvision == self._covers_torchvision:
             return
         self._undo.close()
-        self._covers_complex_half = False
+        self._covers_complex_half = self._covers_device_scalars = False
         self.is_on, self._covers_torchvision = on, has_torchvision
         if on:
             for replacement in _replacements():
@@ -256,6 +306,14 @@ class _Emulation:
             kernel = _complex_half_kernel(name)
             replacement = torch_private.kernel_replaced(name, "CPU", kernel, with_keyset=True)
             self._undo.enter_context(replacement)
+
+    def cover_device_scalars(self) -> None:
+        """Add the kernels that round a 0-dim operand, once there is one that needs them."""
+        if self._covers_device_scalars:
+            return
+        self._covers_device_scalars = True
+        for name, kernel in device_scalars.autocast_kernels():
+            self._undo.enter_context(torch_private.kernel_replaced(name, "AutocastCPU", kernel))
 
     def covering_cuda_blocks(self) -> contextlib.AbstractContextManager[None]:
         """Let `autocast("cuda")` act on the CPU until the block ends, if there is a real GPU.
