@@ -3,8 +3,6 @@
 import argparse
 import dataclasses
 import os
-import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +10,6 @@ from amp_zoo.errors import UserError
 
 DEFAULT_STEPS, DEFAULT_SECONDS = 1000, 180
 DEFAULT_STEPS_OF_RANKS = 200  # ranks cannot agree on a time
-_PROBE = "import torch; torch.ones(1, device='cuda').item()"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,20 +20,21 @@ class Options:
     steps: int | None
     json: Path | None
     fix: bool
-    emulate: bool = False
+    write: bool
 
-    def limits(self, is_alone: bool) -> tuple[int, float | None]:
-        """Return the steps and the seconds after which to stop. 0 steps is the whole run."""
-        if self.steps is not None:
-            return self.steps, None
-        is_alone = is_alone and int(os.environ.get("WORLD_SIZE", 1)) == 1
-        return (DEFAULT_STEPS, DEFAULT_SECONDS) if is_alone else (DEFAULT_STEPS_OF_RANKS, None)
+
+def limits_for(steps: int | None, is_alone: bool) -> tuple[int, float | None]:
+    """Return the steps and the seconds after which to stop. 0 steps is the whole run."""
+    if steps is not None:
+        return steps, None
+    is_alone = is_alone and int(os.environ.get("WORLD_SIZE", 1)) == 1
+    return (DEFAULT_STEPS, DEFAULT_SECONDS) if is_alone else (DEFAULT_STEPS_OF_RANKS, None)
 
 
 def parse(arguments: Sequence[str]) -> Options:
     parser = argparse.ArgumentParser(
         prog="python -m amp_zoo.check",
-        usage="%(prog)s [--steps N] [--json FILE] [--fix] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="%(prog)s [OPTIONS] (SCRIPT | NOTEBOOK | -m MODULE) [ARGS ...]",
         description="Run a training script as it is, and report its faults of mixed precision. "
         "Without a GPU, CUDA is emulated on the CPU.",
         epilog="It exits with 0 (no fault), 1 (faults) or 2 (it could not check).",
@@ -53,6 +51,12 @@ def parse(arguments: Sequence[str]) -> Options:
     parser.add_argument(
         "--fix", action="store_true", help="train on with the faulty modules kept in fp32"
     )
+    parser.add_argument(
+        "--write",
+        action="store_true",
+        help="let the script change files for good, and use trackers such as W&B "
+        "(`--fix --steps 0` implies it)",
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     parsed = parser.parse_args(arguments)
@@ -68,18 +72,10 @@ def parse(arguments: Sequence[str]) -> Options:
     json = parsed.json and parsed.json.absolute()  # the script may change the working folder
     if json and (json.is_dir() or not json.parent.is_dir()):
         raise UserError(f"--json: {parsed.json} must be a file in a folder that exists.")
-    if json and json.suffix == ".py":
+    if json and json.suffix in (".py", ".ipynb"):
         raise UserError(f"--json would overwrite {parsed.json}. Name a file for the report first.")
     is_module = parsed.module is not None
+    write = parsed.write or (parsed.fix and parsed.steps == 0)
     return Options(
-        words[0], list(arguments[start + 1 :]), is_module, parsed.steps, json, parsed.fix
+        words[0], list(arguments[start + 1 :]), is_module, parsed.steps, json, parsed.fix, write
     )
-
-
-def has_usable_gpu() -> bool:
-    """Try the GPU in another process, so that the script can still set CUDA_VISIBLE_DEVICES."""
-    import torch
-
-    if torch.cuda.device_count() == 0:  # this count does not start CUDA
-        return False
-    return subprocess.run([sys.executable, "-c", _PROBE], capture_output=True).returncode == 0

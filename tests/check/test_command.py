@@ -11,13 +11,16 @@ import pytest
 from amp_zoo.check.options import parse
 from amp_zoo.errors import UserError
 from tests.check.helpers import watch_script, write
+from tests.check.runner.helpers import environment
 
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
 
 def check(*arguments, launcher=()):
     command = [sys.executable, *launcher, "-m", "amp_zoo.check", "--json", "report.json"]
-    result = subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=300)
+    result = subprocess.run(
+        [*command, *arguments], capture_output=True, text=True, timeout=300, env=environment()
+    )
     assert Path("report.json").exists(), result.stderr
     return result, json.loads(Path("report.json").read_text())
 
@@ -54,7 +57,7 @@ def test_it_runs_as_python_would_and_is_stopped_before_any_final_save():
     """,
         "project/train.py",
     )
-    result, report = check("--steps=2", "project/train.py", "--steps", "9", "--", "-m")
+    result, report = check("--write", "--steps=2", "project/train.py", "--steps", "9", "--", "-m")
     assert result.returncode == 0, result.stderr
     assert Path("real.pt").read_text() == "a week of training"
     assert Path("log.txt").read_text() == "step\n" * 2
@@ -87,6 +90,7 @@ DISTRIBUTED = """
         network[0].register_forward_hook(lambda *call: call[2] * (1000 if rank and i > 1 else 1))
         network = nn.parallel.DistributedDataParallel(network, device_ids=[rank])
         dist.barrier(device_ids=[rank])
+        torch.save(rank, f"rank{{rank}}.pt")
         for i in range(100):
             with torch.autocast("cuda"):
                 loss = F.mse_loss(network(x), y)
@@ -102,7 +106,7 @@ DISTRIBUTED = """
     ("start", "launcher"),
     [
         ("main(int(os.environ['LOCAL_RANK']))", TORCHRUN),
-        pytest.param("torch.multiprocessing.spawn(main, nprocs=2)", (), marks=pytest.mark.learning),
+        pytest.param("torch.multiprocessing.spawn(main, nprocs=2)", (), marks=pytest.mark.slow),
     ],
     ids=["torchrun", "spawn"],
 )
@@ -113,7 +117,8 @@ def test_a_fault_on_the_second_rank_is_in_the_one_report(start, launcher):
     assert (finding["location"], finding["module"]) == (marked[0], "network.module.2")
     assert finding["detail"].startswith("On rank 1") and report["steps"] == 5
     assert result.returncode == 1 and result.stdout.count("1 fault in") == 1
-    assert not Path("finished").exists()
+    assert sorted(x.name for x in Path().iterdir()) == ["report.json", "train.py"]
+    assert sorted(x.name for x in Path(report["files"]).glob("[fr]*")) == ["rank0.pt", "rank1.pt"]
 
 
 @pytest.mark.parametrize(
@@ -128,6 +133,16 @@ def test_a_fault_on_the_second_rank_is_in_the_one_report(start, launcher):
 def test_all_after_the_script_is_the_scripts_own(line, target, arguments):
     options = parse(line.split())
     assert (options.target, options.arguments) == (target, arguments)
+
+
+def test_only_a_whole_run_with_the_cure_writes_without_being_told_to():
+    lines = ("", "--fix", "--steps 0", "--fix --steps 9", "--fix --steps 0", "--write")
+    assert [parse([*x.split(), "train.py"]).write for x in lines] == [False] * 4 + [True] * 2
+
+
+def test_the_runner_imports_no_torch():
+    code = "import sys, amp_zoo.check.runner.run; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_bad_arguments_are_refused_before_anything_runs():

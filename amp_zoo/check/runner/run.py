@@ -1,0 +1,110 @@
+"""Check a script from start to end: protect files, run it, put the files back, and report."""
+
+import dataclasses
+import json
+import os
+import sys
+import tempfile
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from amp_zoo.check.options import Options, limits_for
+from amp_zoo.check.report import Report
+from amp_zoo.check.runner import output
+from amp_zoo.check.runner.files import checks
+from amp_zoo.check.runner.inside import notebook
+from amp_zoo.check.runner.ranks import Ranks, check_name, torchrun_ranks
+from amp_zoo.check.runner.supervisor import Supervisor
+from amp_zoo.check.runner.watchdog import Watchdog
+from amp_zoo.errors import UserError, require_path
+
+_LONGEST_TEMPORARY_FOLDER = 60  # characters; a socket's whole path has at most 103
+
+
+def require_runnable(options: Options) -> None:
+    """Refuse a script that is not there, or a notebook that needs Jupyter, before anything runs."""
+    if options.is_module:
+        package = options.target.partition(".")[0] or "-"
+        if not (find_spec(package) or PathFinder.find_spec(package, [str(Path.cwd())])):
+            raise UserError(f"No module is named {options.target}.")
+    elif require_path(Path(options.target), "The script").suffix == ".ipynb":
+        notebook.compiled_cells(Path(options.target))
+
+
+def check(options: Options) -> int:
+    """Check the script, print the report, and return the exit code."""
+    ranks = torchrun_ranks()
+    is_first = ranks is None or ranks.rank == 0
+    if ranks:
+        ranks.join()
+    earlier = checks.finish_killed_checks() + (checks.take_messages() if is_first else [])
+    for text in [*earlier, *[_announcement(options)] * is_first]:
+        output.say(text)
+    report = _run(options, ranks)
+    if not is_first:
+        return 0  # on any other code, torchrun would end rank 0 before it has reported
+    report = dataclasses.replace(report, notes=list(dict.fromkeys(report.notes + earlier)))
+    output.write(1, f"\n{report}\n")
+    if options.json and (ranks is None or int(os.environ.get("RANK", 0)) == 0):
+        try:
+            options.json.write_text(json.dumps(report.to_dict(), indent=2) + "\n")
+        except OSError as error:
+            output.say(f"{options.json} could not be written: {error.strerror}.")
+            return 2
+    return report.exit_code
+
+
+def _run(options: Options, ranks: Ranks | None) -> Report:
+    """Run the script once, and leave nothing of it behind. Rank 0 returns the report of all."""
+    parent = tempfile.gettempdir()
+    parent = parent if len(parent) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
+    with tempfile.TemporaryDirectory(prefix=".amp_zoo_", dir=parent) as temporary:
+        scratch = Path(temporary).resolve()
+        name = ranks.name if ranks else check_name(psutil.Process())
+        protected = None if options.write else checks.ProtectedCheck(name, scratch)
+        # If an error of ours skips its dismissal, it cleans up as it does after a kill.
+        watchdog = Watchdog(scratch, protected.alive_file if protected else None)
+        supervisor = Supervisor(options, scratch, protected, ranks)
+        with output.terminal_restored():
+            report = supervisor.run(_this_python(), watchdog)
+        notes = report.notes + supervisor.notes + (protected.protection.notes if protected else [])
+        report = dataclasses.replace(report, notes=notes)
+        if ranks:
+            ranks.mark(is_early=bool(report.stopped or report.ended_by_error))
+            ranks.hand_in(report)
+        if ranks is None or ranks.rank == 0:
+            report = ranks.collect() if ranks else report
+            report = _with_files(report, protected.finish()) if protected else report
+        watchdog.dismiss()
+    return report
+
+
+def _with_files(report: Report, outcome: checks.Outcome) -> Report:
+    notes, files = report.notes + outcome.notes, str(outcome.files) if outcome.files else None
+    if outcome.failures:  # `files` would say that all is as it was
+        notes += [*outcome.failures, *[f"What the script wrote is in {files}."] * bool(files)]
+        report = report.with_gap("some files could not be put back. The notes name them.")
+        files = None
+    return dataclasses.replace(report, notes=notes, files=files)
+
+
+def _this_python() -> list[str]:
+    """Return this interpreter with the options that it was given, like -u or -X faulthandler."""
+    words = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    is_plain = words[-2:] == ["-m", "amp_zoo.check"]
+    return [sys.executable, *(words[:-2] if is_plain else ())]
+
+
+def _announcement(options: Options) -> str:
+    steps, seconds = limits_for(options.steps, is_alone=True)
+    until = f"after {steps} steps" + (f" or {seconds:.0f} s" if seconds else "")
+    files = (
+        "writes its files as usual"
+        if options.write
+        else "your files are put back afterwards (--write keeps its changes)"
+    )
+    ending = f"It is stopped {until}." if steps else "It runs to its end."
+    return f"{options.target} really runs, and {files}. {ending}"
