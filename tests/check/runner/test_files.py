@@ -12,7 +12,7 @@ from pathlib import Path
 import h5py
 import pytest
 
-from tests.check.runner.helpers import Check, beside, make, script, snapshot
+from tests.check.runner.helpers import Check, beside, environment, make, script, snapshot
 
 PYTHON = [
     "open('run/a.pt', 'w').write('new')",
@@ -241,6 +241,27 @@ def test_a_write_is_refused_if_the_old_file_cannot_be_set_aside():
     (note,) = check.finish()["notes"]
     assert "refused a write" in note and check.output.startswith("[Errno 27] amp_zoo.check refused")
     assert snapshot() == before
+
+
+@pytest.mark.slow
+def test_read_only_files_and_folders_need_no_privileges():
+    make({"locked/best.pt": "old", "run/best.pt": "old"})
+    Path("locked").chmod(0o555)
+    Path("run/best.pt").chmod(0o444)
+    script("""
+        open("locked/best.pt", "w").write("new")
+        os.remove("run/best.pt")
+        os.makedirs("new/deep")
+        open("new/deep/file", "w").close()
+        os.chmod("new/deep", 0)
+        os.chmod("run", 0o500)
+    """)
+    if os.getuid() == 0 and not shutil.which("setpriv"):
+        pytest.skip("needs setpriv, to give up root's right to write anywhere")
+    plain = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] * (os.getuid() == 0)
+    before, command = snapshot(), [*plain, sys.executable, "-m", "amp_zoo.check", "train.py"]
+    result = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert "Traceback" not in result.stderr and snapshot() == before, result.stdout
 
 
 @pytest.mark.slow

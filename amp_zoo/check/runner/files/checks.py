@@ -11,7 +11,7 @@ from pathlib import Path
 from amp_zoo.check.runner.files.log import Log
 from amp_zoo.check.runner.files.protect import Protection
 from amp_zoo.check.runner.files.restore import Restoration
-from amp_zoo.check.runner.files.versions import walk
+from amp_zoo.check.runner.files.versions import SAVED, walk
 from amp_zoo.errors import UserError
 
 # A runner holds a lock on this file of its folder as long as it lives, and touches it often.
@@ -128,7 +128,13 @@ def _if_dead(folder: Path) -> Iterator[float | None]:
 
 def _finish(protection: Protection, killed_at: float | None) -> Outcome:
     log, restoration = protection.log, Restoration(protection)
-    restoration.run(killed_at)
+    try:
+        restoration.run(killed_at)
+    except (OSError, sqlite3.Error) as error:
+        restoration.failures.append(
+            f"Putting files back failed: {error}. Yours are in the folders called {SAVED}, as in "
+            f"{log.home}, and the next check tries again."
+        )
     protection.drop_unchanged_databases()
     folder = protection.folder / "files"
     files = folder if any(not x.is_dir() for x in walk(folder)) else None

@@ -35,13 +35,13 @@ class Restoration:
     def run(self, killed_at: float | None) -> None:
         """Put all back. If the check was killed, no change after `killed_at` is its own."""
         with self._log.transaction():
+            for entry in self._log.own_entries():
+                self._try(self._open_folder, entry)
             for change in self._log.take_changes():
                 self._protection.note_what_is_left(change, killed_at or float("inf"))
         with self._log.transaction():
             entries = self._entries_to_undo(was_killed=killed_at is not None)
             self._old_files = {x.old.inode for x in entries if x.old and not x.is_copy}
-            for entry in entries:
-                self._try(self._open_folder, entry)
             for entry in reversed(entries):
                 self._try(self._clear_place, entry)
             for entry in entries:
@@ -59,7 +59,8 @@ class Restoration:
         """Return the entries that no other check still needs. The last one undoes the rest."""
         entries, shared, checks = [], [], self._log.unfinished_checks()
         for entry in self._log.own_entries():
-            if entry.old is None and entry.path.is_dir() and not was_killed:
+            is_folder = entry.left is not None and entry.left.is_folder
+            if entry.old is None and is_folder and not was_killed:
                 # A check of the same project may have seen this folder, and count on it.
                 for name, folder in checks.items():
                     if folder == self._protection.working_folder:
@@ -70,7 +71,7 @@ class Restoration:
                 )
                 self._try(keep, entry)
                 entries.append(self._log.entry(entry.path) or entry)
-            elif not entry.path.is_dir():
+            elif not is_folder:
                 shared.append(entry.path)
         if shared:
             self._protection.notes.append(
@@ -90,9 +91,13 @@ class Restoration:
 
     def _open_folder(self, entry: Entry) -> None:
         """Take back the rights to a folder that the script has made read-only."""
-        now = stamp_of(entry.path)
-        if now and now.is_folder and (entry.old is None or entry.old.mode != now.mode):
-            entry.path.chmod(stat.S_IMODE(now.mode) | stat.S_IRWXU)
+        left = entry.left
+        if left is None or not left.is_folder or left.mode & stat.S_IRWXU == stat.S_IRWXU:
+            return
+        if (entry.old is None or entry.old.mode != left.mode) and stamp_of(entry.path) == left:
+            entry.path.chmod(stat.S_IMODE(left.mode) | stat.S_IRWXU)
+            entry.left = stamp_of(entry.path)
+            self._log.put(entry)
 
     def _clear_place(self, entry: Entry) -> None:
         """Take away what the script has left, but for a file that the saved one will replace."""
