@@ -105,6 +105,8 @@ class Hooks:
         if was_on and not is_enabled and self._loop.step == 0 and (line := _line_of(block)):
             self._audience.emit("on_autocast_disabled", line)
         if self._open_blocks == 1:
+            if not self._loop.optimizers:  # such a script may call no module either
+                self._loop.stop_at_the_time_limit()
             self._audience.emit("on_autocast", _line_of(block) or users_line())
         return result
 

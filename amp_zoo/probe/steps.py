@@ -74,7 +74,7 @@ class Loop:
 
     def before_forward(self, line: Any, is_half: bool) -> None:
         """Count a model's call. In a script that trains nothing, such a call is a step."""
-        self._stop_at_the_time_limit()
+        self.stop_at_the_time_limit()
         if self._limits and is_half and not (self.backward_passes or self.has_built_optimizer):
             count = self._forward_passes[line] = self._forward_passes.get(line, 0) + 1
             # Without --steps there is a time limit, and features may be computed before training.
@@ -132,9 +132,9 @@ class Loop:
     def _stop_at_a_limit(self) -> None:
         if self._limits and self.steps >= self._limits.steps:
             self._limits.stop(f"it had taken {self._limits.steps} steps (--steps)")
-        self._stop_at_the_time_limit()
+        self.stop_at_the_time_limit()
 
-    def _stop_at_the_time_limit(self) -> None:
+    def stop_at_the_time_limit(self) -> None:
         if self._limits is None or not (limit := self._limits.seconds):
             return
         now = time.monotonic()

@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +16,10 @@ import torchvision
 from torch import nn
 
 import amp_zoo
+from amp_zoo.diagnosis.screening import Screening
 
 PERIOD = 53  # steps, in which `watch` makes each of its measurements once
-_WARM_UP = 6
+_WARM_UP, _MEASURED_STEPS = 6, 9
 
 
 def _transformer() -> nn.Module:
@@ -29,11 +31,16 @@ def _transformer() -> nn.Module:
 MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "shufflenet": (lambda: torchvision.models.shufflenet_v2_x0_5(num_classes=10), (16, 3, 64, 64)),
     "transformer": (_transformer, (8, 48, 64)),
+    "resnet18": (lambda: torchvision.models.resnet18(num_classes=10), (2, 3, 64, 64)),
 }
 
 
 def _train(name: str, connection: Connection) -> None:
-    """Take a step for each message, and answer with its CPU time. "watch" starts watching first."""
+    """Take a step for each message, and answer with its CPU time.
+
+    "watch" starts a new watcher first, so that step is measured. "twins" does so too, but leaves
+    out the diagnosis that follows if the twins differ from the real values.
+    """
     if hasattr(os, "sched_setaffinity"):  # both on one core, as a shared machine's differ in speed
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
@@ -44,8 +51,11 @@ def _train(name: str, connection: Connection) -> None:
     scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
     with contextlib.ExitStack() as stack:
         while message := connection.recv():
-            if message == "watch":
+            if message != "step":
+                stack.close()
                 stack.enter_context(amp_zoo.watch())
+            if message == "twins":
+                stack.enter_context(mock.patch.object(Screening, "agrees", True))
             start = time.process_time()
             optimizer.zero_grad()
             with amp_zoo.autocast(model):
@@ -83,9 +93,13 @@ def watch_cost(name: str, periods: int) -> dict[str, float]:
 
     compare(_WARM_UP)
     _, before, error_before = compare(periods * PERIOD)
-    first_step = step(other, "watch")
+    step(other, "watch")
     compare(_WARM_UP)
     seconds, after, error_after = compare(periods * PERIOD)
+    measured, diagnosed = (
+        statistics.median(step(other, kind) / step(plain) for _ in range(_MEASURED_STEPS))
+        for kind in ("twins", "watch")
+    )
     for pipe, worker in zip((plain, other), workers, strict=True):
         pipe.send(None)
         worker.join()
@@ -93,5 +107,6 @@ def watch_cost(name: str, periods: int) -> dict[str, float]:
         "step_seconds": seconds,
         "ratio": after / before,
         "standard_error": math.hypot(error_before, error_after),
-        "first_step_seconds": first_step,
+        "measured_step": measured,
+        "with_any_diagnosis": diagnosed,
     }
