@@ -79,7 +79,9 @@ def measure_watch(options: argparse.Namespace, results: Results) -> None:
     for name in watching.MODELS:
         cost = results["watch"][name] = watching.watch_cost(name, max(options.rounds // 10, 1))
         line = "{ratio:.3f} ± {standard_error:.3f} × a step of {step_seconds:.3f} s; "
-        line += "a measured one {measured_step:.1f} ×, with any diagnosis {with_any_diagnosis:.1f} ×"
+        line += (
+            "a measured one {measured_step:.1f} ×, with any diagnosis {with_any_diagnosis:.1f} ×"
+        )
         print(f"  {name:<22}{line.format(**cost)}", flush=True)
 
 

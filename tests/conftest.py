@@ -50,7 +50,9 @@ def quick_garbage_collection():
 def isolated(request, tmp_path, monkeypatch):
     """Each test starts seeded, in an empty folder, without emulation and, if quick, offline."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_STATE_HOME", f"{tmp_path}-state")  # where a check keeps what it sets aside
+    monkeypatch.setenv(
+        "XDG_STATE_HOME", f"{tmp_path}-state"
+    )  # where a check keeps what it sets aside
     if not request.node.get_closest_marker("learning"):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))

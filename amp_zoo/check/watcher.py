@@ -33,8 +33,8 @@ def watch(*, fix: bool = False, emulate: bool = False) -> "Watcher":
     """Check the training that runs inside a `with` block for faults of mixed precision.
 
     It makes the checks of `python -m amp_zoo.check`, and warns as each fault appears. It changes
-    no result, never stops training, and leaves torch as it found it. The first step is compared with
-    fp32, and takes a few times as long.
+    no result, never stops training, and leaves torch as it found it. The first step is compared
+    with fp32, and takes a few times as long.
 
     Args:
         fix: Whether to put each checked fp32 set in force, until the block ends.

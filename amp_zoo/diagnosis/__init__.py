@@ -1,7 +1,7 @@
 """Find out why half precision fails on a model, and what cures it.
 
 Glossary:
-    pass        one call of `loss_fn`, with its backward pass
+    pass        one call of `loss_fn` with its backward pass, or one run of a recording
     reference   the pass in fp32, which all others are compared with
     noise floor the error of an fp32 pass whose weights are as inexact as in half; all AMP has it
     near tie    a choice (a maximum, a comparison, a ReLU) that any tiny change could flip
@@ -18,15 +18,19 @@ Glossary:
     outsider    a module that `loss_fn` calls, but that was not handed over
 
 The modules, in the order to read them:
-    diagnose, report            the public function and its result
+    diagnose, report, finding   the public function and its result
     investigation               the steps of a diagnosis
-    subject                     runs one pass, with the help of:
-        loss_function, variables, own_autocast, snapshot, budget
-        trace, source           record its ops, and their lines
-        outputs, ranges, survey record its values
-    measure, noise, choices     the reference, and what counts as a symptom
+    subject                     runs one pass. There are two kinds:
+        model_subject           calls a model; with loss_function, own_autocast and snapshot
+        playback, tape_memory   runs the ops that `amp_zoo.probe` has recorded
+    trace, budget               record a pass's ops, and count the passes
+    outputs, ranges, survey     record its values
+    screening                   spares a recorded pass the diagnosis, if its twins agree with it
+    measure, noise              the reference, and what counts as a symptom
+    choices, compact            near ties
     trials, widening            half passes, and their loss scale
     locate, suspects, values    from a symptom to a damage
     search, cure, siblings      all causes, and an fp32 set for them
-    advice, half_weights        the notes, and models whose trained weights are half
+    advice, wording             the notes and the cures
+    half_weights                models whose trained weights are half
 """

@@ -14,7 +14,7 @@ import linecache
 import re
 import traceback
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -315,7 +315,7 @@ def _first_not_finite(trials: Trials, trial: Trial, module: str | None) -> tuple
     return "overflow" if from_infinity else "underflow", call
 
 
-def _definition(modules: dict[str, nn.Module], name: str | None) -> Line | None:
+def _definition(modules: Mapping[str, nn.Module], name: str | None) -> Line | None:
     """Return the line at which a module's `forward` is defined."""
     code = (
         None if name is None else getattr(inspect.unwrap(modules[name].forward), "__code__", None)

@@ -362,7 +362,7 @@ class Reference:
 
 
 def is_a_real_gradient(size: float, size_in_half: float, typical_size: float) -> bool:
-    """Return false for a gradient that is truly 0. It is noise in fp32, and larger noise in half."""
+    """Return false for a gradient that is truly 0: noise in fp32, and larger noise in half."""
     return size > 0 and (size > _NEGLIGIBLE * typical_size or size_in_half < 2 * size)
 
 

@@ -194,7 +194,7 @@ class _Pass:
         return tensor
 
     def _dtype_for(self, recorded: torch.dtype, is_fp32: bool) -> torch.dtype:
-        return (WIDE if is_fp32 else self._other_half).get(recorded, recorded)  # type: ignore[attr-defined]
+        return (WIDE if is_fp32 else self._other_half).get(recorded, recorded)
 
     def _make_writable(self, entry: Entry, block: Block, is_fp32: bool) -> None:
         values, dtype = self._memory.own(block), self._dtype_for(block.dtype, is_fp32)

@@ -46,7 +46,7 @@ def screen(recording: Recording) -> Screening | None:
     gradients = recording.marks("gradient")
     if not (recording.has_twins and all(x.measured for x in (*marks, *gradients))):
         return None
-    errors = [(x.kind, _error_of(x), x.name) for x in marks]
+    errors: list[tuple[str, float, str]] = [(x.kind, _error_of(x), x.name) for x in marks]
     errors += [(kind, error, "") for kind, error in _gradient_errors(gradients)]
     excesses = [error / (_MARGIN * LEAST_TOLERANCE[kind]) for kind, error, _ in errors]
     # One choice that flips can change many integers that follow from it.

@@ -101,7 +101,7 @@ class Memory:
         return self._blank_for(view, result.dtype)
 
     def after(self, index: int) -> None:
-        """Free what the item at `index` was the last to use, and make room if there is too little."""
+        """Free what the item at `index` was the last to use, and make room if that is needed."""
         for block in self._schedule.last_used.get(index, ()):
             self._values.pop(block, None)
         if (room := self._schedule.room) is None:
@@ -131,9 +131,9 @@ class Memory:
                 block.size // block.dtype.itemsize, dtype=block.dtype, device=block.device
             )
         if isinstance(values, weakref.ref):
-            if values() is None:
+            if (storage := values()) is None:
                 raise MeasurementError("the weights have been replaced since they were recorded")
-            values = torch.empty(0, dtype=block.dtype, device=block.device).set_(values())
+            values = torch.empty(0, dtype=block.dtype, device=block.device).set_(storage)
         if is_dense(values) and values.untyped_storage().nbytes() < block.size:
             raise MeasurementError("the script has freed a tensor that the pass began with")
         return values

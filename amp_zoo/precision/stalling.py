@@ -26,7 +26,7 @@ def why_stalled(scale: float, skips_in_a_row: int, has_no_step_left: bool = Fals
 
 
 class StepHistory:
-    """Follows one optimiser's steps. `is_searching` is false for a run that has applied one before."""
+    """Follows one optimiser's steps. `is_searching` is false if one was applied earlier."""
 
     def __init__(self, is_searching: bool = True) -> None:
         self.skips_in_a_row = 0

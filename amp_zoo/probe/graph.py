@@ -74,7 +74,7 @@ def scalings_in(losses: Sequence[Tensor]) -> tuple[set[int], list[Scaling]]:
 
 def last_factors(losses: Sequence[Tensor]) -> list[float]:
     """Return the numbers that the losses were multiplied by, in their last two ops."""
-    nodes = [x.grad_fn for x in losses if x.grad_fn is not None]
+    nodes: list[Any] = [x.grad_fn for x in losses if x.grad_fn is not None]
     nodes += [parent for node in nodes for parent, _ in node.next_functions]
     products = [x for x in nodes if type(x).__name__.startswith("Mul") and _MARK not in x.metadata]
     return [factor for node in products for factor in watching.constant_factors(node)]

@@ -53,7 +53,8 @@ def with_subclasses(base: type, patches_of: Callable[[type], Iterable[Patch]]) -
         def patch(cls: type) -> None:
             for one in patches_of(cls):
                 undo.enter_context(one)
-            for subclass in cls.__subclasses__():
+            subclasses: list[type] = cls.__subclasses__()
+            for subclass in subclasses:
                 patch(subclass)
 
         patch(base)

@@ -33,7 +33,7 @@ _TESTS_OF_A_NUMBER = ("_local_scalar_dense", "isnan", "isinf", "eq", "ne")
 
 @dataclasses.dataclass(eq=False)
 class _Awaited:
-    """An output whose backward is still to come. Autograd's graph holds this, so both die together."""
+    """An output whose backward is still to come. The graph holds this, so both die together."""
 
     call: OuterCall
     recorder: weakref.ref["Recorder"]
@@ -225,7 +225,7 @@ class Recorder(SwitchedMode):
             self._audience.emit("on_read", tensor)
 
     def guarded(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Call code of our own. If that fails, the script goes on, and this step is not recorded."""
+        """Call code of our own. If that fails, the script goes on, and the tape is emptied."""
         try:
             return function(*args)
         except Exception as error:
@@ -254,7 +254,7 @@ class Recorder(SwitchedMode):
 
     @torch.compiler.disable
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Forward | bool | None:
-        """Return the `Forward` of an outermost call, True for an inner one, or None to ignore it."""
+        """Return the `Forward` of an outermost call, True for an inner one, or None for others."""
         if not self.is_following:
             self._see_other_thread(module)
             if not self.is_following:

@@ -13,8 +13,10 @@ from amp_zoo.precision.tensors import HALF_DTYPES
 from amp_zoo.precision.torch_private.ops import facts_of
 from amp_zoo.probe.tape import Block, Entry, Item, Mark, entries_in, needed_for
 
-_TAKE_A_MASK = ("index", "index_put", "index_put_", "_index_put_impl_", "masked_select")
-_TAKE_A_MASK += ("masked_scatter", "masked_scatter_")
+_TAKE_A_MASK = (
+    *("index", "index_put", "index_put_", "_index_put_impl_"),
+    *("masked_select", "masked_scatter", "masked_scatter_"),
+)
 _MOST_KEPT_BYTES = 1 << 28
 
 
@@ -54,7 +56,7 @@ class Recording:
     @functools.cached_property
     def blocks(self) -> list[Block]:
         """All that its ops and results read."""
-        items = [*self.entries, *self.marks("loss"), *self.marks("output")]
+        items: list[Item] = [*self.entries, *self.marks("loss"), *self.marks("output")]
         return list(dict.fromkeys(block for item in items for block in item.reads))
 
     @functools.cached_property

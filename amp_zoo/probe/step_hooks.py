@@ -79,8 +79,8 @@ class StepHooks:
     # The scaler
 
     def _scaler_patches(self, cls: type) -> Iterator[Patch]:
-        """A subclass, like ShardedGradScaler, may override a method and call the original or not."""
-        handlers = {
+        """A subclass, like ShardedGradScaler, may override a method and never call it."""
+        handlers: dict[str, Stock] = {
             "scale": self._scale,
             "get_scale": self._get_scale,
             "unscale_": self._unscale,

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from amp_zoo.precision.tensors import is_dense
 from amp_zoo.probe.calls import Call
 from amp_zoo.probe.frames import Line
-from amp_zoo.probe.ops import WIDE, map_arguments
+from amp_zoo.probe.ops import WIDE
 from amp_zoo.probe.twins import memory_of
 
 _SMALL_BYTES = 8  # a single number is copied at once, as a counter or a loss scale soon changes
@@ -122,9 +122,9 @@ class Entry:
     error: Exception | None = None
 
     def views(self) -> list[View]:
-        found: list[View] = []
-        map_arguments(lambda x: isinstance(x, View) and found.append(x), self.args, self.kwargs)
-        return found
+        values = (*self.args, *self.kwargs.values())
+        items = (item for x in values for item in (x if isinstance(x, list) else [x]))
+        return [x for x in items if isinstance(x, View)]
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -143,7 +143,7 @@ class Writer:
             return view
 
         views = ops.map_arguments(convert, *ops.without_inner_dropout(op, args, kwargs))
-        writes = [block for x in written if (block := self.tape.block_of(x))]
+        writes = list(filter(None, map(self.tape.block_of, written)))
         modes = torch.is_grad_enabled(), has_graph, self.in_autocast
         entry = Entry(call, op, *views, reads, writes, self.outer, *modes)
         call.scale, entry.has_lost_dropout = self.scale, bool(ops.inner_dropout(op, args, kwargs))

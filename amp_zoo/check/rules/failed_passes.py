@@ -119,8 +119,8 @@ class FailedPasses(Rule):
             self._failures = _MOST_FAILURES  # whatever overflows from now on is an effect
             yield Gap(
                 "failure",
-                f"step {step} failed after the loss had grown to {self._last_loss:.3g}, so training "
-                "diverged first. Try a lower learning rate.",
+                f"step {step} failed after the loss had grown to {self._last_loss:.3g}, so "
+                "training diverged first. Try a lower learning rate.",
             )
             return
         result = self._latest = self._diagnose(backward, lead)

@@ -168,7 +168,7 @@ def too_early(line: Line) -> Note:
 
 
 def is_unconverged(model: nn.Module) -> bool:
-    """Return whether a deep model is in eval mode before its BatchNorm statistics have converged."""
+    """Return whether a deep model is in eval mode before its BatchNorm statistics converge."""
     if model.training:
         return False
     counts = [x for name, x in model.named_buffers() if name.endswith("num_batches_tracked")]

@@ -126,8 +126,8 @@ class GradientRange(Rule):
             yield Note(
                 "no_loss_scaling",
                 f"fp16 runs with no working GradScaler at {backward.line}. So far that costs only "
-                f"{loss.error:.2%} of the gradient. Its headroom is a factor of {factor:,}: under a "
-                f"mean loss, these gradients underflow from about {factor:,} times this many "
+                f"{loss.error:.2%} of the gradient. The headroom is a factor of {factor:,}: under "
+                f"a mean loss, these gradients underflow from about {factor:,} times this many "
                 "samples, pixels or accumulated batches, or once training has shrunk them as far.",
             )
         else:

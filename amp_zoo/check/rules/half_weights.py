@@ -130,7 +130,7 @@ class HalfWeights(Rule):
             trial.twins.clear()
         trial.last_step, twins = self.loop.step, trial.twins
         for parameter in weights:
-            for tensor in map(local_values, (parameter, parameter.grad)):
+            for tensor in map(local_values, tensors_in((parameter, parameter.grad))):
                 twins.forget(tensor)
                 twins.start(tensor)
             state = _state_of(parameter, optimizer)

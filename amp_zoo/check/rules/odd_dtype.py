@@ -1,4 +1,4 @@
-"""For a call that raises on mixed dtypes, find the odd tensor and the line that gave it its dtype."""
+"""For a call that raises on mixed dtypes, find the odd tensor and where it got its dtype."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -76,7 +76,7 @@ class Reports:
         return report
 
     def _report_of(self, rank: Rank, how_it_ended: str) -> Report:
-        report = self._latest.get(rank, Report("not_checked"))
+        report = self._latest.get(rank, Report(status="not_checked"))
         if rank in self._final:
             return report
         return dataclasses.replace(report.with_gap(how_it_ended), ended_by_error=True)

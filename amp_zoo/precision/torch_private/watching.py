@@ -99,7 +99,7 @@ def is_running_leaf_node() -> bool:
     node = torch._C._current_autograd_node()
     if node is None:
         return torch._C._current_graph_task_id() != -1
-    return type(node) is torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+    return type(node) is torch._C._functions.AccumulateGrad
 
 
 def constant_factors(node: Any) -> list[float]:

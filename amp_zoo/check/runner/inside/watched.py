@@ -15,13 +15,13 @@ from typing import Any, NoReturn
 
 import torch.multiprocessing
 
-from amp_zoo.probe.fake_cuda import fake_cuda
 from amp_zoo.check.options import limits_for
 from amp_zoo.check.report import Report
 from amp_zoo.check.runner.inside import changes, link, script
 from amp_zoo.check.runner.inside.hooks import argument, wrap
-from amp_zoo.probe.steps import Limits
 from amp_zoo.check.watcher import Watcher
+from amp_zoo.probe.fake_cuda import fake_cuda
+from amp_zoo.probe.steps import Limits
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 _GPU_PROBE = "import torch; torch.ones(1, device='cuda').item()"
