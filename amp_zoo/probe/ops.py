@@ -130,8 +130,13 @@ def is_random(op: Any) -> bool:
 def count_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
     """Return the FLOPs of a convolution, matmul or attention. Other ops count as 0."""
     facts = facts_of(op)
-    if facts.name in ("mm", "addmm", "bmm"):  # torch's own formula takes longer than small ones do
+    # For the common ops, torch's own formulas take longer than small ones do.
+    if facts.name in ("mm", "addmm", "bmm"):
         return 2 * result.numel() * op_tensors(args)[-1].shape[-2]
+    if facts.name == "convolution" and not args[6]:  # it is not transposed
+        return 2 * result.numel() * args[1].shape[1:].numel()
+    if facts.name == "convolution_backward" and not args[7]:
+        return 2 * args[0].numel() * args[2].shape[1:].numel() * sum(args[10][:2])
     return torch_private.count_flops(op, args, kwargs, result) if facts.has_flops else 0
 
 
