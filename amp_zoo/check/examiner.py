@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from amp_zoo.check.clues import Clues, FindingWithClues, backward_of, faulty_ops, layers_of
 from amp_zoo.check.record import Fp32Cure, Result
 from amp_zoo.diagnosis import wording
 from amp_zoo.diagnosis.budget import Budget, OutOfTime
@@ -37,6 +38,7 @@ _LOST_GRADIENT = 0.5  # the error of one weight tensor's
 _FITTED = 0.05  # a cross-entropy at which a batch has little left to teach
 _ADVICE = ("bf16", "large_input", "near_limit", "frozen_half_weights")
 _KEPT_RECORDINGS = 4
+_CHEAP_SHARE = 0.5  # of the FLOPs, which stay in half under a small cure
 
 
 class Obstacle(Exception):
@@ -88,7 +90,7 @@ class Examiner:
         """Return all of the script's modules that have run, and their layers, by name."""
         return {
             path: layer
-            for name, _, module in self._names.variables()
+            for name, _, module, _ in self._names.variables()
             for path, layer in module.named_modules(prefix=name)
         }
 
@@ -233,7 +235,10 @@ class Examiner:
                 (x for x in (damage.line, damage.caller) if x and not x.is_in_library), line
             )
             cure = self._cure(damage, report)
-            found = Finding.at(place, finding.kind, detail, cure, finding.module, op=finding.op)
+            clues = self._clues(recording, investigation, report, [damage, *(x for _, x in others)])
+            found = FindingWithClues.at(
+                place, finding.kind, detail, cure, finding.module, op=finding.op, clues=clues
+            )
             if self._of_weights.setdefault((damage.line, damage.module), []):  # under another kind
                 result.results += self._of_weights[damage.line, damage.module]
                 continue
@@ -249,7 +254,7 @@ class Examiner:
             result.results.append(Fp32Cure(report.keep_fp32, bool(result.fixed)))
 
     def _of_half_weights(
-        self, finding: Finding, recording: Recording, place: Line, is_fatal: bool
+        self, finding: FindingWithClues, recording: Recording, place: Line, is_fatal: bool
     ) -> Finding | None:
         """Return the finding as one about the weights, if it is their being half that fails."""
         is_trained = any(x.views[0].dtype in HALF_DTYPES for x in recording.marks("gradient"))
@@ -264,13 +269,33 @@ class Examiner:
         cast = next(filter(None, map(self.casts.get, variable.module.modules())), None)
         lead = f"{variable.expression} has {dtype_name(weights[0].dtype)} weights"
         lead += f", cast at {cast}" * bool(cast) + ", and no autocast" * is_evaluated
-        return Finding.at(
+        return FindingWithClues.at(
             cast if cast and not (is_evaluated or cast.is_in_library) else place,
             "half_model_in_evaluation" if is_evaluated else "half_weights",
             f"{lead}. At {place}: {finding.detail}",
             wording.float_cure(variable.expression, weights[0].dtype, is_trained),
             finding.module,
             op=finding.op,
+            clues=finding.clues,
+        )
+
+    def _clues(
+        self, recording: Recording, search: Investigation, report: Report, damages: list[Damage]
+    ) -> Clues:
+        module, function = damages[0].module, damages[0].function
+        weights = [x for x in recording.blocks if x.layer and x.dtype in HALF_DTYPES]
+        owners = (self._names.variable_of(x) for x in (module, *(x.layer for x in weights)))
+        model = next((x.name for x in owners if x and _has_half_weights(x.module)), None)
+        kept = self._split(report.keep_fp32) if report.cured else []
+        calls = "; ".join(wording.keep_fp32_call(x.expression, own) for x, own in kept)
+        return Clues(
+            damages[0].kind,
+            faulty_ops([y for x in damages for y in search.damages_like(x)], recording),
+            [layers_of(variable, patterns, recording) for variable, patterns in kept],
+            is_cheap=(report.half_flops_share or 0) >= _CHEAP_SHARE,
+            model=model,
+            function=backward_of(function) if function else None,
+            other_way=f"# Or pass --fix, or call once: {calls}" if calls and not model else "",
         )
 
     def _cure(self, damage: Damage, report: Report) -> str:
@@ -298,6 +323,10 @@ class Examiner:
                         module.float()  # frozen half weights cannot run in fp32
             self._fp32_sets.append(keep_fp32(variable.module, own))
         self._fixed += patterns
+
+
+def _has_half_weights(module: nn.Module) -> bool:
+    return any(x.dtype in HALF_DTYPES for x in module.parameters())
 
 
 def _is_near(played: float | None, real: float | None) -> bool:

@@ -21,6 +21,8 @@ class Options:
     json: Path | None
     fix: bool
     write: bool
+    patch: Path | None = None
+    python: str | None = None
 
 
 def limits_for(steps: int | None, is_alone: bool) -> tuple[int, float | None]:
@@ -57,6 +59,18 @@ def parse(arguments: Sequence[str]) -> Options:
         help="let the script change files for good, and use trackers such as W&B "
         "(`--fix --steps 0` implies it)",
     )
+    parser.add_argument(
+        "--patch",
+        type=Path,
+        metavar="FILE",
+        help="run the script again with the cures, and if it then has no fault, write them there "
+        "as a diff",
+    )
+    parser.add_argument(
+        "--python",
+        metavar="PATH",
+        help="run the script in this interpreter, which needs only torch, from 2.9 on",
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     parsed = parser.parse_args(arguments)
@@ -69,13 +83,25 @@ def parse(arguments: Sequence[str]) -> Options:
         parser.error("--steps must be 0 or more")
     start = len(arguments) - len(parsed.module or ()) - len(parsed.script)
     start = list(arguments).index(words[0], max(start - 1, 0))
-    json = parsed.json and parsed.json.absolute()  # the script may change the working folder
-    if json and (json.is_dir() or not json.parent.is_dir()):
-        raise UserError(f"--json: {parsed.json} must be a file in a folder that exists.")
-    if json and json.suffix in (".py", ".ipynb"):
-        raise UserError(f"--json would overwrite {parsed.json}. Name a file for the report first.")
-    is_module = parsed.module is not None
     write = parsed.write or (parsed.fix and parsed.steps == 0)
+    if parsed.patch and (write or parsed.fix):
+        parser.error("--patch runs the script as it is and again, so it takes no --write or --fix")
     return Options(
-        words[0], list(arguments[start + 1 :]), is_module, parsed.steps, json, parsed.fix, write
+        words[0],
+        list(arguments[start + 1 :]),
+        is_module=parsed.module is not None,
+        steps=parsed.steps,
+        json=_output_file("--json", parsed.json),
+        fix=parsed.fix,
+        write=write,
+        patch=_output_file("--patch", parsed.patch),
+        python=parsed.python,
     )
+
+
+def _output_file(option: str, path: Path | None) -> Path | None:
+    if path and (path.is_dir() or not path.absolute().parent.is_dir()):
+        raise UserError(f"{option}: {path} must be a file in a folder that exists.")
+    if path and path.suffix in (".py", ".ipynb"):
+        raise UserError(f"{option} would overwrite {path}. Name a file for it, then the script.")
+    return path and path.absolute()  # the script may change the working folder

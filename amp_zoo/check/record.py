@@ -1,7 +1,8 @@
 """What the rules return, and the record of it all, which decides the status."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from amp_zoo.check.report import Report
 from amp_zoo.diagnosis.finding import Finding, Note
@@ -83,11 +84,17 @@ Results = Iterator[Result]
 
 
 class Record:
-    """All that the rules have returned so far."""
+    """All that the rules have returned so far.
+
+    Attributes:
+        with_cures: Adds the edits that cure a finding, as far as the script has been seen.
+    """
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
+        self.with_cures: Callable[[Finding], Finding] = lambda finding: finding
         self.explained_error: BaseException | None = None
+        self._as_found: dict[Any, Finding] = {}
         self._notes: dict[str, str] = {}
         self._covered: dict[object, str | None] = {}
         self._gaps: dict[object, str] = {}
@@ -108,7 +115,8 @@ class Record:
             case Finding() if all(x.identity != result.identity for x in self.findings):
                 self._notes.pop(result.kind, None)
                 step = step if result.step is None else result.step
-                self.findings.append(dataclasses.replace(result, step=step))
+                self._as_found[result.identity] = dataclasses.replace(result, step=step)
+                self.findings.append(self.with_cures(self._as_found[result.identity]))
                 return str(self.findings[-1])
             case Note(topic, text) if not self.has_found(topic):
                 self._notes[topic] = text
@@ -134,6 +142,10 @@ class Record:
             case Explained(error):
                 self.explained_error = error
         return None
+
+    def renew_cures(self) -> None:
+        """Make the edits again, as the rest of the loop may have run only after a finding."""
+        self.findings = [self.with_cures(self._as_found[x.identity]) for x in self.findings]
 
     def report(self, steps: int, skipped_steps: int, emulated: bool) -> Report:
         report = Report(

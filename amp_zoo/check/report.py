@@ -31,6 +31,7 @@ class Report(Verdict):
         ended_by_error: Whether the script raised, or exited with a failure.
         not_checked: What should have been examined and was not, each with its reason.
         files: The folder that holds what the script wrote, if the check set anything aside.
+        patch: The command that applies the patch, if `--patch` has written one.
     """
 
     status: Literal["healthy", "faulty", "not_checked"]
@@ -44,6 +45,7 @@ class Report(Verdict):
     ended_by_error: bool = False
     not_checked: list[str] = dataclasses.field(default_factory=list)
     files: str | None = None
+    patch: str | None = None
 
     def with_gap(self, reason: str) -> Self:
         """Return this report with one more thing that was not examined, so it is not healthy."""
@@ -63,7 +65,7 @@ class Report(Verdict):
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
         fields = {name: x for name, x in values.items() if name != "format"}
-        fields["findings"] = [Finding(**x) for x in values["findings"]]
+        fields["findings"] = list(map(Finding.from_dict, values["findings"]))
         return cls(**fields)
 
     def __repr__(self) -> str:
@@ -80,6 +82,8 @@ class Report(Verdict):
             paragraphs.append(_listed("Not checked:", [x[0].upper() + x[1:] for x in gaps]))
         if self.notes:
             paragraphs.append(_listed("Notes:", self.notes))
+        if self.patch:
+            paragraphs.append(f"With the patch, the script has no fault. Apply it: {self.patch}")
         if self.files:
             paragraphs.append(
                 f"Your files are as they were. What the script wrote is in {self.files}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from types import TracebackType
@@ -9,12 +10,14 @@ from typing import Any, Self
 
 import torch
 
+from amp_zoo.check.cures.choosing import with_cures
+from amp_zoo.check.cures.landmarks import Landmarks
 from amp_zoo.check.dispatch import Dispatcher
 from amp_zoo.check.examiner import Examiner
 from amp_zoo.check.record import Record
 from amp_zoo.check.report import Report
 from amp_zoo.check.rules import RULES
-from amp_zoo.check.rules.rule import Context
+from amp_zoo.check.rules.rule import Context, Rule
 from amp_zoo.errors import UserError
 from amp_zoo.precision.cpu.emulation import emulation
 from amp_zoo.probe.fake_cuda import fake_cuda
@@ -79,9 +82,11 @@ class Watcher:
         self._examiner = Examiner(recorder.names, fix)
         self._hooks = Hooks(self._dispatcher, recorder, self._loop, is_thorough)
         context = Context(self._loop, recorder, self._record, self._examiner, self._hooks.passes)
-        for rule in RULES:
+        rules: list[type[Rule]] = [Landmarks, *RULES]
+        for rule in rules:
             context.rules[rule] = rule(context)
             self._dispatcher.add(context.rules[rule])
+        self._record.with_cures = functools.partial(with_cures, script=context.rules[Landmarks])
         self._emulate, self._is_emulated = emulate, emulate
         self._undo, self._uncompiled = contextlib.ExitStack(), contextlib.ExitStack()
         self._error: str | None = None  # one of the script's that no finding accounts for
@@ -115,7 +120,7 @@ class Watcher:
                 self.finish(error)
             # The rules and the tape hold modules and batches.
             del self._dispatcher, self._hooks, self._examiner
-            self._record.explained_error = None
+            self._record = Record()
 
     def _progress(self) -> None:
         recorder = self._dispatcher.recorder
@@ -136,6 +141,7 @@ class Watcher:
         self._is_stopped = stopped is not None
         self._hooks.finish()
         self._dispatcher.emit("on_end")
+        self._record.renew_cures()
         self._is_emulated |= emulation.is_on
         self._final = dataclasses.replace(
             self.report, stopped=stopped, ended_by_error=bool(is_failure)

@@ -10,6 +10,28 @@ _WIDTH = 100
 
 
 @dataclasses.dataclass(frozen=True)
+class Edit:
+    """Puts `text` in the place of a file's characters from `start` up to `end`.
+
+    Each is a line, from 1, and a column, from 0.
+    """
+
+    path: str
+    start: tuple[int, int]
+    end: tuple[int, int]
+    text: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Cure:
+    """A set of edits to a script. `code` shows the lines that they leave."""
+
+    title: str
+    code: str
+    edits: tuple[Edit, ...]
+
+
+@dataclasses.dataclass(frozen=True)
 class Finding:
     """One fault that did harm.
 
@@ -25,6 +47,8 @@ class Finding:
         caller: If `location` is in a library, the user's line that calls into it.
         path: The whole path of that file.
         span: The first and the last line of the expression, and its first and last column.
+        cures: For a script, the ways to cure it as edits, the smallest first.
+        cure_checked: Whether the script has run with `cure`, and had no fault.
     """
 
     kind: str
@@ -38,6 +62,19 @@ class Finding:
     caller: str | None = None
     path: str | None = None
     span: list[int | None] = dataclasses.field(default_factory=list)
+    cures: list[Cure] = dataclasses.field(default_factory=list)
+    cure_checked: bool = False
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        def edit(path: str, start: Any, end: Any, text: str) -> Edit:
+            return Edit(path, tuple(start), tuple(end), text)
+
+        cures = [
+            Cure(x["title"], x["code"], tuple(edit(**y) for y in x["edits"]))
+            for x in values.get("cures", ())
+        ]
+        return dataclasses.replace(cls(**values), cures=cures)
 
     @classmethod
     def at(
@@ -70,7 +107,9 @@ class Finding:
         lines += [f"  > {self.source}"] * bool(self.source)
         lines += [f"  (called from {self.caller})"] * bool(self.caller)
         lines += [filled(self.detail, "  ")]
-        lines += ["  Cure:", textwrap.indent(self.cure, "    ")] * bool(self.cure)
+        state = "not run; `--patch FILE` tries it" if self.cures else "not run"
+        state = "the script has run with it, and had no fault" if self.cure_checked else state
+        lines += [f"  Cure ({state}):", textwrap.indent(self.cure, "    ")] * bool(self.cure)
         return "\n".join(lines)
 
 

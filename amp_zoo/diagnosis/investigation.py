@@ -58,6 +58,10 @@ class Investigation:
         """The first damage of each cause that `report()` has found, in the findings' order."""
         return [cause.damages[0] for _, cause in self._causes()]
 
+    def damages_like(self, first: Damage) -> list[Damage]:
+        """Return all damages of the cause that begins with this one."""
+        return next(x.damages for _, x in self._causes() if x.damages[0] is first)
+
     def _causes(self) -> list[tuple[Search, Cause]]:
         return [
             (search, cause)

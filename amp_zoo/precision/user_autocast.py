@@ -23,8 +23,6 @@ Modules = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
 
 # Activation checkpointing runs modules again during backward(), after the block has ended.
 _kept_for_backward: weakref.WeakKeyDictionary[nn.Module, Fp32Set] = weakref.WeakKeyDictionary()
-# The model and the fp32 set of each block that is open, for `amp_zoo.watch` to replay.
-open_blocks: list[tuple[nn.Module, tuple[str, ...]]] = []
 
 
 @contextlib.contextmanager
@@ -63,12 +61,10 @@ def autocast(
     cuda_blocks = (
         emulation.covering_cuda_blocks() if device.type == "cpu" else contextlib.nullcontext()
     )
-    open_blocks.append((root, patterns))
     try:
         with cuda_blocks, compiler_set_for_fp32_sets(), torch.autocast(device.type, dtype):
             yield
     finally:
-        open_blocks.remove((root, patterns))
         if fp32_set.end_forward():
             fp32_set.on_removal(compile_backward_without_autocast_from_now_on())
             _kept_for_backward[_owner(model)] = fp32_set

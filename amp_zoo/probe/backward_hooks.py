@@ -172,7 +172,7 @@ class BackwardHooks:
     def _name(self, weight: Tensor) -> str:
         """Return a name like "model.head.bias". FSDP's gathered weights have only their layer's."""
         if not self._weight_names:
-            for name, _, module in self._recorder.names.variables():
+            for name, _, module, _ in self._recorder.names.variables():
                 self._weight_names |= {id(x): path for path, x in module.named_parameters(name)}
         if id(weight) not in self._weight_names:
             self._weight_names[id(weight)] = f"tensor {len(self._weight_names)}"

@@ -215,6 +215,8 @@ class Listener:
     def on_scaler_error(self, failure: ScalerError) -> Any: ...
 
     # The optimiser
+    def on_optimizer_built(self, optimizer: Optimizer, line: Line) -> Any: ...
+
     def before_update(self, update: Update) -> Any:
         """An optimiser is about to change the weights."""
 
@@ -230,7 +232,7 @@ class Listener:
 
     # The rest
     def on_cast(self, module: nn.Module, line: Line) -> Any:
-        """A module's own weights have been cast to half."""
+        """A module's own weights have been cast to half, or made so."""
 
     def on_saved(self, owner: Optimizer | GradScaler, line: Line) -> Any:
         """Its `state_dict()` has been asked for."""

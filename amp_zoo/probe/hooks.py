@@ -66,6 +66,7 @@ class Hooks:
         yield hook(nn.Module, "zero_grad", self._unrecorded)
         yield hook(nn.Module, "load_state_dict", self._unrecorded)
         yield hook(*watching.MODULE_CONVERSION, self._convert_module)
+        yield nn.modules.module.register_module_parameter_registration_hook(self._see_weight)
         yield hook(*watching.NEXT_BATCH, self._next_batch)
 
     def finish(self) -> None:
@@ -148,6 +149,11 @@ class Hooks:
             if _has_half_weights(module) and not was_half:
                 self._audience.emit("on_cast", module, users_line())
         return result
+
+    def _see_weight(self, module: nn.Module, name: str, weight: Tensor | None) -> None:
+        is_half = getattr(weight, "dtype", None) in HALF_DTYPES
+        if is_half and not (torch.compiler.is_compiling() or _has_half_weights(module)):
+            self._audience.emit("on_cast", module, users_line())
 
     def _next_batch(self, stock: Stock, iterator: Any) -> Any:
         start = time.perf_counter()

@@ -2,13 +2,13 @@
 
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from amp_zoo.probe.calls import is_inside
-from amp_zoo.probe.frames import users_frames
+from amp_zoo.probe.frames import Line, users_frames
 from amp_zoo.probe.objects import crawl, is_a
 
 _DEPTH, _MOST_ITEMS = 2, 128
@@ -26,6 +26,9 @@ class Variable(NamedTuple):
     name: str  # like "self.nets.tail"; the names of its layers begin with that
     expression: str  # like "self.nets['tail']"
     module: nn.Module
+    # For each of the user's functions that held it when it first ran, the outermost first: what
+    # it is called there, and the line that was running.
+    homes: Sequence[tuple[str, Line]]
 
 
 class ModuleNames:
@@ -33,7 +36,7 @@ class ModuleNames:
 
     def __init__(self) -> None:
         self._names: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()
-        self._variables: dict[str, tuple[str, weakref.ref[nn.Module]]] = {}
+        self._variables: dict[str, tuple[str, weakref.ref[nn.Module], Any]] = {}
         self._searches = 0
 
     def __getitem__(self, module: nn.Module) -> str:
@@ -54,8 +57,8 @@ class ModuleNames:
 
     def variables(self) -> list[Variable]:
         return [
-            Variable(name, expression, module)
-            for name, (expression, reference) in self._variables.items()
+            Variable(name, expression, module, homes)
+            for name, (expression, reference, homes) in self._variables.items()
             if (module := reference()) is not None
         ]
 
@@ -81,7 +84,7 @@ class ModuleNames:
             name = re.sub(r"\W+", ".", expression).strip(".")
             while any(is_inside(name, x) or is_inside(x, name) for x in others.values()):
                 name = name.replace(".", "_") + "_"
-            self._variables[name] = expression, weakref.ref(parent)
+            self._variables[name] = expression, weakref.ref(parent), list(_homes_of(parent))
         self._names.update((x, path) for path, x in parent.named_modules(prefix=name))
 
 
@@ -89,9 +92,20 @@ def _variables() -> Iterator[tuple[str, Any]]:
     """Yield the user's variables, the innermost frame's first, and then what those hold."""
     frames = users_frames()
     scopes = {id(x): x for x in [x.f_locals for x in frames] + [x.f_globals for x in frames]}
+    return _variables_in(scopes.values())
+
+
+def _homes_of(module: nn.Module) -> Iterator[tuple[str, Line]]:
+    for frame in reversed(users_frames()):
+        names = (name for name, x in _variables_in([frame.f_locals]) if x is module)
+        if name := next(names, None):
+            yield name, Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _variables_in(scopes: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     variables = [
         (name, value)
-        for scope in scopes.values()
+        for scope in scopes
         for name, value in list(scope.items())
         if not name.startswith("_")  # a notebook keeps its outputs under such names
     ]

@@ -175,9 +175,10 @@ class StepHooks:
 
     # The optimiser
 
-    def _build_optimizer(self, stock: Stock, /, *args: Any, **kwargs: Any) -> None:
+    def _build_optimizer(self, stock: Stock, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         self._loop.has_built_optimizer = True
-        stock(*args, **kwargs)
+        stock(optimizer, *args, **kwargs)
+        self._emit("on_optimizer_built", optimizer, users_line())
 
     def _before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if not self._audience.is_listening:

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from amp_zoo.check.clues import Clues, FindingWithClues
 from amp_zoo.check.record import Results
-from amp_zoo.check.rules.cures import assigned_name
+from amp_zoo.check.rules.advice import assigned_name
 from amp_zoo.check.rules.half_weights import HalfWeights
 from amp_zoo.check.rules.rule import Context, Kind, Rule
-from amp_zoo.diagnosis.finding import Finding
 from amp_zoo.diagnosis.values import dtype_name, norm
 from amp_zoo.precision.tensors import HALF_DTYPES
 from amp_zoo.precision.torch_private.ops import OpFacts
@@ -182,7 +182,16 @@ class Averages(Rule):
             cure = "# Keep the average in fp32: no .half() or .to(dtype) on it, or on its model."
             cure += f"\n{name}.lerp_(new.float(), 1 - decay)" * bool(name)
         detail = f"This {what} is kept in {dtype_name(tensor.dtype)}. {harm}"
-        yield Finding.at(line, kind, detail, cure)
+        clues = Clues(cast_at=self._cast_of(tensor))
+        yield FindingWithClues.at(line, kind, detail, cure, clues=clues)
+
+    def _cast_of(self, tensor: Tensor) -> Line | None:
+        """Return the line that made the module half which holds a tensor, if one does."""
+        for module, line in list(self.examiner.casts.items()):
+            held = filter(is_plain, (*module.parameters(False), *module.buffers(False)))
+            if any(x.untyped_storage() is tensor.untyped_storage() for x in held):
+                return line
+        return None
 
     def _is_trained(self, tensor: Tensor) -> bool:
         weights = (x for variable in self.names.variables() for x in variable.module.parameters())

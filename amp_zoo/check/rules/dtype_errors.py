@@ -6,6 +6,7 @@ import re
 import torch
 from torch import Tensor, nn
 
+from amp_zoo.check.clues import Clues, FindingWithClues
 from amp_zoo.check.examiner import Examination
 from amp_zoo.check.record import Explained, Results
 from amp_zoo.check.rules.model_kinds import MODEL_KINDS
@@ -109,4 +110,5 @@ def _of_odd_tensor(odd: OddTensor, error: BaseException, line: Line, module: str
         detail += f"{line} takes it beside {wanted}."
         cure = f"({odd.line.expression or '...'}).to({odd.wanted})"
     detail += f" Nothing casts it, so that raises {error_text(error).rstrip('.')}."
-    return Finding.at(odd.line or line, "dtype_error", detail, cure, module)
+    clues = Clues(wanted_dtype=odd.wanted, raised_at=line)
+    return FindingWithClues.at(odd.line or line, "dtype_error", detail, cure, module, clues=clues)

@@ -10,7 +10,7 @@ from torch.amp import GradScaler
 
 from amp_zoo.check.examiner import Obstacle
 from amp_zoo.check.record import Gap, Results
-from amp_zoo.check.rules.cures import Words, loss_scaling_cure, statement
+from amp_zoo.check.rules.advice import Words, loss_scaling_cure, statement
 from amp_zoo.check.rules.rule import Context, Kind, Rule
 from amp_zoo.diagnosis.finding import Finding, Note
 from amp_zoo.diagnosis.playback import Playback

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
+from amp_zoo.check.clues import Clues, FindingWithClues
 from amp_zoo.check.record import Covered, Dtypes, Explained, Gap, Results
 from amp_zoo.check.rules.rule import Context, Kind, Rule
 from amp_zoo.diagnosis.finding import Finding, Note
@@ -31,6 +32,7 @@ _LEAST_KEPT = 0.6  # of the updates' size
 _MOST_GROWTH = 3
 _STEPS_TO_JUDGE = 50  # a warm-up's first updates are too small to go by
 _MADE_UP_FOR = 0.3  # what may be left of a rounding error that the state has taken up
+_COMPENSATED = "# Or keep them, and use an optimiser with Kahan summation or stochastic rounding."
 _KEEP_UPDATES = "State: the weights keep their updates, and the optimiser's state its range."
 
 
@@ -76,9 +78,6 @@ class HalfWeights(Rule):
         self._all_trials: list[_Trial] = []
         self._twins: Twins | None = None  # of the optimiser that is stepping
         self._sample: list[_Weight] = []
-
-    def on_cast(self, module: nn.Module, line: Line) -> None:
-        self.examiner.casts[module] = line
 
     def on_scaler_error(self, failure: ScalerError) -> Results:
         weights = parameters_of(failure.optimizer) if failure.optimizer else ()
@@ -191,12 +190,13 @@ class HalfWeights(Rule):
             return
         name, kept = dtype_name(trial.dtype), max(trial.kept / trial.intended, 0.0)
         if kept < _LEAST_KEPT:
-            yield Finding.at(
+            yield FindingWithClues.at(
                 trial.line,
                 "half_weights_lose_updates",
                 f"The trained weights are {name}, and an update under half a unit in their last "
                 f"place rounds away. They moved {kept:.0%} as far as fp32 weights would have.",
-                trial.cure,
+                f"{trial.cure}\n{_COMPENSATED}",
+                clues=Clues(other_way=_COMPENSATED),
             )
         elif math.isfinite(kept):
             yield Note(
@@ -207,7 +207,7 @@ class HalfWeights(Rule):
 
     def _origin(self, weight: Tensor, default: Line) -> tuple[Line, str]:
         """Return the line that made a weight half, and the variable that holds its module."""
-        for _, expression, model in self.names.variables():
+        for _, expression, model, _ in self.names.variables():
             for module in model.modules():
                 if any(x is weight for x in module.parameters(recurse=False)):
                     return self.examiner.casts.get(module, default), expression

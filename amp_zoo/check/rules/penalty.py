@@ -8,7 +8,7 @@ from torch import Tensor
 
 from amp_zoo.check.examiner import Obstacle
 from amp_zoo.check.record import Covered, Gap, Results
-from amp_zoo.check.rules.cures import Words, times
+from amp_zoo.check.rules.advice import Words, times
 from amp_zoo.check.rules.rule import Context, Kind, Rule
 from amp_zoo.diagnosis.finding import Finding
 from amp_zoo.diagnosis.playback import Playback

@@ -7,7 +7,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from amp_zoo.check.record import Results
-from amp_zoo.check.rules.cures import Words
+from amp_zoo.check.rules.advice import Words
 from amp_zoo.check.rules.rule import Context, Kind, Rule
 from amp_zoo.diagnosis.finding import Finding, Note
 from amp_zoo.probe.events import Update

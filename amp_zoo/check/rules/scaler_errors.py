@@ -3,7 +3,7 @@
 from typing import Any
 
 from amp_zoo.check.record import Explained, Results
-from amp_zoo.check.rules.cures import Words, accumulation_cure
+from amp_zoo.check.rules.advice import Words, accumulation_cure
 from amp_zoo.check.rules.rule import Context, Kind, Rule
 from amp_zoo.check.rules.scaling import Scaling
 from amp_zoo.diagnosis.finding import Finding

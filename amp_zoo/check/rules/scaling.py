@@ -10,7 +10,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from amp_zoo.check.record import Results, Withdrawn
-from amp_zoo.check.rules.cures import Words, accumulation_cure, statement, times
+from amp_zoo.check.rules.advice import Words, accumulation_cure, statement, times
 from amp_zoo.check.rules.rule import Context, Kind, Rule
 from amp_zoo.diagnosis.finding import Finding, Note
 from amp_zoo.precision.torch_private import watching

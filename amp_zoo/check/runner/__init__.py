@@ -6,6 +6,7 @@
     processes    starts the script, and ends all that it started
     watchdog     cleans up if the runner itself is killed
     reports      makes one report of what the processes sent; `ranks` does so under torchrun
+    patching     tries cures on `drafts` of the script; `interpreter` answers --python
     files/       the undo log, which puts the user's files back
     inside/      all that runs in the script's processes
 

@@ -33,13 +33,16 @@ else:
 """
 
 
-def start_script(python: list[str], folder: Path, settings: dict[str, Any]) -> subprocess.Popen:
+def start_script(
+    python: list[str], folder: Path, settings: dict[str, Any], is_quiet: bool
+) -> subprocess.Popen:
     """Start the script with the runner's own streams and terminal.
 
     Args:
         python: The interpreter and its options. It needs torch and NumPy, and nothing of ours.
         folder: The runner's temporary folder, where it listens.
         settings: For `inside/`, in all of the script's Python processes.
+        is_quiet: Whether to drop what it prints.
     """
     (folder / link.SETTINGS).write_text(json.dumps(settings))
     hook = _SITECUSTOMIZE.format(startup=startup.__file__, folder=str(folder))
@@ -53,6 +56,8 @@ def start_script(python: list[str], folder: Path, settings: dict[str, Any]) -> s
     return subprocess.Popen(
         [*python, startup.__file__, str(folder)],
         env=os.environ | {"PYTHONPATH": python_path},
+        stdout=subprocess.DEVNULL if is_quiet else None,
+        stderr=subprocess.DEVNULL if is_quiet else None,
         close_fds=False,  # as for `--config <(...)`
         preexec_fn=die_with_the_runner,
     )

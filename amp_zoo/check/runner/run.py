@@ -1,9 +1,11 @@
 """Check a script from start to end: protect files, run it, put the files back, and report."""
 
 import dataclasses
+import functools
+import itertools
 import json
 import os
-import sys
+import shutil
 import tempfile
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -13,9 +15,11 @@ import psutil
 
 from amp_zoo.check.options import Options, limits_for
 from amp_zoo.check.report import Report
-from amp_zoo.check.runner import output
+from amp_zoo.check.runner import output, patching
+from amp_zoo.check.runner.drafts import Draft
 from amp_zoo.check.runner.files import checks
 from amp_zoo.check.runner.inside import notebook
+from amp_zoo.check.runner.interpreter import other_python, this_python
 from amp_zoo.check.runner.ranks import Ranks, check_name, torchrun_ranks
 from amp_zoo.check.runner.supervisor import Supervisor
 from amp_zoo.check.runner.watchdog import Watchdog
@@ -23,12 +27,18 @@ from amp_zoo.errors import UserError, require_path
 
 _LONGEST_TEMPORARY_FOLDER = 60  # characters; a socket's whole path has at most 103
 
+_drafts_run = itertools.count(1)
+
 
 def require_runnable(options: Options) -> None:
     """Refuse a script that is not there, or a notebook that needs Jupyter, before anything runs."""
+    if options.patch and torchrun_ranks():
+        raise UserError("--patch starts the script again, which it cannot do under torchrun.")
     if options.is_module:
         package = options.target.partition(".")[0] or "-"
-        if not (find_spec(package) or PathFinder.find_spec(package, [str(Path.cwd())])):
+        if not (
+            options.python or find_spec(package) or PathFinder.find_spec(package, [str(Path.cwd())])
+        ):
             raise UserError(f"No module is named {options.target}.")
     elif require_path(Path(options.target), "The script").suffix == ".ipynb":
         notebook.compiled_cells(Path(options.target))
@@ -36,6 +46,7 @@ def require_runnable(options: Options) -> None:
 
 def check(options: Options) -> int:
     """Check the script, print the report, and return the exit code."""
+    python = [other_python(options.python)] if options.python else this_python()
     ranks = torchrun_ranks()
     is_first = ranks is None or ranks.rank == 0
     if ranks:
@@ -43,9 +54,11 @@ def check(options: Options) -> int:
     earlier = checks.finish_killed_checks() + (checks.take_messages() if is_first else [])
     for text in [*earlier, *[_announcement(options)] * is_first]:
         output.say(text)
-    report = _run(options, ranks)
+    report, was_interrupted = _run(options, python, ranks)
     if not is_first:
         return 0  # on any other code, torchrun would end rank 0 before it has reported
+    if options.patch and not was_interrupted:
+        report = _with_patch(report, options.patch, functools.partial(_try, options, python))
     report = dataclasses.replace(report, notes=list(dict.fromkeys(report.notes + earlier)))
     output.write(1, f"\n{report}\n")
     if options.json and (ranks is None or int(os.environ.get("RANK", 0)) == 0):
@@ -57,19 +70,42 @@ def check(options: Options) -> int:
     return report.exit_code
 
 
-def _run(options: Options, ranks: Ranks | None) -> Report:
-    """Run the script once, and leave nothing of it behind. Rank 0 returns the report of all."""
+def _with_patch(report: Report, file: Path, run: patching.Run) -> Report:
+    try:
+        return patching.patched(report, file, run)
+    except OSError as error:
+        note = f"No patch was written: {error.strerror} ({error.filename})."
+        return dataclasses.replace(report, notes=[note, *report.notes])
+
+
+def _try(options: Options, python: list[str], attempt: patching.Attempt) -> Report | None:
+    output.say(f"Running it again. {' '.join(x.title for _, x in attempt.cures)}")
+    report, was_interrupted = _run(options, python, None, attempt.draft)
+    if report.files:
+        shutil.rmtree(Path(report.files).parent, ignore_errors=True)
+    return None if was_interrupted else report
+
+
+def _run(
+    options: Options, python: list[str], ranks: Ranks | None, draft: Draft | None = None
+) -> tuple[Report, bool]:
+    """Run the script once, or quietly a draft of it, and leave nothing of it behind.
+
+    Returns:
+        The report, which on rank 0 is that of all, and whether the user has ended the run.
+    """
     parent = tempfile.gettempdir()
     parent = parent if len(parent) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
     with tempfile.TemporaryDirectory(prefix=".amp_zoo_", dir=parent) as temporary:
         scratch = Path(temporary).resolve()
         name = ranks.name if ranks else check_name(psutil.Process())
+        name += f"_draft{next(_drafts_run)}" if draft else ""
         protected = None if options.write else checks.ProtectedCheck(name, scratch)
         # If an error of ours skips its dismissal, it cleans up as it does after a kill.
         watchdog = Watchdog(scratch, protected.alive_file if protected else None)
-        supervisor = Supervisor(options, scratch, protected, ranks)
+        supervisor = Supervisor(options, scratch, protected, ranks, draft)
         with output.terminal_restored():
-            report = supervisor.run(_this_python(), watchdog)
+            report = supervisor.run(python, watchdog)
         notes = report.notes + supervisor.notes + (protected.protection.notes if protected else [])
         report = dataclasses.replace(report, notes=notes)
         if ranks:
@@ -79,7 +115,7 @@ def _run(options: Options, ranks: Ranks | None) -> Report:
             report = ranks.collect() if ranks else report
             report = _with_files(report, protected.finish()) if protected else report
         watchdog.dismiss()
-    return report
+    return report, supervisor.was_interrupted
 
 
 def _with_files(report: Report, outcome: checks.Outcome) -> Report:
@@ -89,13 +125,6 @@ def _with_files(report: Report, outcome: checks.Outcome) -> Report:
         report = report.with_gap("some files could not be put back. The notes name them.")
         files = None
     return dataclasses.replace(report, notes=notes, files=files)
-
-
-def _this_python() -> list[str]:
-    """Return this interpreter with the options that it was given, like -u or -X faulthandler."""
-    words = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
-    is_plain = words[-2:] == ["-m", "amp_zoo.check"]
-    return [sys.executable, *(words[:-2] if is_plain else ())]
 
 
 def _announcement(options: Options) -> str:

@@ -15,6 +15,7 @@ import psutil
 from amp_zoo.check.options import DEFAULT_SECONDS, Options
 from amp_zoo.check.report import Report
 from amp_zoo.check.runner import output
+from amp_zoo.check.runner.drafts import Draft
 from amp_zoo.check.runner.files.checks import ProtectedCheck
 from amp_zoo.check.runner.files.requests import answer_about_files
 from amp_zoo.check.runner.inside import link
@@ -41,8 +42,14 @@ class Supervisor:
     """
 
     def __init__(
-        self, options: Options, scratch: Path, check: ProtectedCheck | None, ranks: Ranks | None
+        self,
+        options: Options,
+        scratch: Path,
+        check: ProtectedCheck | None,
+        ranks: Ranks | None,
+        draft: Draft | None,
     ) -> None:
+        self._draft = draft
         self._options, self._scratch, self._check, self._ranks = options, scratch, check, ranks
         self._reports, self._family = Reports(), Family()
         self.notes: list[str] = []
@@ -55,6 +62,10 @@ class Supervisor:
         self._training_since: float | None = None
         self._ending_since: float | None = None
 
+    @property
+    def was_interrupted(self) -> bool:
+        return bool(self._signal or self._interruptions)
+
     def run(self, python: list[str], watchdog: Watchdog) -> Report:
         """Run the script until it has ended or must, end all its processes, and report."""
         self._watchdog = watchdog
@@ -64,10 +75,11 @@ class Supervisor:
         for number in (*_ENDING_SIGNALS, signal.SIGINT):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._on_signal)
-        settings = dataclasses.asdict(self._options) | {"json": None}
+        settings = dataclasses.asdict(self._options) | {"json": None, "patch": None}
+        settings["drafts"] = self._draft.saved_in(self._scratch) if self._draft else {}
         settings |= {"protects_files": bool(self._check), "working_folder": str(Path.cwd())}
         with contextlib.closing(Server(self._scratch / link.SOCKET)) as server:
-            script = start_script(python, self._scratch, settings)
+            script = start_script(python, self._scratch, settings, is_quiet=bool(self._draft))
             try:
                 how_it_ended = self._wait(script, server)
             except Exception as error:  # a fault of ours must not cost the report, or the files
@@ -173,7 +185,7 @@ class Supervisor:
             case "note":
                 self.notes.append(arguments["text"])
             case "say":
-                if self._ranks is None or self._ranks.rank == 0:
+                if not self._draft and (self._ranks is None or self._ranks.rank == 0):
                     output.say(arguments["text"])
             case _:
                 assert self._check is not None

@@ -18,7 +18,10 @@ from amp_zoo.probe.fake_cuda.placement import Placement
 @contextlib.contextmanager
 def fake_cuda() -> Iterator[None]:
     """Send everything that is meant for CUDA to the CPU, until the block ends."""
-    import torchvision  # noqa: F401  (its ops need the emulation too, which is installed only once)
+    # Its ops need the emulation too, which is installed only once. A script's environment may lack
+    # it, or have one that does not fit its torch.
+    with contextlib.suppress(ImportError, RuntimeError):
+        import torchvision  # noqa: F401
 
     with contextlib.ExitStack() as undo:
         undo.enter_context(emulation.switched(True))

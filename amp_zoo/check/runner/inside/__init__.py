@@ -5,6 +5,7 @@ else. Every Python process that the script starts runs `startup`, which installs
 
     python_files, native_files, commands   tell the runner before a file is changed (see `changes`)
     shared_memory                          tells it what to free at the end
+    drafted                                lets Python read the files that `--patch` has edited
     trackers                               switches off W&B and its like
 
 Only the script's own process, and the ranks that it spawns, go on to `watched` and import torch.

@@ -8,6 +8,7 @@ import types
 from pathlib import Path
 from typing import Any
 
+from amp_zoo.check.runner.inside import drafted
 from amp_zoo.errors import UserError
 
 # These change only what Jupyter shows, or install what the check's environment must have already.
@@ -38,7 +39,7 @@ def compiled_cells(path: Path) -> list[types.CodeType]:
         UserError: It is no notebook, or a cell needs Jupyter.
     """
     try:
-        notebook = json.loads(path.read_bytes())
+        notebook = json.loads(Path(drafted.path_for(path)).read_bytes())
         sources = ["".join(x["source"]) for x in notebook["cells"] if x["cell_type"] == "code"]
         language = notebook.get("metadata", {}).get("kernelspec", {}).get("language", "python")
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -12,7 +12,7 @@ import types
 import zipfile
 from pathlib import Path
 
-from amp_zoo.check.runner.inside import notebook
+from amp_zoo.check.runner.inside import drafted, notebook
 
 _PACKAGE = Path(__file__).parents[3]
 _OUR_FILES = (*(str(_PACKAGE / x) for x in ("check", "probe", "precision")), "<frozen runpy>")
@@ -40,7 +40,8 @@ def run(target: str, arguments: list[str], is_module: bool) -> None:
     else:
         loader = importlib.machinery.SourceFileLoader("__main__", str(path))
         vars(main).update(__file__=str(path), __loader__=loader, __cached__=None)
-        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(main))
+        source = Path(drafted.path_for(path)).read_bytes()
+        exec(compile(source, str(path), "exec", dont_inherit=True), vars(main))
 
 
 def show_error(error: BaseException) -> None:

@@ -29,11 +29,13 @@ def install_hooks(folder: str) -> None:
     if "amp_zoo.check.runner.inside.link" in sys.modules:
         return
     sys.meta_path.insert(0, _PackageFinder)
-    from amp_zoo.check.runner.inside import commands, link, shared_memory
+    from amp_zoo.check.runner.inside import commands, drafted, link, shared_memory
 
     link.connect(folder)
     shared_memory.install()
     commands.install()
+    if link.settings["drafts"]:
+        drafted.install()
     if link.settings["protects_files"]:
         from amp_zoo.check.runner.inside import native_files, python_files, trackers
 

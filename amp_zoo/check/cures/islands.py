@@ -1,0 +1,274 @@
+"""Edits that run a small part of a script in fp32: one expression, one sum, or a few layers."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from amp_zoo.check.clues import Clues, FaultyOp, Layers
+from amp_zoo.check.cures.dtypes import CASTS, place_for_setup, without_cast
+from amp_zoo.check.cures.landmarks import Landmarks
+from amp_zoo.check.cures.source import (
+    FUNCTIONS,
+    CannotEdit,
+    Source,
+    called_name,
+    fail,
+    first,
+    keyword_of,
+    receiver_of,
+)
+from amp_zoo.diagnosis.finding import Edit
+from amp_zoo.diagnosis.wording import CUSTOM_BWD, CUSTOM_FWD
+from amp_zoo.probe.frames import Line
+
+Edits = Iterator[Edit]
+
+_RUN_IN_FP32 = '''\
+def run_in_fp32(function, *args, **kwargs):
+    """Call a function with autocast off, on fp32 copies of its half arguments."""
+
+    def widen(x):
+        if type(x) in (list, tuple):
+            return type(x)(map(widen, x))
+        return x.float() if getattr(x, "dtype", None) in (torch.float16, torch.bfloat16) else x
+
+    with torch.autocast({device}, enabled=False):
+        return function(*map(widen, args), **{{k: widen(x) for k, x in kwargs.items()}})'''
+_NAMESPACES = re.compile(
+    r"(torch|F|nn|functional|torchvision|ops)(\.(nn|functional|fft|linalg|special|ops))*"
+)
+_NUMBERS = re.compile(
+    r"(len|int|float|min|max|math\.\w+)\(.*|.*\.(numel|size|item)\([^()]*\)|.*\.shape\[.*\]|[A-Z_\d]+"
+)
+_MOST_LISTED_LAYERS = 4
+
+
+def ops_in_fp32(script: Landmarks, line: Line, clues: Clues) -> Edits:
+    """Compute this in fp32."""
+    islands = {}
+    for op in clues.ops or fail():
+        source = script.source(op.line)
+        node = source.expression_at(op.line)
+        yield from _widened(source, node, op)
+        if op.is_autocast:
+            islands[source.statement_of(node)] = source
+    for statement, source in islands.items():
+        header = f"with torch.autocast({script.device(source)}, enabled=False):"
+        yield from (*source.imports("torch"), *source.put_under(header, [statement]))
+
+
+def function_in_fp32(script: Landmarks, line: Line, clues: Clues) -> Edits:
+    """Run this function in fp32."""
+    op = first(clues.ops)
+    source = script.source(op.line)
+    function = source.scope_of(source.statement_at(op.line))
+    is_plain = isinstance(function, FUNCTIONS) and first(source.parents(function)) is source.tree
+    if not is_plain or source.calls(r"\w*backward|step", function):
+        raise CannotEdit
+    yield from _with_helper(script, source)
+    for call in source.calls(function.name) or fail():
+        yield from _call_in_fp32(source, call)
+
+
+def call_in_fp32(script: Landmarks, line: Line) -> Edits:
+    """Make this call in fp32."""
+    source = script.source(line)
+    call = source.expression_at(line)
+    is_model = any(place == line for place, _ in script.model_calls)
+    if (
+        is_model
+        or not isinstance(call, ast.Call)
+        or called_name(call) in ("backward", "fit", "train")
+    ):
+        raise CannotEdit
+    yield from (*_with_helper(script, source), *_call_in_fp32(source, call))
+
+
+def layers_in_fp32(script: Landmarks, line: Line, clues: Clues) -> Edits:
+    """Run these layers in fp32."""
+    for layers in clues.layers or fail():
+        expression, running = first(layers.homes)
+        source = script.source(running)
+        yield from (*source.imports("functools"), *_with_helper(script, source))
+        code = _layers_code(source, expression, layers)
+        yield source.before(place_for_setup(source, running, expression), code)
+
+
+def cast_the_odd_tensor(script: Landmarks, line: Line, clues: Clues) -> Edits:
+    """Cast it to the dtype of the others."""
+    source, dtype = script.source(line), clues.wanted_dtype or fail()
+    node = source.expression_at(line)
+    if isinstance(node, ast.AugAssign) or not isinstance(node, ast.expr):
+        raise CannotEdit
+    yield from source.imports("torch")
+    if isinstance(node, ast.Call) and called_name(node) in ("float", "half", "bfloat16"):
+        yield source.replace_method(node, f".to({dtype})")
+    else:
+        yield from source.append(node, f".to({dtype})")
+
+
+def cast_the_arguments(script: Landmarks, line: Line, clues: Clues) -> Edits:
+    """Cast the inputs of this call to one dtype."""
+    place, dtype = clues.raised_at or fail(), clues.wanted_dtype or first(())
+    source = script.source(place)
+    yield from source.imports("torch")
+    for operand in _operands(source, source.expression_at(place), count=2):
+        yield from source.append(operand, f".to({dtype})")
+
+
+def decorate_the_function(script: Landmarks, line: Line, clues: Clues) -> Edits:
+    """Let this Function's backward run under the autocast of its forward."""
+    place = clues.function or fail()
+    source = script.source(place)
+    backward = source.statement_at(place)
+    for method, decorator in (("forward", CUSTOM_FWD), ("backward", CUSTOM_BWD)):
+        function = first(x for x in source.block_of(backward) if getattr(x, "name", "") == method)
+        if decorator.partition("(")[0].rpartition(".")[2] not in ast.unparse(function):
+            start = function.lineno, function.col_offset
+            indent = source.lines[function.lineno - 1][: function.col_offset]
+            yield Edit(source.path, start, start, f"{decorator}\n{indent}")
+    yield from source.imports("torch")
+
+
+def create_in_fp32(script: Landmarks, line: Line, clues: Clues) -> Edits:
+    """Keep it in fp32 from the start."""
+    if clues.cast_at:
+        yield from without_cast(script, clues.cast_at)
+        return
+    source = script.source(line)
+    statement = source.statement_at(line)
+    target = source.text(_updated_by(statement))
+    makers = [
+        x
+        for x in source.nodes(ast.Assign)
+        if x is not statement and target in map(source.text, x.targets)
+    ]
+    buffers = [
+        x for x in source.calls("register_buffer") if ast.unparse(x.args[0]) == repr(target[5:])
+    ]
+    values = [x.value for x in makers] + [x.args[1] for x in buffers]
+    for value in [x for x in values if not isinstance(x, ast.Constant)] or fail():
+        inner: Any = getattr(value, "value", None) if isinstance(value, ast.DictComp) else None
+        inner = inner or getattr(value, "elt", value)
+        yield from _as_fp32(source, inner)
+
+
+def add_in_fp32(script: Landmarks, line: Line) -> Edits:
+    """Add it up in fp32."""
+    source = script.source(line)
+    statement = source.statement_at(line)
+    if not isinstance(statement, ast.Assign | ast.AugAssign):
+        raise CannotEdit
+    target = source.text(_updated_by(statement))
+    terms = [
+        x for x in _terms(statement.value) if source.text(x) != target and not _is_number(source, x)
+    ]
+    yield from _as_fp32(source, first(reversed(terms)))
+
+
+def _updated_by(statement: ast.stmt) -> Any:
+    """Return `total` for `total += x`, `total[i] = x` and `total.mul_(a).add_(x)`."""
+    node: Any = getattr(statement, "target", None) or getattr(statement, "targets", [None])[0]
+    node = node or getattr(statement, "value", None) or fail()
+    while isinstance(node, ast.Call | ast.Subscript) or getattr(node, "attr", "") == "data":
+        node = receiver_of(node) if isinstance(node, ast.Call) else node.value
+    return node
+
+
+def _terms(node: Any) -> list[Any]:
+    if isinstance(node, ast.BinOp):
+        return [*_terms(node.left), *_terms(node.right)]
+    return [node]
+
+
+def _as_fp32(source: Source, node: Any) -> list[Edit]:
+    """Make an expression fp32: by changing the dtype that it asks for, or else by a cast."""
+    if isinstance(node, ast.Call):
+        name, dtype = called_name(node), keyword_of(node, "dtype")
+        if dtype or (name == "to" and len(node.args) == 2):
+            return [
+                *source.imports("torch"),
+                source.replace(dtype or node.args[1], "torch.float32"),
+            ]
+        is_move = name == "to" and "dev" in ast.unparse(node.args[0] if node.args else node)
+        if name in (*CASTS, "float") and not is_move:
+            return [source.replace_method(node, ".float()")]
+    return source.append(node, ".float()")
+
+
+def _widened(source: Source, node: Any, op: FaultyOp) -> Edits:
+    if op.inputs == 0 or (op.is_cast and called_name(node) in CASTS):
+        yield from _as_fp32(source, node)
+    elif isinstance(node, ast.AugAssign):
+        target, symbol = source.text(node.target), ast.unparse(node).split()[1].removesuffix("=")
+        yield source.replace(
+            node, f"{target} = {target}.float() {symbol} ({source.text(node.value)})"
+        )
+    else:
+        for operand in _operands(source, node, op.inputs):
+            is_view = isinstance(operand, ast.Call) and called_name(operand) in CASTS
+            yield from _as_fp32(source, operand) if is_view else source.append(operand, ".float()")
+
+
+def _operands(source: Source, node: Any, count: int) -> list[Any]:
+    """Return the first few tensors that go into an expression, as far as its text tells."""
+    operands: list[Any] = []
+    if isinstance(node, ast.BinOp):
+        operands = [node.left, node.right]
+    elif isinstance(node, ast.Call):
+        receiver = node.func.value if isinstance(node.func, ast.Attribute) else None
+        is_method = receiver and not _NAMESPACES.fullmatch(source.text(receiver))
+        is_method = is_method and source.text(receiver) != "self"
+        operands = [*[receiver] * bool(is_method), *node.args]
+    operands = [y for x in operands for y in getattr(x, "elts", [x])]
+    tensors = [x for x in operands if not (_is_number(source, x) or isinstance(x, ast.Starred))]
+    # An attribute like `self.temperature` is the likeliest to be a plain number.
+    tensors.sort(key=lambda x: isinstance(x, ast.Attribute) and x.attr not in ("T", "mT", "weight"))
+    return tensors[:count] or fail()
+
+
+def _is_number(source: Source, node: Any) -> bool:
+    if isinstance(node, ast.BinOp | ast.UnaryOp):
+        return all(
+            _is_number(source, x) for x in ast.iter_child_nodes(node) if isinstance(x, ast.expr)
+        )
+    return isinstance(node, ast.Constant) or bool(_NUMBERS.fullmatch(source.text(node)))
+
+
+def _call_in_fp32(source: Source, call: ast.Call) -> Edits:
+    before, after = source.surround(call.func, "run_in_fp32(", "")
+    row, column = after.start
+    if source.lines[row - 1][column : column + 1] != "(":
+        raise CannotEdit
+    is_last = not source.lines[row - 1][column + 1 :].strip()
+    comma = ("," if is_last else ", ") * bool(call.args or call.keywords)
+    yield from (before, Edit(source.path, (row, column), (row, column + 1), comma))
+
+
+def _with_helper(script: Landmarks, source: Source) -> Edits:
+    if not any(x.name == "run_in_fp32" for x in source.nodes(FUNCTIONS)):
+        yield from source.imports("torch")
+        yield source.define(_RUN_IN_FP32.format(device=script.device(source)))
+
+
+def _layers_code(source: Source, model: str, layers: Layers) -> str:
+    """Return the statements that keep some layers in fp32, in plain torch."""
+    layer = source.unused_name("layer")
+    if len(layers.paths) == 1:
+        layer, head = model + layers.paths[0], []
+    elif len(layers.paths) <= _MOST_LISTED_LAYERS:
+        head = [f"for {layer} in ({', '.join(model + x for x in layers.paths)}):"]
+    else:
+        head = [f"for {layer} in map({model}.get_submodule, {json.dumps(layers.names)}):"]
+    lines = [
+        f"{layer}.{x} = torch.nn.Parameter({layer}.{x}.detach().clone())  # it was tied"
+        for x in layers.tied_weights
+    ]
+    lines += [f"{layer}.float()"] * layers.has_half_weights
+    lines += [f"{layer}.forward = functools.partial(run_in_fp32, {layer}.forward)"]
+    if layers.cast_back_to:
+        hook = f"lambda module, args, output: output.to({layers.cast_back_to})"
+        lines += [f"{layer}.register_forward_hook({hook})"]
+    return "\n".join([*head, *("    " * len(head) + x for x in lines)])
