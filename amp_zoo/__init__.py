@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from amp_zoo.diagnosis.diagnose import diagnose
     from amp_zoo.engine.callback import Callback, Run
     from amp_zoo.engine.inference import Evaluation
-    from amp_zoo.engine.predictor import Predictor
     from amp_zoo.engine.step_result import StepResult
-    from amp_zoo.engine.task import Infer, Losses, Part, Progress, Samples, Task
+    from amp_zoo.engine.task import Task
+    from amp_zoo.engine.task_types import Infer, Losses, Part, Predictor, Progress, Samples
     from amp_zoo.errors import UserError
     from amp_zoo.loading.model import load
     from amp_zoo.precision.user_autocast import autocast, keep_fp32
@@ -47,13 +47,13 @@ __all__ = [
 _MODULES = {
     "Callback": "amp_zoo.engine.callback",
     "Evaluation": "amp_zoo.engine.inference",
-    "Infer": "amp_zoo.engine.task",
-    "Losses": "amp_zoo.engine.task",
-    "Part": "amp_zoo.engine.task",
-    "Predictor": "amp_zoo.engine.predictor",
-    "Progress": "amp_zoo.engine.task",
+    "Infer": "amp_zoo.engine.task_types",
+    "Losses": "amp_zoo.engine.task_types",
+    "Part": "amp_zoo.engine.task_types",
+    "Predictor": "amp_zoo.engine.task_types",
+    "Progress": "amp_zoo.engine.task_types",
     "Run": "amp_zoo.engine.callback",
-    "Samples": "amp_zoo.engine.task",
+    "Samples": "amp_zoo.engine.task_types",
     "StepResult": "amp_zoo.engine.step_result",
     "Task": "amp_zoo.engine.task",
     "Trainer": "amp_zoo.trainer.trainer",

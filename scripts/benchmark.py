@@ -16,7 +16,7 @@ import torch
 from amp_zoo.cli.allocator import keep_freed_memory
 from amp_zoo.errors import UserError
 from amp_zoo.precision.devices import find_device
-from amp_zoo.terminal import printing_log
+from amp_zoo.runs.terminal import printing_log
 from benchmarks import counts, loading, measures, stand_in, watching
 from benchmarks.timing import Times, spread
 from benchmarks.workloads import DEFAULT_SIZE, FULL_SIZE, Workload

@@ -1,11 +1,11 @@
-"""Copy the release's stored runs into a test's folder."""
+"""Copy release 0.1.0's stored runs into a test's folder."""
 
 import shutil
 import tarfile
 from pathlib import Path
 
 TASKS = ["optic_flow", "perceptual", "domain_adaptation", "mask_rcnn", "keypoint_rcnn"]
-_STORED = Path(__file__).parent / "stored" / "format1"
+_STORED = Path(__file__).parent / "stored" / "0.1.0"
 
 
 def stored_run(task):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from amp_zoo.engine.callback import Callback, Run
 from amp_zoo.engine.step_result import StepResult
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.precision.early_warnings import Headroom
 from amp_zoo.precision.stalling import StepHistory
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_zoo.engine.callback import Callback, Run
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.precision.tensors import HALF_DTYPES
 from amp_zoo.precision.torch_private import saved_for_backward, view_base
 from amp_zoo.probe.graph import nodes_of

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from amp_zoo.engine.callback import Callback, Run
 from amp_zoo.engine.step_result import StepResult
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.task_types import Progress
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from amp_zoo.diagnosis.diagnose import diagnose_objective
 from amp_zoo.diagnosis.model_subject import Autocast
 from amp_zoo.diagnosis.report import Report
 from amp_zoo.distributed import ranks
-from amp_zoo.engine import replay
 from amp_zoo.engine.callback import Callback, Run
 from amp_zoo.engine.step import Step
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.support import replay
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.errors import UserError
 
 log = logging.getLogger(__name__)

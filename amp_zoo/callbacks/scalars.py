@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from amp_zoo.engine.callback import Callback, Run
 from amp_zoo.engine.inference import Evaluation
 from amp_zoo.engine.step_result import StepResult
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.task_types import Progress
 
 
 class ScalarLogger(Callback):

@@ -12,10 +12,10 @@ from torch import Tensor
 from amp_zoo.callbacks.memory import Memory
 from amp_zoo.callbacks.scalars import ScalarLogger
 from amp_zoo.diagnosis.choices import Choices
-from amp_zoo.engine import replay
 from amp_zoo.engine.callback import Callback, Run
 from amp_zoo.engine.step import Step
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.support import replay
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.precision.policy import Policy
 from amp_zoo.precision.torch_private import intercepted
 

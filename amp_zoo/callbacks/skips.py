@@ -4,7 +4,7 @@ import logging
 
 from amp_zoo.engine.callback import Callback, Run
 from amp_zoo.engine.step_result import StepResult
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.precision.stalling import StepHistory
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from amp_zoo.callbacks.scalars import ScalarLogger, evaluation_scalars
 from amp_zoo.engine.callback import Run
 from amp_zoo.engine.inference import Evaluation
 from amp_zoo.runs.config import RunConfig
-from amp_zoo.settings import flatten
+from amp_zoo.settings.trees import flatten
 
 MAX_IMAGE_PIXELS = 300_000  # each evaluation adds its images to the event file, for good
 

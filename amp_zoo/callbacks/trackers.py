@@ -17,7 +17,7 @@ from amp_zoo.distributed import ranks
 from amp_zoo.engine.callback import Run
 from amp_zoo.errors import UserError, first_line
 from amp_zoo.runs.config import RunConfig
-from amp_zoo.settings import flatten
+from amp_zoo.settings.trees import flatten
 
 log = logging.getLogger(__name__)
 

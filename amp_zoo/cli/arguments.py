@@ -15,7 +15,7 @@ from hydra.errors import HydraException
 
 from amp_zoo.cli.configs import CONFIG_NAME
 from amp_zoo.errors import UserError
-from amp_zoo.settings import absolute
+from amp_zoo.settings.schema import absolute
 
 _FOLDER_KEY = re.compile(r"output_dir|hydra\.(run\.dir|sweep\.(sub)?dir)")  # never swept
 _PATH_KEY = re.compile(

@@ -13,7 +13,7 @@ from rich.table import Table
 from amp_zoo.cli.compose import Job, import_name
 from amp_zoo.distributed import ranks
 from amp_zoo.runs.folder import RunFolder
-from amp_zoo.terminal import python_command, say, short_path
+from amp_zoo.runs.terminal import python_command, say, short_path
 
 _SAFER = {"half": "amp", "amp_naive": "amp", "amp": "amp_bf16", "amp_bf16": "fp32"}
 
@@ -95,7 +95,7 @@ def next_steps(summary: Mapping[str, Any], folder: RunFolder, job: Job) -> list[
     elif not _is_about_precision(summary):
         commands.append(f"{train} resume={path}")
     elif safer := _SAFER.get(summary["precision"]):
-        from amp_zoo.engine.failure import AT_THE_END  # imports torch
+        from amp_zoo.engine.support.failure import AT_THE_END  # imports torch
 
         best = short_path(folder.best_checkpoint) if summary["best"] else None
         has_steps_left = AT_THE_END not in summary["failure"]["message"]

@@ -18,16 +18,8 @@ from amp_zoo.cli.keys import TASK_WIRING, exists, misplaced, misspelt, suggest
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.trust import code_in, require_trust
-from amp_zoo.settings import (
-    BadKey,
-    Settings,
-    absolute,
-    flatten,
-    is_within,
-    parse,
-    remove,
-    unknown_keys,
-)
+from amp_zoo.settings.schema import BadKey, Settings, absolute, parse, unknown_keys
+from amp_zoo.settings.trees import flatten, is_within, remove
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,8 @@ from amp_zoo.cli.keys import check_override, exists, typed_keys
 from amp_zoo.cli.stored import StoredRun
 from amp_zoo.cli.yaml_files import GROUPS
 from amp_zoo.errors import UserError, first_few, first_line, not_a_choice, require_path
-from amp_zoo.settings import absolute, flatten, is_within
+from amp_zoo.settings.schema import absolute
+from amp_zoo.settings.trees import flatten, is_within
 
 _OTHER_NAMES = {"fp16": "amp", "float16": "amp", "16": "amp", "bfloat16": "amp_bf16", "32": "fp32"}
 

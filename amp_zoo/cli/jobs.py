@@ -21,7 +21,7 @@ from amp_zoo.distributed import ranks
 from amp_zoo.errors import UserError
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.folder import OUTPUTS, RunFolder, make_folder, new_folder
-from amp_zoo.settings import flatten
+from amp_zoo.settings.trees import flatten
 from amp_zoo.trainer.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def exit_code(summary: Mapping[str, Any]) -> int:
 
 def build_task(job: Job, checkpoint: "Checkpoint | None") -> "Task":
     """Build a job's task. Outside training, a checkpoint's facts stand in for its data."""
-    from amp_zoo.engine.seeding import seed_generators
+    from amp_zoo.engine.support.seeding import seed_generators
 
     task_class = import_name(job.task_class)
     seed_generators(job.config.seed, "weights")

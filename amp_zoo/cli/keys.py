@@ -9,7 +9,7 @@ from hydra.core.override_parser.types import Override
 from amp_zoo.cli.arguments import respell
 from amp_zoo.cli.yaml_files import GROUPS
 from amp_zoo.errors import UserError, nearest
-from amp_zoo.settings import KEY_LISTS, flatten, is_within
+from amp_zoo.settings.trees import KEY_LISTS, flatten, is_within
 
 TASK_WIRING = ("name", "_target_", "_schema_")
 _CHOSEN_BY_GROUP = ("data.name", *(f"task.{name}" for name in TASK_WIRING))

@@ -15,7 +15,7 @@ from amp_zoo.cli.plan import Plan
 from amp_zoo.cli.sweep import sweep
 from amp_zoo.distributed import ranks
 from amp_zoo.errors import UserError
-from amp_zoo.terminal import printing_log
+from amp_zoo.runs.terminal import printing_log
 
 log = logging.getLogger(__name__)
 

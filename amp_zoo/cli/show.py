@@ -19,7 +19,7 @@ from amp_zoo.cli.configs import running_hydra
 from amp_zoo.cli.keys import TASK_WIRING, suggest
 from amp_zoo.cli.plan import Plan
 from amp_zoo.errors import UserError
-from amp_zoo.settings import assign, flatten, remove
+from amp_zoo.settings.trees import assign, flatten, remove
 
 
 def versions() -> None:

@@ -11,7 +11,7 @@ from amp_zoo.cli.arguments import literal
 from amp_zoo.errors import UserError
 from amp_zoo.runs.folder import RunFolder
 from amp_zoo.runs.trust import plain_config
-from amp_zoo.settings import KEY_LISTS, is_within, remove
+from amp_zoo.settings.trees import KEY_LISTS, is_within, remove
 
 STORED_GROUP = "stored_run"
 # Only the user sets these. A stored config that has them was edited.

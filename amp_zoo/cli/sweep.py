@@ -32,7 +32,7 @@ from amp_zoo.compare.files import require_no_foreign_report
 from amp_zoo.errors import UserError, first_line
 from amp_zoo.runs.folder import OUTPUTS, RunFolder, make_folder, new_folder
 from amp_zoo.runs.storage import DiskFull, atomic_write
-from amp_zoo.terminal import printing_log, python_command, say, short_path
+from amp_zoo.runs.terminal import printing_log, python_command, say, short_path
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from amp_zoo.cli.plan import Plan
 from amp_zoo.errors import UserError
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.folder import RunFolder
-from amp_zoo.settings import changed_keys, flatten
+from amp_zoo.settings.trees import changed_keys, flatten
 
 _LONGEST_NAME = 200  # a file system's limit is 255 bytes
 # What Hydra's sweepers write into the root, and a mark by which each file is known as theirs.

@@ -21,7 +21,7 @@ from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
 from amp_zoo.errors import UserError, first_line
-from amp_zoo.settings import assign, flatten
+from amp_zoo.settings.trees import assign, flatten
 
 GROUPS = ("task", "precision", "data", "experiment", "logger")
 _SECTIONS = ("task", "precision", "data", "trainer", "logger")

@@ -11,8 +11,8 @@ from amp_zoo.compare.runs import find_run_folders
 from amp_zoo.compare.verdict import Margin
 from amp_zoo.errors import UserError
 from amp_zoo.runs.folder import OUTPUTS, new_folder
-from amp_zoo.settings import absolute
-from amp_zoo.terminal import printing_log
+from amp_zoo.runs.terminal import printing_log
+from amp_zoo.settings.schema import absolute
 
 log = logging.getLogger("amp_zoo.compare")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from amp_zoo.compare.runs import Run
 from amp_zoo.errors import first_few
-from amp_zoo.settings import KEY_LISTS
+from amp_zoo.settings.trees import KEY_LISTS
 
 BASELINE = "fp32"
 _WITHOUT_EFFECT = {

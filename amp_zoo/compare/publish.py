@@ -14,7 +14,7 @@ from amp_zoo.compare.runs import Run
 from amp_zoo.compare.verdict import Margin
 from amp_zoo.errors import UserError, not_a_choice
 from amp_zoo.runs.storage import atomic_write
-from amp_zoo.terminal import say, short_path
+from amp_zoo.runs.terminal import say, short_path
 
 COMPARISON_FORMAT = 1
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.runs.config import PrecisionConfig, TrainerConfig
 from amp_zoo.runs.folder import RunFolder
-from amp_zoo.settings import flatten
+from amp_zoo.settings.trees import flatten
 
 # A stored config lacks the keys that were added after it was written.
 _DEFAULTS = flatten(

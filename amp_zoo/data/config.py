@@ -2,7 +2,7 @@
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from amp_zoo.settings import AbsolutePath, Settings
+from amp_zoo.settings.schema import AbsolutePath, Settings
 
 _SMALLEST_SIDE = 32
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from amp_zoo.broken_files import BrokenFiles
+from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.data.names import Spellings, composed
 from amp_zoo.errors import UserError, first_few
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from amp_zoo.broken_files import checked_at_the_start
+from amp_zoo.data.broken_files import checked_at_the_start
 from amp_zoo.data.decoding import decode, read_header
 from amp_zoo.data.raster import Header
 from amp_zoo.data.reader import ImageReader

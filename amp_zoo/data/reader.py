@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from amp_zoo.broken_files import BrokenFiles, checked_at_the_start
+from amp_zoo.data.broken_files import BrokenFiles, checked_at_the_start
 from amp_zoo.data.decoding import decode, read_header
 from amp_zoo.data.files import find_files, output_names
 from amp_zoo.data.images import IMAGE_SUFFIXES, to_image

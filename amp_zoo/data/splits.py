@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from amp_zoo.data.fingerprints import fingerprint, fingerprints
 from amp_zoo.data.names import composed, origin
-from amp_zoo.data_record import DataRecord, Listing, Stamps, short_form
+from amp_zoo.data.record import DataRecord, Listing, Stamps, short_form
 from amp_zoo.errors import UserError, first_few
 
 log = logging.getLogger(__name__)

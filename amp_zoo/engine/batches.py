@@ -15,11 +15,15 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch.utils.data import DataLoader, Dataset
 
-from amp_zoo.broken_files import BrokenFiles, with_hint
-from amp_zoo.engine.hashing import batch_fingerprint
-from amp_zoo.engine.seeding import derive_seed, seed_generators
-from amp_zoo.engine.task import Samples
-from amp_zoo.engine.workers import naming_full_shared_memory, prepare_worker, share_from_worker
+from amp_zoo.data.broken_files import BrokenFiles, with_hint
+from amp_zoo.engine.support.hashing import batch_fingerprint
+from amp_zoo.engine.support.seeding import derive_seed, seed_generators
+from amp_zoo.engine.support.workers import (
+    naming_full_shared_memory,
+    prepare_worker,
+    share_from_worker,
+)
+from amp_zoo.engine.task_types import Samples
 from amp_zoo.errors import UserError
 from amp_zoo.precision.tensors import map_tensors
 

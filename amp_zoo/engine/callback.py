@@ -11,7 +11,8 @@ from amp_zoo.distributed import ranks
 from amp_zoo.engine.inference import Evaluation
 from amp_zoo.engine.step import Step
 from amp_zoo.engine.step_result import StepResult
-from amp_zoo.engine.task import Progress, Task
+from amp_zoo.engine.task import Task
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.runs.state import RunState
 
 

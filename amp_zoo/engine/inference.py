@@ -11,8 +11,8 @@ from torch import Tensor
 
 from amp_zoo.distributed import ranks
 from amp_zoo.engine.batches import Batches
-from amp_zoo.engine.later_names import hook
-from amp_zoo.engine.task import Samples, Task, records_of
+from amp_zoo.engine.task import Task, records_of
+from amp_zoo.engine.task_types import Samples
 from amp_zoo.errors import UserError
 from amp_zoo.precision.policy import Policy
 from amp_zoo.precision.tensors import map_tensors, upcast
@@ -86,7 +86,7 @@ class Inference:
                     continue
                 batch = self._on_device(loaded.values)
                 outputs = self._apply(batch)
-                if not hook(task, "measures_on_device"):
+                if not task.measures_on_device:
                     batch, outputs = _to_cpu((batch, outputs))
                 measurement = task.measure(batch, outputs)
                 images = task.pictures(*_to_cpu((batch, outputs))) if index in shown else {}
@@ -113,7 +113,7 @@ class Inference:
 
     @torch.no_grad()
     def _on_device(self, batch: Any) -> Any:
-        return hook(self.task, "after_transfer")(self.policy.to_device(batch))
+        return self.task.after_transfer(self.policy.to_device(batch))
 
     def _apply(self, batch: Any, function: Callable[[Any], Any] | None = None) -> Any:
         self.check_for_stop()

@@ -17,25 +17,25 @@ from torch.optim import Optimizer
 from amp_zoo.distributed import ranks
 from amp_zoo.distributed.replicas import GradientAverager
 from amp_zoo.distributed.signals import Interrupted
-from amp_zoo.engine import failure, hooks
 from amp_zoo.engine.batches import Batch
 from amp_zoo.engine.callback import Callback, Run
-from amp_zoo.engine.compiling import Compiled
-from amp_zoo.engine.ema import WeightAverage
-from amp_zoo.engine.freezing import Frozen
-from amp_zoo.engine.hashing import chain_sha256
 from amp_zoo.engine.inference import Inference
-from amp_zoo.engine.kernels import autotuned_convolutions
-from amp_zoo.engine.later_names import hook
 from amp_zoo.engine.optimizers import Optimizers
-from amp_zoo.engine.patience import Patience
-from amp_zoo.engine.recomputing import Recomputed
+from amp_zoo.engine.options.compiling import Compiled
+from amp_zoo.engine.options.ema import WeightAverage
+from amp_zoo.engine.options.freezing import Frozen
+from amp_zoo.engine.options.patience import Patience
+from amp_zoo.engine.options.recomputing import Recomputed
 from amp_zoo.engine.resume import check_plan
 from amp_zoo.engine.saving import Saver
 from amp_zoo.engine.stages import batch_numbers, begin_stage, plan_run, stage_batches
 from amp_zoo.engine.step import Step
 from amp_zoo.engine.step_result import StepResult
-from amp_zoo.engine.task import Progress, records_of
+from amp_zoo.engine.support import failure, hooks
+from amp_zoo.engine.support.hashing import chain_sha256
+from amp_zoo.engine.support.kernels import autotuned_convolutions
+from amp_zoo.engine.task import records_of
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.errors import UserError
 from amp_zoo.precision.loss_scale import LossScale
 from amp_zoo.runs.checkpoint import Checkpoint
@@ -243,7 +243,7 @@ class Loop:
         if not self.task.training:
             self.task.train()
 
-        autotunes = hook(self.task, "static_shapes") and not self.options.deterministic
+        autotunes = self.task.static_shapes and not self.options.deterministic
         with autotuned_convolutions(autotunes):
             for callback in self.callbacks:
                 callback.before_step(run, batches, progress)

@@ -4,17 +4,16 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from amp_zoo.data_record import DataRecord, Purpose
+from amp_zoo.data.record import DataRecord, Purpose
 from amp_zoo.distributed import ranks
-from amp_zoo.engine.hashing import tensors_sha256
-from amp_zoo.engine.later_names import hook
 from amp_zoo.engine.optimizers import Optimizers
+from amp_zoo.engine.support.hashing import tensors_sha256
 from amp_zoo.engine.task import Task, records_of
 from amp_zoo.errors import UserError, first_few
 from amp_zoo.runs.checkpoint import Checkpoint, load_weights
 from amp_zoo.runs.config import RunConfig, TrainerConfig
 from amp_zoo.runs.state import RunState
-from amp_zoo.settings import changed_keys
+from amp_zoo.settings.trees import changed_keys
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +65,7 @@ def _restore_weights(
 ) -> None:
     changes = changed_keys(checkpoint.config, config.to_dict())
     if config.mode == "train":
-        hook(task, "restore_facts")(checkpoint.facts)
+        task.restore_facts(checkpoint.facts)
     weights = checkpoint.model if uses_average else checkpoint.model | checkpoint.raw_weights
     load_weights(task, weights, _cannot_take(changes, "task.", "data."))
 

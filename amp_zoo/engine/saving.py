@@ -8,9 +8,9 @@ from pathlib import Path
 
 from amp_zoo.distributed import ranks
 from amp_zoo.engine.callback import Callback, Run
-from amp_zoo.engine.compiling import Compiled
-from amp_zoo.engine.ema import WeightAverage
 from amp_zoo.engine.optimizers import Optimizers
+from amp_zoo.engine.options.compiling import Compiled
+from amp_zoo.engine.options.ema import WeightAverage
 from amp_zoo.engine.resume import record_data_changes, restore_optimizers
 from amp_zoo.engine.task import records_of
 from amp_zoo.precision.loss_scale import LossScale

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 
 from amp_zoo.distributed import ranks
 from amp_zoo.distributed.replicas import broadcast_state
-from amp_zoo.engine import hooks
 from amp_zoo.engine.batches import Batches
 from amp_zoo.engine.inference import Inference
-from amp_zoo.engine.seeding import seed_generators
+from amp_zoo.engine.support import hooks
+from amp_zoo.engine.support.seeding import seed_generators
 from amp_zoo.engine.task import Task, records_of
 from amp_zoo.errors import UserError, first_line
 from amp_zoo.runs.config import RunConfig, TrainerConfig

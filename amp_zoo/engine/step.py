@@ -11,13 +11,13 @@ from torch import Tensor
 
 from amp_zoo.distributed import ranks
 from amp_zoo.distributed.replicas import GradientAverager, broadcast_from_main
-from amp_zoo.engine.buffers import BufferSnapshot
-from amp_zoo.engine.hooks import loss_parts
-from amp_zoo.engine.later_names import hook
 from amp_zoo.engine.optimizers import Optimizers
-from amp_zoo.engine.seeding import seed_generators
 from amp_zoo.engine.step_result import LossMeans, StepResult, read_result
-from amp_zoo.engine.task import Progress, Task
+from amp_zoo.engine.support.buffers import BufferSnapshot
+from amp_zoo.engine.support.hooks import loss_parts
+from amp_zoo.engine.support.seeding import seed_generators
+from amp_zoo.engine.task import Task
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.precision.loss_scale import LossScale
 from amp_zoo.precision.policy import Policy
 
@@ -86,7 +86,6 @@ class Step:
         self.buffers = BufferSnapshot(task)
         self.averager = GradientAverager(optimizers.parameters())
         self._all_parameters = list(task.parameters())
-        self._after_transfer = hook(task, "after_transfer")
 
     def clear_gradients(self) -> None:
         """Clear all gradients, without `task.zero_grad()`'s walk through the modules each step."""
@@ -98,5 +97,5 @@ class Step:
         number = ranks.rank() * len(batches) + index  # among the micro-batches of all ranks
         seed_generators(self.seed, "model", progress.step, number, device=self.policy.device)
         with torch.no_grad():
-            batch = self._after_transfer(self.policy.to_device(batches[index]))
+            batch = self.task.after_transfer(self.policy.to_device(batches[index]))
         return self.policy.cast_inputs(batch, self.task.network_inputs)

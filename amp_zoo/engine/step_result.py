@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from amp_zoo.distributed import ranks
-from amp_zoo.engine.task import Losses
+from amp_zoo.engine.task_types import Losses
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,114 +1,27 @@
-"""`amp_zoo.Task`, and the types of its hooks. A task says what to compute, not in which dtype."""
+"""`amp_zoo.Task`. A task says what to compute, not in which dtype."""
 
 import dataclasses
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from types import MappingProxyType
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
-from amp_zoo.broken_files import BrokenFiles
-from amp_zoo.data_record import DataRecord
+from amp_zoo.data.broken_files import BrokenFiles
+from amp_zoo.data.record import DataRecord
 from amp_zoo.distributed.replicas import from_all_ranks
-from amp_zoo.engine.later_names import LaterNames, gives_way
-from amp_zoo.engine.logged_values import LoggedValues
+from amp_zoo.engine.support.logged_values import LoggedValues
+from amp_zoo.engine.task_types import Infer, Losses, Part, Parts, Predictor, Progress, Samples
 from amp_zoo.errors import UserError
 
-if TYPE_CHECKING:
-    from amp_zoo.engine.predictor import Predictor
 
-# Scalar loss terms by name, each already weighted. The engine logs each, and minimises their sum.
-Losses = Mapping[str, Tensor]
-
-
-class Samples(Protocol):
-    """A map-style data set, such as a `torch.utils.data.Dataset`, a list or a tensor.
-
-    The engine seeds torch, NumPy and `random` before it loads each sample, so random augmentation
-    is reproducible. If the data set has `groups`, an integer for each sample, then each training
-    batch comes from one group, as for images of like aspect ratio.
-    """
-
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int, /) -> Any: ...
-
-
-class Infer(Protocol):
-    """Runs a task for inference: in eval mode, in the run's precision, and without gradients."""
-
-    def __call__(self, batch: Any, function: Callable[[Any], Any] | None = None, /) -> Any:
-        """Apply the task's `forward`, or `function`, to a batch on the CPU.
-
-        The result comes back on the CPU, in fp32.
-        """
-
-    def over(
-        self,
-        samples: Samples,
-        function: Callable[[Any], Any],
-        batch_size: int = 1,
-        shuffle: bool = False,
-    ) -> Iterator[Any]:
-        """Apply `function` to each batch of `samples`, while workers load the next ones.
-
-        The results are in fp32 and stay on the device, so the host need not wait for any.
-        """
-
-
-@dataclasses.dataclass(frozen=True)
-class Part:
-    """The losses of one backward pass, in a step that has several.
-
-    `Task.losses` yields parts. Each is back-propagated, and its graph freed, before the next is
-    computed. The optimisers step once, after the last.
-
-    Args:
-        losses: A scalar loss, or named ones.
-        parameters: The only parameters that get gradients from it. None is all that it depends on.
-
-    Example:
-        def losses(self, batch, progress):
-            fake = self.generator(batch["noise"])
-            yield Part({"fool": -self.critic(fake).mean()}, self.generator.parameters())
-            gap = self.critic(fake.detach()).mean() - self.critic(batch["real"]).mean()
-            yield Part({"critic": gap}, self.critic.parameters())
-    """
-
-    losses: Losses | Tensor
-    parameters: Iterable[nn.Parameter] | None = None
-
-
-Parts = Iterator[Part]
-
-
-@dataclasses.dataclass(frozen=True)
-class Progress:
-    """How far training has come. Steps count from 0, and skipped ones count too.
-
-    Attributes:
-        step: The number of this step in the whole run.
-        stage: The name of its stage.
-        stage_step: Its number within that stage.
-        stage_steps: How many steps that stage has.
-    """
-
-    step: int
-    stage: str
-    stage_step: int
-    stage_steps: int
-
-    @property
-    def fraction(self) -> float:
-        """The fraction of this stage that is done, from 0 to just under 1."""
-        return self.stage_step / self.stage_steps
-
-
-class Task(LaterNames):
+class Task(nn.Module):
     """What to train: networks, losses, data and optimisers, in one `nn.Module`.
 
     To train, implement `train_data`, `optimizers` and `losses`. To be scored, add
@@ -154,11 +67,16 @@ class Task(LaterNames):
     keep_fp32: Sequence[str] = ()
     network_inputs: Sequence[str] | None = None
     compiled_modules: Sequence[str] = ()
-    # A new name here may be one that a user's task has already. So each `gives_way`.
-    compiled_methods: Sequence[str] = gives_way(())
-    static_shapes: bool = gives_way(False)
-    measures_on_device: bool = gives_way(False)
-    module_aliases: Mapping[str, Sequence[str]] = gives_way({})
+    compiled_methods: Sequence[str] = ()
+    static_shapes: bool = False
+    measures_on_device: bool = False
+    module_aliases: Mapping[str, Sequence[str]] = MappingProxyType({})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch would register the submodule, and `self.name` would still be ours.
+        if name in vars(Task) and isinstance(value, nn.Module | Tensor):
+            raise UserError(f"amp_zoo.Task has a '{name}'. Rename your {type(value).__name__}.")
+        super().__setattr__(name, value)
 
     # Training
 
@@ -186,7 +104,6 @@ class Task(LaterNames):
         """Combine samples into a batch, as a DataLoader's `collate_fn` does."""
         return default_collate(samples)
 
-    @gives_way
     def after_transfer(self, batch: Any) -> Any:
         """Finish a batch on the device: turn uint8 into floats, say, or augment it.
 
@@ -224,7 +141,6 @@ class Task(LaterNames):
         rank's batch count, combine `self.from_all_ranks(tensor)` here.
         """
 
-    @gives_way
     def log(self, name: str, value: Tensor | float) -> None:
         """Log a number or scalar tensor of your own, from `losses` or `after_step`.
 
@@ -267,8 +183,7 @@ class Task(LaterNames):
         """Write predictions for the file or folder `source` into `folder`. Return their number."""
         raise UserError(f"{type(self).__name__} does not implement predict().")
 
-    @gives_way
-    def predictor(self) -> "Predictor | None":
+    def predictor(self) -> Predictor | None:
         """Say how images become a result, for `amp_zoo.load(...).predict`, ONNX and pt2.
 
         With None those are refused. `amp_zoo.Predictor` has an example.
@@ -297,7 +212,6 @@ class Task(LaterNames):
         """Build the task to receive a checkpoint's weights, from its `facts` and not its data."""
         return cls(config)
 
-    @gives_way
     def restore_facts(self, facts: Mapping[str, Any]) -> None:
         """Take the `facts` of the checkpoint that training goes on from, before its weights load.
 
@@ -306,13 +220,11 @@ class Task(LaterNames):
 
     # For the built-in tasks' readers. These are not public.
 
-    @gives_way  # type: ignore[prop-decorator]
     @property
     def data_record(self) -> DataRecord:
         """The files on each side of the split, with those of the run's checkpoint."""
         return records_of(self).data
 
-    @gives_way  # type: ignore[prop-decorator]
     @property
     def broken_file_log(self) -> BrokenFiles:
         """The unreadable files left out so far, under the run's rule."""

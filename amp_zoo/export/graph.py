@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from amp_zoo.data.images import resize, to_float
 from amp_zoo.data.photos import sample_photos
-from amp_zoo.engine.later_names import hook
-from amp_zoo.engine.predictor import Prediction, Predictor, predictor_of
-from amp_zoo.engine.task import Infer, Task
+from amp_zoo.engine.support.hooks import predictor_of
+from amp_zoo.engine.task import Task
+from amp_zoo.engine.task_types import Infer, Prediction, Predictor
 from amp_zoo.errors import UserError, first_line
 from amp_zoo.export import formats
 from amp_zoo.export.agreement import require_agreement
@@ -40,7 +40,7 @@ class Pipeline(nn.Module):
         self.network, self._predictor = predictor.network, predictor
 
         def infer(batch: Any, function: Callable[[Any], Any] | None = None, /) -> Any:
-            return (function or task)(hook(task, "after_transfer")(batch))
+            return (function or task)(task.after_transfer(batch))
 
         self._infer = cast(Infer, infer)
 

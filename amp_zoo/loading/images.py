@@ -11,7 +11,7 @@ from torch import Tensor
 from amp_zoo.data.raster import Raster, from_pillow, valid_orientation
 from amp_zoo.data.reader import ImageReader
 from amp_zoo.errors import UserError, require_path
-from amp_zoo.settings import absolute
+from amp_zoo.settings.schema import absolute
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 

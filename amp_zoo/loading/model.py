@@ -13,9 +13,10 @@ from amp_zoo.cli.arguments import literal, quote
 from amp_zoo.cli.jobs import build_task
 from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.inference import Inference
-from amp_zoo.engine.predictor import Predictor, predictor_of
 from amp_zoo.engine.resume import start
+from amp_zoo.engine.support.hooks import predictor_of
 from amp_zoo.engine.task import Task
+from amp_zoo.engine.task_types import Predictor
 from amp_zoo.errors import UserError
 from amp_zoo.loading.images import ImageLike, as_image
 from amp_zoo.loading.stored_job import stored_job
@@ -24,7 +25,7 @@ from amp_zoo.precision.random_state import generators_restored
 from amp_zoo.runs.checkpoint import Checkpoint
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.state import RunState
-from amp_zoo.settings import absolute
+from amp_zoo.settings.schema import absolute
 from amp_zoo.trainer.modes import build_policy, precision_applied
 
 

@@ -10,7 +10,7 @@ from amp_zoo.networks import timm_models
 from amp_zoo.networks.imagenet import timm_source
 from amp_zoo.networks.timm_models import TIMM_PREFIX
 from amp_zoo.networks.weights import HUB, find_weights
-from amp_zoo.settings import WEIGHTS_WORDS
+from amp_zoo.settings.schema import WEIGHTS_WORDS
 
 STRIDE = 32  # an image's sides must be multiples of this
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")

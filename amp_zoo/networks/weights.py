@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_zoo.errors import UserError, first_few, not_a_choice, require_path
-from amp_zoo.settings import WEIGHTS_WORDS
+from amp_zoo.settings.schema import WEIGHTS_WORDS
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from amp_zoo.settings import KEY_LISTS, AbsolutePath, ModulePatterns, Settings, assign
+from amp_zoo.settings.schema import AbsolutePath, ModulePatterns, Settings
+from amp_zoo.settings.trees import KEY_LISTS, assign
 
 
 class PrecisionConfig(Settings):

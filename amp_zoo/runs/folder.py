@@ -17,7 +17,7 @@ from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.logs import logging_to
 from amp_zoo.runs.results import Results
 from amp_zoo.runs.storage import DiskFull, atomic_write, duplicate, require_format, write_error
-from amp_zoo.settings import changed_keys
+from amp_zoo.settings.trees import changed_keys
 
 CONFIG_FORMAT = 1
 SUMMARY_FORMAT = 1

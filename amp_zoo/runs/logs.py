@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from amp_zoo.runs.storage import write_error
-from amp_zoo.terminal import PrintHandler
+from amp_zoo.runs.terminal import PrintHandler
 
 log = logging.getLogger(__name__)
 

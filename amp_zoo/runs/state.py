@@ -20,8 +20,8 @@ class RunState:
     set_requires_grad: dict[str, bool] = dataclasses.field(default_factory=dict)  # by begin_stage
     failure: dict[str, Any] | None = None
     stopped_early: str | None = None  # the reason that a callback or `trainer.patience` gave
-    patience: dict[str, float] = dataclasses.field(default_factory=dict)  # see engine/patience.py
-    ema_total: float = 0.0  # the sum of the factors in the EMA; see engine/ema.py
+    patience: dict[str, float] = dataclasses.field(default_factory=dict)  # see patience.py
+    ema_total: float = 0.0  # the sum of the factors in the EMA; see engine/options/ema.py
     metrics_bytes: int | None = None  # the length of metrics.jsonl
     tracker_runs: dict[str, str] = dataclasses.field(default_factory=dict)  # ids in wandb or MLflow
 
@@ -39,7 +39,7 @@ class RunState:
     repairs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     early_warnings: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     skipped_files: list[str] = dataclasses.field(default_factory=list)  # each with its reason
-    data_listing: str = ""  # the files on each side of the split; see data_record.py
+    data_listing: str = ""  # the files on each side of the split; see data/record.py
     sample_counts: dict[str, int] = dataclasses.field(default_factory=dict)  # by data set
 
     # Its scores

@@ -4,13 +4,13 @@ import logging
 from collections.abc import Mapping
 
 from amp_zoo.callbacks.repair import diagnose_step
-from amp_zoo.engine import hooks
-from amp_zoo.engine.freezing import Frozen
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.optimizers import Optimizers
+from amp_zoo.engine.options.freezing import Frozen
 from amp_zoo.engine.stages import begin_stage, plan_run, stage_batches
 from amp_zoo.engine.step import Step
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.support import hooks
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.errors import UserError
 from amp_zoo.precision.loss_scale import LossScale
 from amp_zoo.runs.config import RunConfig

@@ -8,23 +8,22 @@ from typing import Any
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
-from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.callbacks.metrics_file import write_metrics_file
 from amp_zoo.callbacks.standard import standard_callbacks
 from amp_zoo.callbacks.tensorboard import write_evaluation
+from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.distributed import ranks
 from amp_zoo.distributed.replicas import broadcast_state
 from amp_zoo.distributed.signals import Interrupted, StopRequest
-from amp_zoo.engine import hooks
 from amp_zoo.engine.callback import Callback
-from amp_zoo.engine.failure import describe_error
 from amp_zoo.engine.inference import Inference
-from amp_zoo.engine.kernels import deterministic_kernels
-from amp_zoo.engine.later_names import warn_if_taken
 from amp_zoo.engine.loop import Loop
 from amp_zoo.engine.resume import data_record, resume, start
+from amp_zoo.engine.support import hooks
+from amp_zoo.engine.support.failure import describe_error
+from amp_zoo.engine.support.kernels import deterministic_kernels
+from amp_zoo.engine.support.workers import count_workers
 from amp_zoo.engine.task import Task, records_of
-from amp_zoo.engine.workers import count_workers
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.export.graph import export_graph
 from amp_zoo.precision.cpu.small_maps import small_map_kernels
@@ -56,7 +55,6 @@ def run_mode(
     with contextlib.ExitStack() as stack:
         stack.enter_context(generators_restored(policy.device))
         task = build_task(checkpoint)
-        warn_if_taken(task, "after_transfer", "restore_facts")
         records_of(task).broken_files = BrokenFiles(config.trainer.skip_broken_files)
         records_of(task).data = data_record(config, checkpoint, resumes=resumed is not None)
         state = resume(task, config, resumed) if resumed else start(task, config, checkpoint)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from amp_zoo.engine.failure import is_cuda_error
-from amp_zoo.engine.hashing import tensors_sha256
+from amp_zoo.engine.support.failure import is_cuda_error
+from amp_zoo.engine.support.hashing import tensors_sha256
 from amp_zoo.engine.task import Task, records_of
 from amp_zoo.precision.policy import Policy
 from amp_zoo.runs.config import RunConfig

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from amp_zoo.errors import UserError
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.folder import opened_for_all_ranks
-from amp_zoo.settings import absolute, parse
-from amp_zoo.terminal import printing_log
+from amp_zoo.runs.terminal import printing_log
+from amp_zoo.settings.schema import absolute, parse
 
 if TYPE_CHECKING:
     from amp_zoo.engine.callback import Callback

@@ -15,9 +15,9 @@ from amp_zoo.callbacks.progress import ProgressDisplay
 from amp_zoo.callbacks.repair import diagnose_step
 from amp_zoo.callbacks.skips import SkippedSteps
 from amp_zoo.callbacks.tensorboard import TensorBoard
-from amp_zoo.engine import hooks, replay
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.loop import Loop
+from amp_zoo.engine.support import hooks, replay
 from amp_zoo.precision.cpu.small_maps import small_map_kernels
 from amp_zoo.precision.devices import find_device
 from amp_zoo.precision.fp32_set import Fp32Set

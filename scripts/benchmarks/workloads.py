@@ -11,10 +11,11 @@ from amp_zoo.cli.compose import Job, import_name, load_job
 from amp_zoo.cli.configs import hydra_initialised
 from amp_zoo.engine.batches import Batch
 from amp_zoo.engine.inference import Inference
-from amp_zoo.engine.seeding import seed_generators
 from amp_zoo.engine.stages import begin_stage, stage_batches
-from amp_zoo.engine.task import Progress, Task
-from amp_zoo.engine.workers import count_workers
+from amp_zoo.engine.support.seeding import seed_generators
+from amp_zoo.engine.support.workers import count_workers
+from amp_zoo.engine.task import Task
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.trainer.modes import build_policy
 

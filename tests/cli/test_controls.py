@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from amp_zoo.callbacks.skips import SkippedSteps
-from amp_zoo.engine.freezing import Frozen
+from amp_zoo.engine.options.freezing import Frozen
 from tests.cli.test_stored_runs import STORED
 from tests.helpers import (
     assert_identical,

@@ -1,4 +1,4 @@
-"""What users stored must open in every later release. Add a folder for each new format."""
+"""What users stored must open in every later release. Add a folder for each release."""
 
 import json
 import shlex
@@ -15,18 +15,21 @@ from amp_zoo.cli.main import main
 from amp_zoo.compare.__main__ import main as compare
 from tests.helpers import read_checkpoint, read_summary, refusal, run
 
-STORED = sorted((Path(__file__).parent.parent / "stored").glob("format*"))
-each_format = pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
+STORED = Path(__file__).parent.parent / "stored"
+# Of the large tasks, the default suite opens only the oldest runs.
+ARCHIVES = [
+    pytest.param(x, marks=[] if x.match("0.1.0/*") or x.match("optic*") else pytest.mark.slow)
+    for x in sorted(STORED.glob("*/*.tar.xz"))
+]
 
 
 @pytest.fixture
 def folder():
-    return shutil.copytree(STORED[-1] / "optic_flow-amp-seed0", Path("run").resolve())
+    return shutil.copytree(STORED / "0.1.0" / "optic_flow-amp-seed0", Path("run").resolve())
 
 
-@each_format
-def test_a_stored_run_is_evaluated_resumed_and_compared(stored):
-    shutil.copytree(stored, "runs")
+def test_a_stored_run_is_evaluated_resumed_and_compared():
+    shutil.copytree(STORED / "0.1.0", "runs")
     assert compare(["runs", "--out", "report"]) == 0
     (comparison,) = json.loads(Path("report/comparison.json").read_text())["comparisons"]
     assert comparison["seeds"] == [0]
@@ -40,12 +43,11 @@ def test_a_stored_run_is_evaluated_resumed_and_compared(stored):
         assert [x["key"] for x in resumed["config_changes"]] == ["trainer.steps"]
 
 
-@each_format
-@pytest.mark.parametrize("task", ["perceptual", "mask_rcnn", "keypoint_rcnn", "domain_adaptation"])
-def test_a_stored_run_of_each_large_task_is_opened_evaluated_and_resumed(stored, task):
-    with tarfile.open(stored / f"{task}-amp-seed0.tar.xz") as archive:
+@pytest.mark.parametrize("file", ARCHIVES, ids=lambda x: f"{x.parent.name}/{x.name}")
+def test_a_stored_run_of_each_task_is_opened_evaluated_and_resumed(file):
+    with tarfile.open(file) as archive:
         archive.extractall(filter="data")
-    path = Path(f"{task}-amp-seed0")
+    path = Path(file.name.removesuffix(".tar.xz"))
     before, old = read_summary(path), read_checkpoint(path)
     assert any(before["metrics"].values())
 

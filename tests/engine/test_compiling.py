@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from amp_zoo.cli.main import main
+from amp_zoo.engine.task import records_of
 from tests.engine.toys import Classifier, fit
 from tests.helpers import read_checkpoint, read_summary, run
 
@@ -175,3 +176,12 @@ def test_inductor_compiles_around_the_fp32_set_on_a_gpu():
     task.compiled_methods = ["losses"]
     summary = fit(task, device="cuda", precision=precision, compile=True)
     assert (summary["compiled"], summary["skipped_steps"]) == (["losses"], 0)
+
+
+def test_a_value_is_logged_from_compiled_code():
+    task = Classifier()
+    try:
+        torch.compile(lambda x: task.log("size", x.sum()), backend="eager")(torch.ones(2))
+    finally:
+        torch.compiler.reset()
+    assert records_of(task).logged.means() == {"size": 2}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import amp_zoo
-from amp_zoo.engine.recomputing import Recomputed
+from amp_zoo.engine.options.recomputing import Recomputed
 from tests.engine.toys import Adversarial, Classifier, fit, nan_gradient
 from tests.helpers import DEVICES, assert_identical, read_checkpoint, read_metrics, read_summary
 

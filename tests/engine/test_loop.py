@@ -225,3 +225,10 @@ def test_a_step_without_any_gradient_passes_in_amp_too(empty_step):
     )
     summary = fit(task, precision={"name": "amp", "initial_scale": 64})
     assert (summary["status"], summary["skipped_steps"]) == ("finished", 0)
+
+
+@pytest.mark.parametrize("name", ["predictor", "log", "losses", "static_shapes"])
+@pytest.mark.parametrize("value", [torch.nn.ReLU(), torch.nn.Parameter(torch.ones(1))])
+def test_a_submodule_or_parameter_cannot_hide_behind_a_hook(name, value):
+    with pytest.raises(UserError, match=f"has a '{name}'. Rename your {type(value).__name__}"):
+        setattr(Classifier(), name, value)

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 
 from amp_zoo.engine.batches import Batches
-from amp_zoo.engine.config import ScheduleConfig
-from amp_zoo.engine.optim import schedule_factor
 from amp_zoo.engine.stages import plan_stages
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.support.optim import schedule_factor
+from amp_zoo.engine.task_types import Progress
+from amp_zoo.settings.optimizer import ScheduleConfig
 
 PLAIN = {"warmup_steps": 0, "decay_from": 0, "final_factor": 0, "milestones": []}
 

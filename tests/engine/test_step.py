@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from amp_zoo.callbacks.memory import saved_bytes
-from amp_zoo.engine import replay
 from amp_zoo.engine.batches import Batches
 from amp_zoo.engine.optimizers import Optimizers
-from amp_zoo.engine.seeding import seed_generators
 from amp_zoo.engine.step import Step
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.support import replay
+from amp_zoo.engine.support.seeding import seed_generators
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.precision import policy as policy_module
 from amp_zoo.precision.cpu.emulation import emulation
 from amp_zoo.precision.loss_scale import LossScale

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from amp_zoo.engine.hashing import batch_fingerprint
 from amp_zoo.engine.inference import Inference
-from amp_zoo.engine.workers import count_workers
+from amp_zoo.engine.support.hashing import batch_fingerprint
+from amp_zoo.engine.support.workers import count_workers
 from amp_zoo.errors import UserError
 from amp_zoo.precision.policy import Policy
 from tests.engine.toys import Classifier, NoisyImages, fit

@@ -8,7 +8,7 @@ from torch import nn
 from torchvision.ops import roi_align
 
 import amp_zoo
-from amp_zoo.engine.optim import move_average
+from amp_zoo.engine.support.optim import move_average
 from amp_zoo.errors import UserError
 from tests.engine.toys import Classifier, fit
 from tests.helpers import read_checkpoint, read_summary, run

@@ -1,6 +1,6 @@
-"""Store a short run of each large task, as the amp_zoo on `sys.path` writes it.
+"""Store a short run of each task, as the amp_zoo on `sys.path` writes it.
 
-    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python make_archives.py format1
+    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python make_archives.py NEW_FOLDER
 
 A ResNet-18 and its optimiser take 135 MB. So all but a few channels start at zero, where they
 stay, and each run folder packs into an archive that is small enough for git.
@@ -23,6 +23,11 @@ RCNN = (
     *("task.model.head_widths=[8]", "task.optimizer.lr=0.01", "trainer.steps=80"),
 )
 RUNS = {
+    "optic_flow": (
+        "optic_flow.task.OpticFlow",
+        *("task.model.pwc_lite.pyramid=[4,4]", "task.model.pwc_lite.decoder=[4,4]"),
+        *("task.model.pwc_lite.context=[]", "data.crop=[32,32]", "trainer.steps=4"),
+    ),
     "perceptual": (
         "perceptual.task.Perceptual",
         *("task.model.weights=random", "task.loss.weights=random", "task.loss.layers=[relu1_2]"),

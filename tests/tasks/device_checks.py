@@ -6,7 +6,7 @@ import torch
 
 from amp_zoo.engine.stages import stage_batches
 from amp_zoo.engine.step import Step
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.precision.tensors import map_tensors
 from tests.helpers import build_task, job, run
 

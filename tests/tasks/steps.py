@@ -4,8 +4,8 @@ import contextlib
 
 import torch
 
-from amp_zoo.engine.compiling import Compiled
 from amp_zoo.engine.optimizers import Optimizers
+from amp_zoo.engine.options.compiling import Compiled
 from amp_zoo.engine.step import Step
 from amp_zoo.precision.loss_scale import LossScale
 from amp_zoo.precision.policy import Policy

@@ -11,9 +11,9 @@ import pytest
 import torch
 from PIL import Image
 
-from amp_zoo.broken_files import BrokenFiles
+from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.data.reader import ImageReader
-from amp_zoo.data_record import DataRecord
+from amp_zoo.data.record import DataRecord
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.domain_adaptation.data import datasets as adaptation
 from amp_zoo.tasks.optic_flow.data import datasets as flow

@@ -47,7 +47,6 @@ from amp_zoo.precision.torch_private.tensors import (
     buffer_table,
     copy_all,
     lerp_all,
-    member_tables,
     view_base,
 )
 
@@ -75,7 +74,6 @@ __all__ = [
     "lerp_all",
     "mark_dynamic",
     "may_be_disabled_by_torch",
-    "member_tables",
     "newest_node",
     "op_schema",
     "ops_with_kernel",

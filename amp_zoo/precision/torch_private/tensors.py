@@ -1,7 +1,6 @@
 """The insides of tensors and modules, and fused ops on lists of tensors."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +9,6 @@ from torch import Tensor
 def buffer_table(module: torch.nn.Module) -> dict[str, Tensor | None]:
     """Return the module's own dict of buffers. Unlike `named_buffers`, it has those set to None."""
     return module._buffers
-
-
-def member_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """Return the module's own dicts of parameters, of buffers and of submodules."""
-    return module._parameters, module._buffers, module._modules
 
 
 def as_one_module(modules: dict[str, torch.nn.Module]) -> torch.nn.Module:

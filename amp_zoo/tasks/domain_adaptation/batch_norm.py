@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from amp_zoo.engine.freezing import BATCH_NORMS
+from amp_zoo.engine.options.freezing import BATCH_NORMS
 from amp_zoo.tasks.domain_adaptation.config import Statistics
 
 View = Literal["source", "target", "strong"]  # `target` is the target's weak view

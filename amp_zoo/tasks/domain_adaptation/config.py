@@ -11,8 +11,15 @@ from pydantic import (
     model_validator,
 )
 
-from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
-from amp_zoo.settings import AbsolutePath, Fraction, ModulePatterns, Settings, Weights, as_list
+from amp_zoo.settings.optimizer import OptimizerConfig, ScheduleConfig
+from amp_zoo.settings.schema import (
+    AbsolutePath,
+    Fraction,
+    ModulePatterns,
+    Settings,
+    Weights,
+    as_list,
+)
 from amp_zoo.tasks.own_parts.config import OwnPartsConfig
 
 StageName = Literal[

@@ -115,8 +115,8 @@ class Dinov2Segmenter(SegmentationNetwork):
 
 def build_model(config: AdaptationConfig, class_count: int) -> SegmentationNetwork:
     """Build the segmentation network, without its pretrained weights."""
-    if config.own_network:
-        return OwnSegmenter(config.own_network, class_count, config.data)
+    if config.network:
+        return OwnSegmenter(config.network, class_count, config.data)
     if config.model.name == "smp":
         return SmpSegmenter(config.model, class_count, config.data)
     if config.model.name.startswith(_DINOV2):

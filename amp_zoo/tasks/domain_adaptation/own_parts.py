@@ -110,7 +110,7 @@ def check_network(
 
 def build_extra_losses(config: AdaptationConfig, class_count: int) -> ExtraLosses:
     """Build the user's terms, and try each on logits and labels of a crop's size."""
-    terms = ExtraLosses(config.own_losses, _BUILT_IN_TERMS)
+    terms = ExtraLosses(config.extra_losses, _BUILT_IN_TERMS)
     if terms:
         logits = dummy_images(2, class_count, *config.data.crop)
         labels = logits.argmax(1).index_fill(1, torch.tensor(0), IGNORED)

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from amp_zoo.broken_files import BrokenFiles
+from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.data.images import to_float, write_png
 from amp_zoo.data.reader import ImageReader
-from amp_zoo.engine.task import Infer
+from amp_zoo.engine.task_types import Infer
 from amp_zoo.networks.any_size import is_symbolic, larger, resize_antialiased, scale_side
 from amp_zoo.tasks.domain_adaptation.config import DataConfig
 from amp_zoo.tasks.domain_adaptation.data.datasets import network_image

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from amp_zoo.engine.task import Losses, Part, Parts, Progress, Task
+from amp_zoo.engine.task import Task
+from amp_zoo.engine.task_types import Losses, Part, Parts, Progress
 from amp_zoo.tasks.domain_adaptation.batch_norm import normalising
 from amp_zoo.tasks.domain_adaptation.config import AdaptationConfig
 from amp_zoo.tasks.domain_adaptation.data.views import IGNORED, Warp, quarter_size

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_zoo.data.names import composed
-from amp_zoo.engine.optim import build_optimizer, move_average, schedule_factor
-from amp_zoo.engine.predictor import Predictor
-from amp_zoo.engine.task import Infer, Progress, Samples
+from amp_zoo.engine.support.optim import build_optimizer, move_average, schedule_factor
+from amp_zoo.engine.task_types import Infer, Predictor, Progress, Samples
 from amp_zoo.errors import UserError, first_few
 from amp_zoo.tasks.domain_adaptation.batch_norm import averaging, batch_norms
 from amp_zoo.tasks.domain_adaptation.config import AdaptationConfig
@@ -51,8 +50,8 @@ class DomainAdaptation(TrainedStages):
         super().__init__(config, len(class_names))
         self.class_names = class_names
         self._augmentation = None
-        if config.own_augment:
-            self._augmentation = ImageAugmentation(config.own_augment, config.data.size)
+        if config.augment:
+            self._augmentation = ImageAugmentation(config.augment, config.data.size)
         self.prepared: list[str] = []  # those of `_STAGE1_NEEDS` that are in place
         self.restart_origin: dict[str, str] = {}  # the `setting` that it follows, its `source`
 

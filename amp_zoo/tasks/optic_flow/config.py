@@ -12,8 +12,8 @@ from pydantic import (
 )
 
 from amp_zoo.data.config import CroppedFilesConfig
-from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
-from amp_zoo.settings import AbsolutePath, Fraction, ModulePatterns, Settings, Weights
+from amp_zoo.settings.optimizer import OptimizerConfig, ScheduleConfig
+from amp_zoo.settings.schema import AbsolutePath, Fraction, ModulePatterns, Settings, Weights
 from amp_zoo.tasks.own_parts.config import OwnPartsConfig
 
 Upsampling = Literal["bilinear", "learned"]
@@ -189,7 +189,7 @@ class FlowConfig(OwnPartsConfig):
 
     def unused_sections(self) -> dict[str, str]:
         sections = [name for name in ModelConfig.model_fields if name != "name"]
-        if self.own_network:
+        if self.network:
             return {f"task.model.{x}": "task.network replaces the network" for x in sections}
         reason = f"the network is {self.model.name}"
         return {f"task.model.{x}": reason for x in sections if x != self.model.section}

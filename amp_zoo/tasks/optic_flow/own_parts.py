@@ -111,7 +111,7 @@ def _are_flows(output: Any, count: int) -> bool:
 
 def build_extra_losses(config: FlowConfig) -> ExtraLosses:
     """Build and try the user's terms, if there are any."""
-    losses = ExtraLosses(config.own_losses, _BUILT_IN_TERMS)
+    losses = ExtraLosses(config.extra_losses, _BUILT_IN_TERMS)
     if losses:
         flow, first, second = dummy_images(3, 2, 3, *(config.data.crop or _TRIAL_SIZE))
         arguments = "(flow, first, second): (N, 2, H, W) in pixels, and two (N, 3, H, W) in [0, 1]"

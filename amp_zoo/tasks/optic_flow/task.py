@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from amp_zoo.data.crops import collate_crops
 from amp_zoo.data.reader import ImageReader
-from amp_zoo.engine.optim import build_optimizer, schedule_factor
-from amp_zoo.engine.predictor import Predictor
-from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
+from amp_zoo.engine.support.optim import build_optimizer, schedule_factor
+from amp_zoo.engine.task import Task
+from amp_zoo.engine.task_types import Infer, Losses, Predictor, Progress, Samples
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.config import FlowConfig
 from amp_zoo.tasks.optic_flow.data.datasets import DEFAULT_CROP, FlowData, TrainSamples, load_data
@@ -43,9 +43,7 @@ class OpticFlow(Task):
     def __init__(self, config: FlowConfig) -> None:
         super().__init__()
         self.config = config
-        self.model = (
-            OwnFlowNetwork(config.own_network) if config.own_network else build_model(config.model)
-        )
+        self.model = OwnFlowNetwork(config.network) if config.network else build_model(config.model)
         self.loss = FlowLoss(config.loss, self.model)
         self.own_terms = build_extra_losses(config)
         self._has_second_pass = config.second_pass.method != "none"
@@ -100,8 +98,8 @@ class OpticFlow(Task):
                 f"task.second_pass.margin={config.second_pass.margin} leaves nothing of a crop of "
                 f"{list(self._crop)}."
             )
-        if config.own_augment:
-            augment = FrameAugmentation(config.own_augment, self.model.frame_count, self._crop)
+        if config.augment:
+            augment = FrameAugmentation(config.augment, self.model.frame_count, self._crop)
             return AugmentedSamples(samples, augment)
         return samples
 

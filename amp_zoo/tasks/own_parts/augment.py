@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from amp_zoo.data.images import to_float
-from amp_zoo.engine.task import Samples
+from amp_zoo.engine.task_types import Samples
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.own_parts.building import build, describe, explain, trial_run
 from amp_zoo.tasks.own_parts.config import Section

@@ -13,7 +13,7 @@ import torch
 from hydra.errors import InstantiationException
 from torch import Tensor, nn
 
-from amp_zoo.engine.buffers import BufferSnapshot
+from amp_zoo.engine.support.buffers import BufferSnapshot
 from amp_zoo.errors import UserError, first_line, nearest
 from amp_zoo.precision.random_state import generators_restored
 from amp_zoo.probe.frames import Owner, owner_of

@@ -1,12 +1,11 @@
 """The keys `task.network`, `task.extra_losses` and `task.augment`."""
 
-import inspect
 import math
 from typing import Any
 
 from pydantic import ValidationInfo, field_validator
 
-from amp_zoo.settings import Settings
+from amp_zoo.settings.schema import Settings
 
 # A `_target_` with its arguments, for Hydra's `instantiate`.
 Section = dict[str, Any]
@@ -21,38 +20,15 @@ class OwnPartsConfig(Settings):
     extra_losses: dict[str, Section | None] | None = None
     augment: Section | None = None
 
-    # Tasks read these three. A user's subclass may have had a field of such a name before we did,
-    # like `augment: bool`, and that keeps its meaning.
-
-    @property
-    def own_network(self) -> Section | None:
-        return self.network if self._is_ours("network") else None
-
-    @property
-    def own_losses(self) -> dict[str, Section | None] | None:
-        return self.extra_losses if self._is_ours("extra_losses") else None
-
-    @property
-    def own_augment(self) -> Section | None:
-        return self.augment if self._is_ours("augment") else None
-
-    @classmethod
-    def _is_ours(cls, name: str) -> bool:
-        subclasses = cls.__mro__[: cls.__mro__.index(OwnPartsConfig)]
-        return not any(name in inspect.get_annotations(subclass) for subclass in subclasses)
-
     @field_validator("network", "augment", mode="before")
     @classmethod
     def _names_a_target(cls, section: Any, info: ValidationInfo) -> Any:
-        if cls._is_ours(str(info.field_name)):
-            _require_target(section, f"task.{info.field_name}")
+        _require_target(section, f"task.{info.field_name}")
         return section
 
     @field_validator("extra_losses", mode="before")
     @classmethod
     def _names_each_term(cls, terms: Any) -> Any:
-        if not cls._is_ours("extra_losses"):
-            return terms
         if terms is not None and (not isinstance(terms, dict) or "_target_" in terms):
             raise ValueError(
                 "Each of task.extra_losses has a name: +task.extra_losses.NAME._target_=mine.Loss"

@@ -7,7 +7,7 @@ from torch import nn
 
 from amp_zoo.errors import UserError
 from amp_zoo.networks.weights import find_weights
-from amp_zoo.settings import WEIGHTS_WORDS
+from amp_zoo.settings.schema import WEIGHTS_WORDS
 from amp_zoo.tasks.own_parts.building import build, describe
 from amp_zoo.tasks.own_parts.config import Section
 

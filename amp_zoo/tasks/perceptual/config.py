@@ -10,8 +10,8 @@ from pydantic import (
 )
 
 from amp_zoo.data.config import CroppedFilesConfig
-from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
-from amp_zoo.settings import Fraction, ModulePatterns, Settings, Weights
+from amp_zoo.settings.optimizer import OptimizerConfig, ScheduleConfig
+from amp_zoo.settings.schema import Fraction, ModulePatterns, Settings, Weights
 from amp_zoo.tasks.own_parts.config import OwnPartsConfig
 
 

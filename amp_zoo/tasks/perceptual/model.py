@@ -67,8 +67,8 @@ class Restorer(nn.Module):
 
 def build_model(config: PerceptualConfig) -> Restorer | OwnRestorer:
     """Return the user's network, or else that of `task.model`, with random weights."""
-    if config.own_network:
-        return OwnRestorer(config.own_network, config.model.weights)
+    if config.network:
+        return OwnRestorer(config.network, config.model.weights)
     model = Restorer(config.model)
     if (
         config.model.encoder not in smp_models.RESNETS

@@ -67,7 +67,7 @@ def is_like(output: Any, images: Tensor) -> bool:
 
 def build_extra_losses(config: PerceptualConfig) -> ExtraLosses:
     """Build and try the user's terms, if there are any."""
-    losses = ExtraLosses(config.own_losses, built_in=("feature", "style", "pixel"))
+    losses = ExtraLosses(config.extra_losses, built_in=("feature", "style", "pixel"))
     if losses:
         prediction, target = dummy_images(2, 2, 3, *config.data.crop)
         losses.check([prediction, target], "(prediction, target), each (N, 3, H, W) in [0, 1]")

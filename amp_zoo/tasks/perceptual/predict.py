@@ -7,7 +7,7 @@ from torch import Tensor
 
 from amp_zoo.data.images import to_float, write_png
 from amp_zoo.data.reader import ImageReader
-from amp_zoo.engine.task import Infer
+from amp_zoo.engine.task_types import Infer
 
 log = logging.getLogger(__name__)
 

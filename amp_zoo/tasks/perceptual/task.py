@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from amp_zoo.data.crops import collate_crops
 from amp_zoo.data.reader import ImageReader
-from amp_zoo.engine.optim import build_optimizer, schedule_factor
-from amp_zoo.engine.predictor import Predictor
-from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
+from amp_zoo.engine.support.optim import build_optimizer, schedule_factor
+from amp_zoo.engine.task import Task
+from amp_zoo.engine.task_types import Infer, Losses, Predictor, Progress, Samples
 from amp_zoo.networks.imagenet import freeze_statistics
 from amp_zoo.tasks.own_parts.augment import AugmentedSamples
 from amp_zoo.tasks.own_parts.network import fp32_set_with
@@ -44,7 +44,7 @@ class Perceptual(Task):
         self.loss = PerceptualLoss(config.loss)
         self.own_terms = build_extra_losses(config)
         kept = config.keep_fp32
-        if config.own_network:
+        if config.network:
             kept = fp32_set_with(self.model.net, "model.net", kept, BUILT_IN_FP32_SET)
         self.keep_fp32 = (*kept, *self.own_terms.fp32_set)
 
@@ -55,9 +55,9 @@ class Perceptual(Task):
     # Training
 
     def train_data(self, stage: str) -> Samples:
-        if not self.config.own_augment:
+        if not self.config.augment:
             return self.data.train
-        augment = CropAugmentation(self.config.own_augment, self.config.data.crop)
+        augment = CropAugmentation(self.config.augment, self.config.data.crop)
         return AugmentedSamples(self.data.train, augment)
 
     @staticmethod
@@ -125,9 +125,7 @@ class Perceptual(Task):
     # Starting and restoring
 
     def load_pretrained(self) -> Mapping[str, str]:
-        sources = {
-            "network" if self.config.own_network else "encoder": self.model.load_pretrained()
-        }
+        sources = {"network" if self.config.network else "encoder": self.model.load_pretrained()}
         if self.loss.features is not None:
             sources["features"] = self.loss.features.load_pretrained()
         return sources

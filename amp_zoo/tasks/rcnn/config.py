@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
-from amp_zoo.settings import AbsolutePath, Fraction, ModulePatterns, Settings, Weights
+from amp_zoo.settings.optimizer import OptimizerConfig, ScheduleConfig
+from amp_zoo.settings.schema import AbsolutePath, Fraction, ModulePatterns, Settings, Weights
 from amp_zoo.tasks.own_parts.config import OwnPartsConfig
 
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101")  # any other backbone is timm's

@@ -19,7 +19,7 @@ _BUILT_IN_TERMS = ("objectness", "rpn_box_reg", "classifier", "box_reg")
 
 def build_extra_losses(config: RcnnConfig, model: Any, head: Head, classes: Classes) -> ExtraLosses:
     """Build and try the user's terms, if there are any."""
-    losses = ExtraLosses(config.own_losses, built_in=(*_BUILT_IN_TERMS, head))
+    losses = ExtraLosses(config.extra_losses, built_in=(*_BUILT_IN_TERMS, head))
     if losses:
         size = trial_size(model.transform.size_divisible)
         images = [dummy_images(2, 3, *size)]

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from amp_zoo.broken_files import BrokenFiles
+from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.data.files import output_names
 from amp_zoo.data.images import to_uint8, write_output, write_png
 from amp_zoo.data.reader import ImageReader, list_images
-from amp_zoo.engine.task import Infer
+from amp_zoo.engine.task_types import Infer
 from amp_zoo.networks.any_size import (
     as_new_symbol,
     fit_long_side,

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_zoo.data.images import resize, shrink, to_uint8
-from amp_zoo.engine.optim import build_optimizer, schedule_factor
-from amp_zoo.engine.predictor import Predictor
-from amp_zoo.engine.task import Infer, Losses, Progress, Samples, Task
+from amp_zoo.engine.support.optim import build_optimizer, schedule_factor
+from amp_zoo.engine.task import Task
+from amp_zoo.engine.task_types import Infer, Losses, Predictor, Progress, Samples
 from amp_zoo.errors import UserError
 from amp_zoo.networks.imagenet import freeze_statistics
 from amp_zoo.tasks.own_parts.augment import AugmentedSamples
@@ -59,7 +59,7 @@ class Rcnn(Task):
         self._source = datasets.DataSource(config.data, self.head, classes)
         self.classes = classes or self._source.classes()
         self.sigmas = oks_sigmas(self.classes.keypoints, config.data.kpt_oks_sigmas)
-        self.model = build_model(config.model, self.head, self.classes, config.own_network)
+        self.model = build_model(config.model, self.head, self.classes, config.network)
         self.own_terms = build_extra_losses(config, self.model, self.head, self.classes)
         self.register_buffer("backbone_is_trained", torch.tensor(False))
         self._freezes_backbone = False  # the buffer's value, which the host need not wait for
@@ -72,7 +72,7 @@ class Rcnn(Task):
         ]
         self.primary_metric = f"{self.head}_ap"
         kept = config.keep_fp32
-        if config.own_network:
+        if config.network:
             kept = fp32_set_with(self.model.backbone.body, "model.backbone.body", kept)
         self.keep_fp32 = (*kept, *self.own_terms.fp32_set)
 
@@ -95,9 +95,9 @@ class Rcnn(Task):
     @functools.cached_property
     def _train_samples(self) -> Samples:
         samples = datasets.TrainSamples(self.data, self.head, self.config.data)
-        if not self.config.own_augment:
+        if not self.config.augment:
             return samples
-        return AugmentedSamples(samples, ObjectAugmentation(samples, self.config.own_augment))
+        return AugmentedSamples(samples, ObjectAugmentation(samples, self.config.augment))
 
     def after_transfer(self, batch: Batch) -> Batch:
         return transfer.finish_batch(batch)
@@ -178,7 +178,7 @@ class Rcnn(Task):
 
     def load_pretrained(self) -> Mapping[str, str]:
         sources, is_trained = pretrained.load_pretrained(
-            self.model, self.config.model, self.head, self.classes, bool(self.config.own_network)
+            self.model, self.config.model, self.head, self.classes, bool(self.config.network)
         )
         self.backbone_is_trained.fill_(is_trained)
         self._freezes_backbone = is_trained
@@ -208,7 +208,7 @@ class Rcnn(Task):
         if is_new_run and len(ids) == len(trained.ids):
             trained = dataclasses.replace(trained, ids=[ids[label] for label in sorted(ids)])
         if len(trained.ids) != len(self.classes.ids):
-            self.model = build_model(self.config.model, self.head, trained, self.config.own_network)
+            self.model = build_model(self.config.model, self.head, trained, self.config.network)
         self.classes = trained
 
     @classmethod

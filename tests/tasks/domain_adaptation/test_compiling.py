@@ -6,9 +6,9 @@ import functools
 import pytest
 import torch
 
-from amp_zoo.engine import replay
 from amp_zoo.engine.inference import Inference
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.support import replay
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.precision.policy import Policy
 from amp_zoo.precision.torch_private import compilation_count
 from tests.helpers import build_task, run

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from amp_zoo.engine.modules import matching
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.options.modules import matching
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.errors import UserError
 from amp_zoo.networks import dinov2
-from amp_zoo.settings import parse, remove
+from amp_zoo.settings.schema import parse
+from amp_zoo.settings.trees import remove
 from amp_zoo.tasks.domain_adaptation.config import AdaptationConfig
 from amp_zoo.tasks.domain_adaptation.model import Segmenter
 from tests.helpers import assert_identical, build_task, job, read_checkpoint, run

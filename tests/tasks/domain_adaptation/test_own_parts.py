@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import amp_zoo
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.domain_adaptation.data import views
 from tests.helpers import assert_identical, build_task, read_checkpoint, read_metrics, run

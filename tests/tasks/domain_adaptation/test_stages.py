@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.tasks.domain_adaptation.segmentation import Segmentation
 from tests.helpers import build_task
 

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from amp_zoo.data.images import read_image, write_png
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.tasks.domain_adaptation.data.views import IGNORED
 from amp_zoo.tasks.domain_adaptation.model import Segmenter
 from amp_zoo.tasks.domain_adaptation.task import DomainAdaptation

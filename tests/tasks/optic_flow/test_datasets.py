@@ -3,9 +3,9 @@ import shutil
 import pytest
 import torch
 
-from amp_zoo.broken_files import BrokenFiles
+from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.data.images import write_png
-from amp_zoo.data_record import DataRecord
+from amp_zoo.data.record import DataRecord
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.data.datasets import FlowData, load_data
 from amp_zoo.tasks.optic_flow.data.formats import write_flo

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from amp_zoo.data.images import write_png
-from amp_zoo.engine.seeding import seed_generators
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.support.seeding import seed_generators
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.precision.tensors import tensors_in
 from amp_zoo.tasks.optic_flow.data.synthetic import true_flows
 from amp_zoo.tasks.optic_flow.geometry import warp
@@ -55,12 +55,8 @@ def test_a_validation_scene_is_that_of_the_first_release():
 def test_the_samples_of_a_subclass_pass_through():
     task = build_task()
     frames, image, flow = torch.rand(2, 3, 8, 8), torch.rand(2, 3, 8, 8), torch.rand(2, 8, 8)
-    for sample, added in [
-        ({"frames": frames, "image": image}, {}),
-        ({"frames": frames, "inputs": image}, {"image": image}),
-        ({"frames": frames, "flow": flow}, {"image": frames, "target": flow}),
-    ]:
-        assert_identical(checks.finished(task, sample), sample | added)
+    sample = {"frames": frames, "image": image, "target": flow}
+    assert_identical(checks.finished(task, sample), sample)
     assert_identical(task.after_transfer(task.collate([(frames,)])), [frames[None]])
 
 

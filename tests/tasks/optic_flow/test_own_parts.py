@@ -6,12 +6,10 @@ import torch
 
 import amp_zoo
 from amp_zoo.data.images import write_png
-from amp_zoo.engine.seeding import seed_generators
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.support.seeding import seed_generators
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.errors import UserError
-from amp_zoo.tasks.optic_flow.config import FlowConfig
-from amp_zoo.tasks.optic_flow.task import OpticFlow
-from tests.helpers import build_task, job, read_metrics, refusal, run
+from tests.helpers import build_task, read_metrics, refusal, run
 from tests.tasks import device_checks as checks
 
 SOURCE = """
@@ -152,21 +150,3 @@ def test_a_v1_transform_is_told_its_successor():
     task = build_task("+task.augment._target_=torchvision.transforms.RandomHorizontalFlip")
     with pytest.raises(UserError, match=r"transforms\.v2\.RandomHorizontalFlip"):
         task.train_data("train")
-
-
-def test_a_subclass_keeps_its_own_meaning_of_the_new_names():
-    class Config(FlowConfig):
-        augment: bool
-        network: str
-
-    class Task(OpticFlow):
-        def extra_losses(self):
-            return "mine"
-
-        second_pass = extra_losses
-
-    values = job().task_config.model_dump() | {"augment": True, "network": "small"}
-    task = Task(Config.model_validate(values))
-    assert (task.extra_losses(), task.second_pass()) == ("mine", "mine")
-    batch = task.after_transfer(checks.training_batch(task, []))
-    assert "census" in task.losses(batch, Progress(0, "train", 0, 1))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import amp_zoo
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.tasks.optic_flow.config import SecondPassConfig
 from amp_zoo.tasks.optic_flow.geometry import lands_in_frame, warp
 from amp_zoo.tasks.optic_flow.networks.base import split_pairs

@@ -10,7 +10,7 @@ import amp_zoo
 from amp_zoo.cli.main import main
 from amp_zoo.data.images import write_png
 from amp_zoo.data.reader import ImageReader
-from amp_zoo.engine.modules import matching
+from amp_zoo.engine.options.modules import matching
 from amp_zoo.tasks.optic_flow.data.formats import read_flow
 from amp_zoo.tasks.optic_flow.networks.raft_small import CorrelationPyramid
 from amp_zoo.tasks.optic_flow.predict import predict_files

@@ -12,7 +12,7 @@ from torch import nn
 from torchvision import tv_tensors
 
 from amp_zoo.errors import UserError
-from amp_zoo.settings import parse
+from amp_zoo.settings.schema import parse
 from amp_zoo.tasks.own_parts.augment import Augmentation, AugmentedSamples, AugmentError
 from amp_zoo.tasks.own_parts.building import build, dummy_images, trial_run
 from amp_zoo.tasks.own_parts.config import OwnPartsConfig

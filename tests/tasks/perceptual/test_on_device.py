@@ -31,11 +31,9 @@ def test_an_undegraded_validation_image_travels_as_uint8():
     assert_identical(checks.finished(task, sample), {"image": image / 255, "target": target / 255})
 
 
-@pytest.mark.parametrize("key", ["image", "input"])
-def test_the_float_samples_of_a_subclass_pass_through_undegraded(key):
-    sample = {key: torch.rand(3, 8, 8), "target": torch.rand(3, 8, 8)}
-    expected = sample | {"image": sample[key]}
-    assert_identical(checks.finished(build_task(*DEGRADED), sample), expected)
+def test_the_float_samples_of_a_subclass_pass_through_undegraded():
+    sample = {"image": torch.rand(3, 8, 8), "target": torch.rand(3, 8, 8)}
+    assert_identical(checks.finished(build_task(*DEGRADED), sample), sample)
 
 
 @pytest.mark.standin

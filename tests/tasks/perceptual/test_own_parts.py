@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import amp_zoo
 from amp_zoo.cli.main import main
 from amp_zoo.data.images import read_image, to_uint8, write_png
-from amp_zoo.engine.seeding import seed_generators
+from amp_zoo.engine.support.seeding import seed_generators
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.perceptual.config import ModelConfig
 from tests.helpers import assert_identical, build_task, read_metrics, read_summary, refusal, run

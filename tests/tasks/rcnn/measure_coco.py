@@ -95,9 +95,9 @@ class WorkerMemory:
 
 
 def amp_zoo(folder):
-    from amp_zoo.broken_files import BrokenFiles
     from amp_zoo.cli.allocator import keep_freed_memory
-    from amp_zoo.data_record import DataRecord
+    from amp_zoo.data.broken_files import BrokenFiles
+    from amp_zoo.data.record import DataRecord
     from amp_zoo.engine.batches import Batches
     from amp_zoo.tasks.rcnn.data.datasets import DataSource, TrainSamples
     from tests.helpers import job

@@ -11,7 +11,7 @@ import pytest
 import torch
 from pycocotools.coco import COCO
 
-from amp_zoo.data_record import DataRecord
+from amp_zoo.data.record import DataRecord
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.rcnn.data.coco_file import read_coco
 from amp_zoo.tasks.rcnn.data.scenes import decode_mask, encode_mask

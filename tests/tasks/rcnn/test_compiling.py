@@ -7,8 +7,8 @@ import traceback
 import pytest
 import torch
 
-from amp_zoo.engine import replay
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.support import replay
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.precision.torch_private import compilation_count
 from tests.helpers import build_task, run
 from tests.tasks.rcnn.samples import BRIEF, TASKS

@@ -9,9 +9,9 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 from torchvision.ops import masks_to_boxes
 
-from amp_zoo.broken_files import BrokenFiles
+from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.data.images import write_png
-from amp_zoo.data_record import DataRecord
+from amp_zoo.data.record import DataRecord
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.rcnn.data import datasets, transfer
 from amp_zoo.tasks.rcnn.data.coco_file import read_coco

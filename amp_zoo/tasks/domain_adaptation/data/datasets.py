@@ -31,12 +31,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data import rng
+from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.data.images import resize, same_dtype, shrink
 from amp_zoo.data.reader import ImageReader
+from amp_zoo.data.record import DataRecord
 from amp_zoo.data.splits import evenly_spaced
-from amp_zoo.data_record import DataRecord
 from amp_zoo.errors import UserError, first_few
 from amp_zoo.tasks.domain_adaptation.config import DataConfig
 from amp_zoo.tasks.domain_adaptation.data import layouts, synthetic, views

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from amp_zoo.broken_files import BrokenFiles
+from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.data.files import match_files
 from amp_zoo.data.label_maps import LabelMapReader
 from amp_zoo.data.orientation import LabelledImageReader
 from amp_zoo.data.reader import ImageReader, list_images
+from amp_zoo.data.record import DataRecord
 from amp_zoo.data.splits import Sample, Splitter, evenly_spaced, sample_of
-from amp_zoo.data_record import DataRecord
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.tasks.domain_adaptation.config import DataConfig
 from amp_zoo.tasks.domain_adaptation.data.views import IGNORED

@@ -28,16 +28,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data import rng
 from amp_zoo.data.augment import Colours, draw_colours, draw_window
+from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.data.clips import FrameCache
 from amp_zoo.data.crops import cut_out
 from amp_zoo.data.images import resize, shrink, to_float
 from amp_zoo.data.photos import stereo_pair
 from amp_zoo.data.reader import ImageReader
-from amp_zoo.data_record import DataRecord
-from amp_zoo.engine.task import Samples
+from amp_zoo.data.record import DataRecord
+from amp_zoo.engine.task_types import Samples
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.config import DataConfig
 from amp_zoo.tasks.optic_flow.data.formats import read_flow

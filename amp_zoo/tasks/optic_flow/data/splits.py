@@ -8,8 +8,8 @@ from typing import NamedTuple
 from amp_zoo.data.clips import Clip
 from amp_zoo.data.names import origin
 from amp_zoo.data.reader import ImageReader
+from amp_zoo.data.record import DataRecord, short_form
 from amp_zoo.data.splits import Sample, Splitter, sample_of, stamps
-from amp_zoo.data_record import DataRecord, short_form
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.tasks.optic_flow.config import DataConfig
 from amp_zoo.tasks.optic_flow.data.layouts import (

@@ -1,6 +1,5 @@
 """Finish a batch on the device. `datasets.py` lists the keys, before and after."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from amp_zoo.data.augment import recolour
@@ -18,17 +17,7 @@ def finish_batch(batch: Any, crop: tuple[int, int]) -> Any:
         finished = dict(batch)
         finished["image"] = from_uint8(finished.pop("whole_pixels"))
         return finished
-    elif holds(batch, "frames") and not holds(batch, "image"):
-        return _with_standard_keys(batch)
     else:
         return batch
     image = recolour(frames, batch["colours"]) if "colours" in batch else frames
     return {"frames": frames, "image": image}
-
-
-def _with_standard_keys(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """Add `image` and `target` to a subclass's batch that has `frames`, `inputs` or `flow`."""
-    finished = {**batch, "image": batch.get("inputs", batch["frames"])}
-    if "flow" in batch:
-        finished["target"] = batch["flow"]
-    return finished

@@ -16,16 +16,16 @@ from typing import Any
 
 from torch import Tensor
 
-from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data import rng
 from amp_zoo.data.augment import draw_colours, draw_noise_seed, draw_window
+from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.data.clips import Clip, FrameCache
 from amp_zoo.data.crops import cut_out, from_uint8
 from amp_zoo.data.images import shrink
 from amp_zoo.data.reader import ImageReader
+from amp_zoo.data.record import DataRecord
 from amp_zoo.data.splits import evenly_spaced
-from amp_zoo.data_record import DataRecord
-from amp_zoo.engine.task import Samples
+from amp_zoo.engine.task_types import Samples
 from amp_zoo.tasks.perceptual.config import DataConfig
 from amp_zoo.tasks.perceptual.data.degradation import degrade
 from amp_zoo.tasks.perceptual.data.layouts import Files, find_split

@@ -7,8 +7,8 @@ from amp_zoo.data.files import match_files
 from amp_zoo.data.fingerprints import fingerprint
 from amp_zoo.data.photos import photo_files
 from amp_zoo.data.reader import ImageReader, list_images
+from amp_zoo.data.record import DataRecord
 from amp_zoo.data.splits import Sample, Splitter, sample_of, seeded_choice, seeded_rule
-from amp_zoo.data_record import DataRecord
 from amp_zoo.errors import require_path
 from amp_zoo.tasks.perceptual.config import DataConfig
 

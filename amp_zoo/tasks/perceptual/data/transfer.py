@@ -19,6 +19,4 @@ def finish_batch(batch: Any, config: DataConfig) -> Any:
     if holds(batch, "target_pixels"):
         image = batch["image"] if "image" in batch else from_uint8(batch["input_pixels"])
         return {"image": image, "target": from_uint8(batch["target_pixels"])}
-    if holds(batch, "input"):  # a subclass's samples may call the image so
-        return {"image": batch["input"], **batch}
     return batch

@@ -9,12 +9,12 @@ from urllib.parse import unquote
 import numpy as np
 from torch import Tensor
 
-from amp_zoo.broken_files import checked_at_the_start
+from amp_zoo.data.broken_files import checked_at_the_start
 from amp_zoo.data.names import FileFinder, composed, folded
 from amp_zoo.data.orientation import LabelledImageReader
 from amp_zoo.data.reader import ImageReader
+from amp_zoo.data.record import DataRecord
 from amp_zoo.data.splits import Sample, Splitter, evenly_spaced, seeded_choice, seeded_rule
-from amp_zoo.data_record import DataRecord
 from amp_zoo.errors import UserError, first_few, require_path
 from amp_zoo.tasks.rcnn.config import DataConfig
 from amp_zoo.tasks.rcnn.data.coco_file import CocoFile, read_coco

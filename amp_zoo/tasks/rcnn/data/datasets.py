@@ -24,11 +24,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from amp_zoo.broken_files import BrokenFiles
 from amp_zoo.data import rng
+from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.data.images import resize
 from amp_zoo.data.reader import ImageReader
-from amp_zoo.data_record import DataRecord
+from amp_zoo.data.record import DataRecord
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.tasks.rcnn.config import DataConfig
 from amp_zoo.tasks.rcnn.data import coco_layout, penn_fudan, synthetic

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from amp_zoo.broken_files import CHECKED_AT_THE_START
+from amp_zoo.data.broken_files import CHECKED_AT_THE_START
 from amp_zoo.tasks.rcnn.data.packed import Decimals, Texts
 from amp_zoo.tasks.rcnn.data.scenes import Rle
 

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from amp_zoo.broken_files import checked_at_the_start
+from amp_zoo.data.broken_files import checked_at_the_start
 from amp_zoo.data.decoding import read_header
 from amp_zoo.data.files import match_files
 from amp_zoo.data.label_maps import read_instance_map
 from amp_zoo.data.orientation import LabelledImageReader
 from amp_zoo.data.reader import ImageReader, list_images
+from amp_zoo.data.record import DataRecord
 from amp_zoo.data.splits import (
     Sample,
     Splitter,
@@ -20,7 +21,6 @@ from amp_zoo.data.splits import (
     seeded_choice,
     seeded_rule,
 )
-from amp_zoo.data_record import DataRecord
 from amp_zoo.errors import require_path
 from amp_zoo.tasks.rcnn.config import DataConfig
 from amp_zoo.tasks.rcnn.data.scenes import Classes, Instance, Scene, Split

@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from amp_zoo.engine.later_names import hook
 from amp_zoo.engine.task import Task
 from amp_zoo.errors import UserError, first_few
-from amp_zoo.settings import is_within
+from amp_zoo.settings.trees import is_within
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ def matching(task: nn.Module, named: Mapping[str, T], pattern: str, key: str) ->
 
     If it matches no real name, an alias at its start is replaced by each name that it stands for.
     """
-    aliases = hook(task, "module_aliases") if isinstance(task, Task) else {}
+    aliases = task.module_aliases if isinstance(task, Task) else {}
     real = [
         name + pattern.removeprefix(alias)
         for alias, names in aliases.items()

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from amp_zoo.engine.hashing import tensors_sha256
-from amp_zoo.engine.modules import forward_wrapped, matching
 from amp_zoo.engine.optimizers import Optimizers
+from amp_zoo.engine.options.modules import forward_wrapped, matching
+from amp_zoo.engine.support.hashing import tensors_sha256
 from amp_zoo.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -1,10 +1,10 @@
-"""The typed keys of a task's `optimizer` and `schedule`. Free of torch, unlike `optim.py`."""
+"""The typed keys of a task's `optimizer` and `schedule`."""
 
 from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from amp_zoo.settings import Fraction, Settings
+from amp_zoo.settings.schema import Fraction, Settings
 
 
 class OptimizerConfig(Settings):

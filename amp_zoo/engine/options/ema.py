@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_zoo.engine.freezing import BATCH_NORMS
+from amp_zoo.engine.options.freezing import BATCH_NORMS
 from amp_zoo.precision.torch_private import copy_all, lerp_all
 from amp_zoo.runs.state import RunState
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
-from amp_zoo.engine.task import Losses, Part, Progress, Samples, Task
+from amp_zoo.engine.task import Task
+from amp_zoo.engine.task_types import Losses, Part, Predictor, Progress, Samples
 from amp_zoo.errors import UserError
 
 
@@ -90,6 +91,17 @@ def samples_of(returned: Any, hook: str) -> Samples:
             "index. If samples are generated, __getitem__ may ignore its index, as it is seeded."
         )
     return returned
+
+
+def predictor_of(task: Task, purpose: str, instead: str) -> Predictor:
+    """Return the task's predictor. If it has none, refuse `purpose`, and suggest `instead`."""
+    if not isinstance(predictor := task.predictor(), Predictor):
+        raise UserError(
+            f"{purpose} needs to know the inputs of {type(task).__name__}, and their pre- and "
+            f"post-processing. Give it a method predictor() that returns an amp_zoo.Predictor. "
+            f"{instead}"
+        )
+    return predictor
 
 
 def _kind(value: object) -> str:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from amp_zoo.engine import replay
-from amp_zoo.engine.failure import is_cuda_error
-from amp_zoo.engine.later_names import hook
 from amp_zoo.engine.step import Step
-from amp_zoo.engine.task import Progress, Task
+from amp_zoo.engine.support import replay
+from amp_zoo.engine.support.failure import is_cuda_error
+from amp_zoo.engine.task import Task
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.errors import UserError, first_line
 from amp_zoo.precision.policy import Policy
 from amp_zoo.precision.torch_private import (
@@ -39,7 +39,7 @@ class Compiled:
         self.names: list[str] = []
         if options.cuda_graphs and policy.device.type != "cuda":
             raise UserError(f"trainer.cuda_graphs needs a CUDA GPU, and {policy.device} is none.")
-        if options.cuda_graphs and not hook(task, "static_shapes"):
+        if options.cuda_graphs and not task.static_shapes:
             raise UserError(
                 "trainer.cuda_graphs needs a task with static_shapes, or it would record a graph "
                 "for each shape. Use trainer.compile=true alone."
@@ -50,7 +50,7 @@ class Compiled:
                 "is being emulated. It works with precision=fp32, and on a GPU."
             )
         elif options.compile or options.cuda_graphs:
-            named = [*task.compiled_modules, *hook(task, "compiled_methods")]
+            named = [*task.compiled_modules, *task.compiled_methods]
             self.names = named or _callable_children(task)
 
     def start(self) -> None:
@@ -58,7 +58,7 @@ class Compiled:
         if not self.names:
             return
         options: dict[str, Any] = {
-            "dynamic": False if hook(self._task, "static_shapes") else None,
+            "dynamic": False if self._task.static_shapes else None,
             "mode": "reduce-overhead" if self._cuda_graphs else None,
         }
         # torch keeps 8 graphs for a function, and then silently stops compiling it. Left in its
@@ -93,7 +93,7 @@ class Compiled:
         )
         step.buffers.save()
         before, skipped_before = compilation_count(), skipped_cuda_graph_count()
-        has_methods = bool(hook(self._task, "compiled_methods"))
+        has_methods = bool(self._task.compiled_methods)
         try:
             for rehearsed in (progress, last) if has_methods else (progress,):
                 self._begin_step()

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from amp_zoo.engine.hooks import LossPart, loss_parts
 from amp_zoo.engine.step import Step
 from amp_zoo.engine.step_result import LossMeans
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.support.hooks import LossPart, loss_parts
+from amp_zoo.engine.task_types import Progress
 
 
 def forward(

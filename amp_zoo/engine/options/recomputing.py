@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from amp_zoo.engine.modules import forward_wrapped, matching
+from amp_zoo.engine.options.modules import forward_wrapped, matching
 from amp_zoo.errors import UserError
 from amp_zoo.precision.torch_private import buffer_table
 

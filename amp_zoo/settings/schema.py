@@ -1,4 +1,4 @@
-"""Typed config sections, checked by pydantic. Without torch, so a wrong key shows at once."""
+"""Typed config sections, checked by pydantic."""
 
 import os
 import re
@@ -50,7 +50,6 @@ def as_list(value: object) -> object:
 
 
 WEIGHTS_WORDS = ("auto", "pretrained", "random")
-KEY_LISTS = ("added_keys", "removed_keys")  # in a run's config: what `+` and `~` did
 
 # Stored absolute, so that a run resumes from any working directory.
 AbsolutePath = Annotated[Path, AfterValidator(absolute)]
@@ -104,57 +103,3 @@ def _describe(problem: Mapping[str, Any], key: str) -> str:
         case "value_error":
             return str(problem["ctx"]["error"])
     return f"{key}={problem['input']}: {problem['msg'].replace('Input should', 'it should')}."
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Turn nested sections into {"dotted.key": value}."""
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = value
-    return flat
-
-
-def is_within(key: str, section: str) -> bool:
-    """Return whether a dotted key is `section`, or lies inside it."""
-    return f"{key}.".startswith(f"{section}.")
-
-
-def assign(tree: dict[str, Any], dotted_key: str, value: Any) -> None:
-    """Set a key in nested sections, and make those that are missing."""
-    *sections, name = dotted_key.split(".")
-    for section in sections:
-        if not isinstance(tree.get(section), dict):
-            tree[section] = {}
-        tree = tree[section]
-    tree[name] = value
-
-
-def remove(tree: dict[str, Any], dotted_key: str) -> dict[str, Any]:
-    """Take a key or section out of nested sections. Return {key: value}, or {} if it is absent."""
-    *sections, name = dotted_key.split(".")
-    for section in sections:
-        if not isinstance(tree.get(section), dict):
-            return {}
-        tree = tree[section]
-    return {dotted_key: tree.pop(name)} if name in tree else {}
-
-
-def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Map each dotted key that differs between two runs' configs to (old, new).
-
-    A key that `old` merely predates is no change. One that the user added is: with `+`, or in a
-    section that has a `_target_` or was null. So is a later `trainer.` key that is turned on.
-    """
-    before, after = flatten(old), flatten(new)
-    users = [*after.get("added_keys", ()), *before]
-    users += [key.removesuffix("._target_") for key in after if key.endswith("._target_")]
-    users += [key for key, value in after.items() if is_within(key, "trainer") and value]
-    added = [key for key in after if key not in before and any(is_within(key, x) for x in users)]
-    return {
-        key: (before.get(key), after.get(key))
-        for key in [*before, *added]
-        if before.get(key) != after.get(key) and key not in KEY_LISTS
-    }

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from amp_zoo.engine.config import OptimizerConfig, ScheduleConfig
-from amp_zoo.engine.task import Progress
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.precision.torch_private import copy_all, lerp_all
+from amp_zoo.settings.optimizer import OptimizerConfig, ScheduleConfig
 
 _WARMUP_START = 1e-3
 _POLY_POWER = 0.9

@@ -11,18 +11,19 @@ import torch
 from torch import Tensor
 
 from amp_zoo.distributed import ranks
-from amp_zoo.engine import replay
 from amp_zoo.engine.step import Step
 from amp_zoo.engine.step_result import StepResult
-from amp_zoo.engine.task import Progress, Task
-from amp_zoo.engine.workers import OUT_OF_SHARED_MEMORY, SHARED_MEMORY_ADVICE
+from amp_zoo.engine.support import replay
+from amp_zoo.engine.support.workers import OUT_OF_SHARED_MEMORY, SHARED_MEMORY_ADVICE
+from amp_zoo.engine.task import Task
+from amp_zoo.engine.task_types import Progress
 from amp_zoo.errors import UserError, first_few, first_line
 from amp_zoo.precision.stalling import why_stalled
 from amp_zoo.precision.tensors import stored_values
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.state import RunState
 from amp_zoo.runs.storage import DISK_FULL, DiskFull
-from amp_zoo.terminal import say
+from amp_zoo.runs.terminal import say
 
 log = logging.getLogger(__name__)
 

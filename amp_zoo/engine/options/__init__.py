@@ -1,0 +1,1 @@
+"""What a `trainer.` key turns on: EMA, freezing, activation checkpointing, compiling, patience."""
