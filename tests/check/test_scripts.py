@@ -1,4 +1,7 @@
-"""Whole scripts with known answers. `AMP_ZOO_TEST_SCRIPTS` names a folder of further ones."""
+"""Whole scripts with known answers.
+
+`AMP_ZOO_TEST_SCRIPTS` and `AMP_ZOO_TEST_HALF_SCRIPTS` name folders of further ones.
+"""
 
 import json
 import os
@@ -8,31 +11,53 @@ from pathlib import Path
 
 import pytest
 
-from tests.check.helpers import watch_script
+from amp_zoo.check.options import parse
+from tests.check.helpers import check_script, watch_script
 from tests.check.test_command import check
 
 OWN = Path(__file__).parent / "scripts"
 OUTSIDE = Path(os.environ.get("AMP_ZOO_TEST_SCRIPTS", "unset")).resolve()
+IN_HALF = Path(os.environ.get("AMP_ZOO_TEST_HALF_SCRIPTS", "unset")).resolve()
 # These keep global state, so each script of theirs needs a process of its own.
-FRAMEWORK = re.compile(r"^(?:from|import) (\w*lightning|accelerate|transformers|hydra)\b", re.M)
+FRAMEWORK = re.compile(
+    r"^(?:from|import) (\w*lightning|accelerate|transformers|diffusers|hydra)\b", re.M
+)
 OUR_NAMES = {"little_runs_in_half": "nothing_in_half"}
 QUICK = ("hydra_forecaster", "lit_autoencoder", "run_intent_no_trainer")
 
 
 def cases(folder):
     answers = json.loads((folder / "answers.json").read_text()) if folder.is_dir() else {}
-    return {folder / f"{name}.py": answer for name, answer in answers.items()}
+    return {folder / x.get("file", f"{name}.py"): x for name, x in answers.items()}
+
+
+def needs_a_process(path):
+    return path.suffix != ".py" or bool(FRAMEWORK.search(path.read_text()))
 
 
 ANSWERS = cases(OWN / "symptoms") | cases(OWN / "styles") | cases(OUTSIDE)
-PLAIN = [x for x in ANSWERS if x.parent.name != "styles" and not FRAMEWORK.search(x.read_text())]
+HALF_ANSWERS = cases(IN_HALF)
+PLAIN = [x for x in ANSWERS if x.parent.name != "styles" and not needs_a_process(x)]
+
+
+def checked(path, options=(), arguments=(), by_command=False):
+    """Return a script's report. Where it can, it spares the time that a new process takes."""
+    for package in FRAMEWORK.findall(path.read_text()):
+        if not find_spec(package):
+            pytest.skip(f"needs {package}")
+    if not (by_command or needs_a_process(path)):
+        steps = parse([*options, str(path)]).steps
+        return check_script(path, *arguments, steps=steps)[0].to_dict()
+    result, report = check(*options, path, *arguments)
+    assert result.returncode == ["healthy", "faulty", "not_checked"].index(report["status"])
+    return report
 
 
 def assert_right(report, answer):
     assert report["status"] == ("faulty" if answer["faulty"] else "healthy"), report
     lines = [int(x["location"].rpartition(":")[2]) for x in report["findings"]]
     assert set(lines) <= set(answer["lines"]), report
-    if answer["faulty"]:
+    if answer["faulty"] and "kind" in answer:
         kinds = [x["kind"] for x in report["findings"]]
         assert OUR_NAMES.get(answer["kind"], answer["kind"]) in kinds, report
 
@@ -44,18 +69,42 @@ def test_a_script_that_insists_on_cuda_gets_its_answer(path):
     assert_right(watch_script(Path(path.name).resolve())[0].to_dict(), ANSWERS[path])
 
 
+@pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize(
     "path",
-    [pytest.param(x, marks=() if x.stem in QUICK else pytest.mark.learning) for x in ANSWERS],
+    [pytest.param(x, marks=() if x.stem in QUICK else pytest.mark.slow) for x in ANSWERS],
     ids=lambda x: x.stem,
 )
-def test_the_command_gives_a_script_its_answer(path):
-    for package in FRAMEWORK.findall(path.read_text()):
-        if not find_spec(package):
-            pytest.skip(f"needs {package}")
-    result, report = check(path)
-    assert_right(report, ANSWERS[path])
-    assert result.returncode == ANSWERS[path]["faulty"]
+def test_the_check_gives_a_script_its_answer(path):
+    assert_right(checked(path), ANSWERS[path])
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize(
+    "path", [x for x in ANSWERS if not needs_a_process(x)], ids=lambda x: x.stem
+)
+def test_the_whole_command_gives_the_same_answer(path):
+    assert_right(checked(path, by_command=True), ANSWERS[path])
+
+
+def half_case(path):
+    downloads = "from_pretrained" in path.read_text()  # which only a `learning` test may
+    return pytest.param(path, marks=[pytest.mark.slow, *[pytest.mark.learning] * downloads])
+
+
+@pytest.mark.skipif(not HALF_ANSWERS, reason="AMP_ZOO_TEST_HALF_SCRIPTS names no folder of scripts")
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("path", [*map(half_case, HALF_ANSWERS)] or [OWN], ids=lambda x: x.stem)
+def test_a_script_that_runs_in_half_gets_its_answer(path):
+    answer = HALF_ANSWERS[path]
+    report = checked(path, answer.get("check_args", ()), answer.get("args", ()))
+    # What costs only time or memory, or would fail only at its real size, may be a note.
+    may_be_a_note = answer["class"] == "speed or memory" or "--small" in answer.get("args", ())
+    if answer["faulty"] and may_be_a_note and not report["findings"]:
+        named = re.findall(rf"{path.name}:(\d+)", " ".join(report["notes"]))
+        assert report["status"] == "healthy" and {*map(int, named)} & {*answer["lines"]}, report
+    else:
+        assert_right(report, answer)
 
 
 FLAN_T5 = """
@@ -88,6 +137,6 @@ def test_flan_t5_under_the_hugging_face_trainer_is_diagnosed_and_learns_with_the
     (finding,) = report["findings"]
     assert (finding["kind"], finding["location"]) == ("overflow", "train.py:18")
     assert finding["module"].endswith(".wo") and report["skipped_steps"] == report["steps"]
-    _, fixed = check("--fix", "train.py")
+    _, fixed = check("--fix", "--write", "train.py")
     losses = json.loads(Path("losses.json").read_text())
     assert fixed["steps"] == 20 and 0 < losses[-1] < losses[0] / 4

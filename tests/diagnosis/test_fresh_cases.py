@@ -5,7 +5,7 @@ import pytest
 import amp_zoo
 from tests.diagnosis.fresh_cases import CASES, plain_errors
 
-pytestmark = pytest.mark.learning
+pytestmark = pytest.mark.slow
 
 
 def installed_case(name):

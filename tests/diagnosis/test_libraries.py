@@ -23,7 +23,11 @@ def downloads(name):
 @pytest.mark.skipif(not ANSWERS, reason="AMP_ZOO_TEST_LIBRARY_CASES names no folder of cases")
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(x, marks=[pytest.mark.learning] * downloads(x)) for x in ANSWERS] or [None],
+    [
+        pytest.param(x, marks=pytest.mark.learning if downloads(x) else pytest.mark.slow)
+        for x in ANSWERS
+    ]
+    or [None],
 )
 def test_cases_from_libraries(name):
     spec = importlib.util.spec_from_file_location(name, FOLDER / f"{name}.py")
