@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from amp_zoo.check.clues import Clues, FindingWithClues, backward_of, faulty_ops, layers_of
+from amp_zoo.check.clues import FindingWithClues, clues_of, where_digits_matter
 from amp_zoo.check.record import Fp32Cure, Result
 from amp_zoo.diagnosis import wording
 from amp_zoo.diagnosis.budget import Budget, OutOfTime
@@ -38,7 +38,6 @@ _LOST_GRADIENT = 0.5  # the error of one weight tensor's
 _FITTED = 0.05  # a cross-entropy at which a batch has little left to teach
 _ADVICE = ("bf16", "large_input", "near_limit", "frozen_half_weights")
 _KEPT_RECORDINGS = 4
-_CHEAP_SHARE = 0.5  # of the FLOPs, which stay in half under a small cure
 
 
 class Obstacle(Exception):
@@ -231,11 +230,18 @@ class Examiner:
                 detail += f" The same happens in {first_few([x.module for x, _ in others], 3)}."
             if damage.line and damage.line.is_in_library:
                 detail += f" That is at {damage.line}: {damage.line.source}"
+            damages = [
+                y for x in (damage, *(x for _, x in others)) for y in investigation.damages_like(x)
+            ]
             place = next(
                 (x for x in (damage.line, damage.caller) if x and not x.is_in_library), line
             )
+            if use := where_digits_matter(investigation.damages_like(damage), self.modules()):
+                detail += f" That is at {place}, and the {use.op} here needs those digits."
+                place = use.line or place
             cure = self._cure(damage, report)
-            clues = self._clues(recording, investigation, report, [damage, *(x for _, x in others)])
+            kept = self._split(report.keep_fp32) if report.cured else []
+            clues = clues_of(damages, investigation, report, self._names, kept)
             found = FindingWithClues.at(
                 place, finding.kind, detail, cure, finding.module, op=finding.op, clues=clues
             )
@@ -279,25 +285,6 @@ class Examiner:
             clues=finding.clues,
         )
 
-    def _clues(
-        self, recording: Recording, search: Investigation, report: Report, damages: list[Damage]
-    ) -> Clues:
-        module, function = damages[0].module, damages[0].function
-        weights = [x for x in recording.blocks if x.layer and x.dtype in HALF_DTYPES]
-        owners = (self._names.variable_of(x) for x in (module, *(x.layer for x in weights)))
-        model = next((x.name for x in owners if x and _has_half_weights(x.module)), None)
-        kept = self._split(report.keep_fp32) if report.cured else []
-        calls = "; ".join(wording.keep_fp32_call(x.expression, own) for x, own in kept)
-        return Clues(
-            damages[0].kind,
-            faulty_ops([y for x in damages for y in search.damages_like(x)], recording),
-            [layers_of(variable, patterns, recording) for variable, patterns in kept],
-            is_cheap=(report.half_flops_share or 0) >= _CHEAP_SHARE,
-            model=model,
-            function=backward_of(function) if function else None,
-            other_way=f"# Or pass --fix, or call once: {calls}" if calls and not model else "",
-        )
-
     def _cure(self, damage: Damage, report: Report) -> str:
         if damage.function:
             return wording.custom_function_cure(damage.function.__name__)
@@ -323,10 +310,6 @@ class Examiner:
                         module.float()  # frozen half weights cannot run in fp32
             self._fp32_sets.append(keep_fp32(variable.module, own))
         self._fixed += patterns
-
-
-def _has_half_weights(module: nn.Module) -> bool:
-    return any(x.dtype in HALF_DTYPES for x in module.parameters())
 
 
 def _is_near(played: float | None, real: float | None) -> bool:

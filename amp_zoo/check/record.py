@@ -54,6 +54,13 @@ class HalfShare:
 
 
 @dataclasses.dataclass(frozen=True)
+class Memory:
+    """The device's live bytes, by their owner."""
+
+    owners: dict[str, int]
+
+
+@dataclasses.dataclass(frozen=True)
 class Fp32Cure:
     """An fp32 set that cures a finding, and whether training goes on with it."""
 
@@ -77,6 +84,7 @@ Result = (
     | Withdrawn
     | Dtypes
     | HalfShare
+    | Memory
     | Fp32Cure
     | Explained
 )
@@ -99,6 +107,7 @@ class Record:
         self._covered: dict[object, str | None] = {}
         self._gaps: dict[object, str] = {}
         self._dtypes: dict[str, str] = {}
+        self._memory: dict[str, int] = {}
         self._half_share: float | None = None
         self._keep_fp32: list[str] = []
         self._is_fixed = False
@@ -136,6 +145,8 @@ class Record:
                 self._dtypes[name] = text
             case HalfShare(fraction):
                 self._half_share = fraction
+            case Memory(owners) if sum(owners.values()) >= sum(self._memory.values()):
+                self._memory = owners
             case Fp32Cure(patterns, is_applied):
                 self._keep_fp32 += [x for x in patterns if x not in self._keep_fp32]
                 self._is_fixed |= is_applied
@@ -157,6 +168,7 @@ class Record:
             findings=list(self.findings),
             notes=list(self._notes.values()),
             dtypes=dict(self._dtypes),
+            memory=dict(self._memory),
             checked=list(dict.fromkeys(filter(None, self._covered.values()))),
             emulated=emulated,
             fixed=self._is_fixed,

@@ -23,6 +23,7 @@ class Report(Verdict):
         findings: The faults, in the order in which they showed.
         notes: What did no harm in this run, early warnings, and the limits of the check.
         dtypes: Those of the weights, the layers' outputs, the loss and so on.
+        memory: The live bytes of tensors on the device, by their owner, in the largest pass.
         checked: What was examined.
         emulated: Whether CUDA was emulated on a CPU.
         stopped: Why the script was stopped early, or None if it ended by itself.
@@ -38,6 +39,7 @@ class Report(Verdict):
     steps: int = 0
     skipped_steps: int = 0
     dtypes: dict[str, str] = dataclasses.field(default_factory=dict)
+    memory: dict[str, int] = dataclasses.field(default_factory=dict)
     checked: list[str] = dataclasses.field(default_factory=list)
     stopped: str | None = None
     fixed: bool = False
@@ -73,9 +75,10 @@ class Report(Verdict):
         if self.fixed:
             paragraphs.append(filled(f"Trained on with {', '.join(self.keep_fp32)} in fp32."))
         if self.dtypes and not self.findings:
-            width = max(map(len, self.dtypes))
-            rows = [f"  {name:{width}}  {dtype}" for name, dtype in self.dtypes.items()]
-            paragraphs.append("\n".join(["Dtypes:", *rows]))
+            paragraphs.append(_table("Dtypes:", self.dtypes))
+        if self.memory and not self.findings:
+            sizes = {name: in_megabytes(x) for name, x in self.memory.items()}
+            paragraphs.append(_table("Memory of live tensors:", sizes))
         if self.checked and not self.findings:
             paragraphs.append(_listed("Checked:", self.checked))
         if gaps := [x for x in self.not_checked if x != self.reason]:
@@ -105,6 +108,15 @@ class Report(Verdict):
         if self.stopped:
             sentences.append(f"The script was stopped early: {self.stopped}.")
         return " ".join(sentences)
+
+
+def in_megabytes(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**20:.2g} MiB"
+
+
+def _table(title: str, rows: dict[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join([title, *(f"  {name:{width}}  {x}" for name, x in rows.items())])
 
 
 def _listed(title: str, items: list[str]) -> str:

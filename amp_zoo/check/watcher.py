@@ -23,6 +23,7 @@ from amp_zoo.precision.cpu.emulation import emulation
 from amp_zoo.probe.fake_cuda import fake_cuda
 from amp_zoo.probe.frames import causes_of, error_text, users_line
 from amp_zoo.probe.hooks import Hooks
+from amp_zoo.probe.memory import live_bytes
 from amp_zoo.probe.steps import Limits, Loop
 
 # The steps between two costlier measurements. Prime, so that sampling does not keep missing work
@@ -108,6 +109,7 @@ class Watcher:
                 undo.push(self._uncompiled).enter_context(torch.compiler.set_stance("force_eager"))
             for patch in self._hooks.patches():
                 undo.enter_context(patch)
+            undo.callback(live_bytes.clear)
             undo.callback(self._examiner.remove_fixes)
             undo.callback(self._dispatcher.recorder.stop)
             self._dispatcher.recorder.start()
@@ -173,8 +175,8 @@ class Watcher:
             return f"the script {self._error}, which was not traced to mixed precision."
         if report.findings:
             return None
-        if not loop.backward_passes and report.half_flops_share is None:
-            return "the script ran no backward pass in this process, and no model in half."
+        if not loop.backward_passes and not (loop.has_inferred or report.half_flops_share):
+            return "the script ran no backward pass in this process, and no model."
         if not loop.backward_passes and self._is_stopped:
             return "the script was stopped before any backward pass, so it may yet have trained."
         ends_in_nan = loop.not_finite_step is not None and loop.not_finite_step >= loop.step - 1

@@ -39,7 +39,8 @@ class Investigation:
     """
 
     def __init__(self, subject: Subject, dtype: torch.dtype | None, evaluates: bool) -> None:
-        self._subject, self._budget = subject, subject.budget
+        self.subject = subject
+        self._budget = subject.budget
         self._dtype, self._evaluates = dtype, evaluates
         self._fields: dict[str, Any] = {}  # of the report
         self._searches: list[Search] = []
@@ -61,6 +62,11 @@ class Investigation:
     def damages_like(self, first: Damage) -> list[Damage]:
         """Return all damages of the cause that begins with this one."""
         return next(x.damages for _, x in self._causes() if x.damages[0] is first)
+
+    def is_healthy_now(self) -> bool:
+        """Run the half pass once more, after the subject has been changed."""
+        trials = Trials(self._searches[0].trials.reference)
+        return trials.examine(trials.start).symptom is None
 
     def _causes(self) -> list[tuple[Search, Cause]]:
         return [
@@ -88,13 +94,13 @@ class Investigation:
             modules = dict.fromkeys(x.module for x in findings if x.module is not None)
             self._fields.setdefault("keep_fp32", list(map(glob.escape, modules)))
         findings = self._half_weights + findings
-        if outsiders := sorted(self._subject.outsiders):
+        if outsiders := sorted(self.subject.outsiders):
             self._not_examined.append(f"the weights of {first_few(outsiders)} (not handed over)")
         status = "faulty" if findings else self._status
         return Report(
             status=status,  # type: ignore[arg-type]
             dtype=dtype_name(self._dtype or torch.float16),
-            emulated=self._subject.device.type == "cpu" and emulation.is_on,
+            emulated=self.subject.device.type == "cpu" and emulation.is_on,
             passes=self._budget.passes,
             batches=int(status != "inconclusive"),
             findings=findings,
@@ -106,11 +112,11 @@ class Investigation:
 
     def _investigate(self) -> None:
         self._budget.activity = "running the fp32 reference"
-        reference = Reference(self._subject)
-        own = self._subject.own_autocast
+        reference = Reference(self.subject)
+        own = self.subject.own_autocast
         self._dtype = self._dtype or (own.dtype if own.sets_the_region else None) or torch.float16
         # A recording has run in its dtype already, even bf16 on a card that only emulates it.
-        model = self._subject if isinstance(self._subject, ModelSubject) else None
+        model = self.subject if isinstance(self.subject, ModelSubject) else None
         if model:
             require_dtype(model.device, self._dtype)
         if reference.fault:
@@ -154,7 +160,7 @@ class Investigation:
     def _first_trial(self, trials: Trials) -> Trial:
         """Run the model in half as it is, and record how far it is from fp32."""
         self._budget.activity = f"running in {dtype_name(trials.dtype)}"
-        survey = self._subject.survey(trials.dtype)
+        survey = self.subject.survey(trials.dtype)
         first = trials.examine(trials.start, survey.prepare)
         errors = {} if first.is_fatal else first.comparison.errors
         losses = {name: x for (kind, name), x in errors.items() if kind == "loss"}
@@ -194,16 +200,16 @@ class Investigation:
         """Return false if a disabled block in the user's code kept everything in fp32."""
         if any(call.makes_half for call in trial.outcome.trace.calls):
             return True
-        if self._subject.own_autocast.has_doubtful_block:
+        if self.subject.own_autocast.has_doubtful_block:
             self._note_no_half(
                 'Nothing ran in half. Your code enters a torch.autocast("cuda") that was built '
                 "earlier, and without a GPU torch built it disabled. Build it inside loss_fn, or "
                 "leave it out."
             )
             return False
-        users_set = self._subject.users_set  # None for a task, whose code has no blocks
+        users_set = self.subject.users_set  # None for a task, whose code has no blocks
         is_users_doing = users_set is not None and "" not in users_set
-        if self._subject.own_autocast.has_disabled_block and is_users_doing:
+        if self.subject.own_autocast.has_disabled_block and is_users_doing:
             self._note_no_half(
                 "Nothing ran in half, as your code enters a disabled autocast block, such as one "
                 "with enabled=torch.cuda.is_available(). Enable it for the diagnosis, which needs "
@@ -281,7 +287,7 @@ class Investigation:
     def _evaluate(self, model: ModelSubject, training_trials: Trials, cure: Cure) -> None:
         """Compare the outputs in eval mode, where code such as NMS or decoding runs."""
         training = training_trials.reference
-        if not any(training.outcome.modes or (x.training for x in self._subject.modules.values())):
+        if not any(training.outcome.modes or (x.training for x in self.subject.modules.values())):
             self._not_examined.append("training mode (the model is in eval mode)")
             return
         self._budget.activity = "running an evaluation pass"

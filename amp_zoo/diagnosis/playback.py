@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -26,7 +26,7 @@ from amp_zoo.precision.tf32 import tf32_allowed
 from amp_zoo.precision.torch_private.ops import below_autograd
 from amp_zoo.probe import ops
 from amp_zoo.probe.calls import Call, is_inside
-from amp_zoo.probe.frames import error_text
+from amp_zoo.probe.frames import Line, error_text
 from amp_zoo.probe.ops import WIDE
 from amp_zoo.probe.recording import Recording
 from amp_zoo.probe.tape import Block, Entry, Mark, View
@@ -46,6 +46,7 @@ class Playback(Subject):
     Attributes:
         backward_in_autocast: If false, backward runs as it would outside any autocast block.
         inner_scale_factor: Multiplies the loss scale of the outputs that go into `autograd.grad`.
+        fp32_lines: The places whose ops run in fp32, as they do in an island.
         see_output: If set, it is given each output with its name.
     """
 
@@ -62,6 +63,7 @@ class Playback(Subject):
         self.is_evaluating = self.has_raised or not recording.has_backward
         self.backward_in_autocast, self.inner_scale_factor = True, 1.0
         self.see_output: Callable[[str, Tensor], None] | None = None
+        self.fp32_lines: Collection[Line | None] = ()
         self.schedule = Schedule(recording, saves_memory)
         self.fixed_choices = recording.shaping_choices()
 
@@ -120,6 +122,9 @@ class _Pass:
         outcome.take_outputs_from(self._outputs)
 
     def run(self) -> None:
+        factor = self._outcome.scale / self._playback.recording.scale
+        for block in self._playback.recording.received_gradients():
+            self._memory.put(block, self._memory.own(block) * factor)
         for index, item in enumerate(self._playback.recording.items):
             self._playback.budget.check_time()
             try:
@@ -169,7 +174,7 @@ class _Pass:
     def _runs_in_fp32(self, entry: Entry) -> bool:
         """Decide as autocast, an fp32 set and torch's promotion of dtypes would."""
         call, origin = entry.call, entry.call.origin
-        if self._is_fp32 or call.module in self._kept:
+        if self._is_fp32 or call.module in self._kept or call.line in self._playback.fp32_lines:
             return True
         widened = [x for x in entry.reads if self._memory.is_widened(x)]
         if any(x in entry.writes for x in widened):

@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import random
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 Restore = Callable[[], Any]
@@ -18,6 +18,8 @@ def saved_generator(value: Any) -> Restore | None:
         return functools.partial(value.set_state, value.get_state())
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return functools.partial(value.setstate, value.getstate())
+    if (np := sys.modules.get("numpy")) is None:  # a checked script's environment may lack it
+        return None
     if isinstance(value, np.random.Generator):
         return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     if isinstance(value, np.random.RandomState):
@@ -29,9 +31,10 @@ def saved_global_generators(device: torch.device) -> list[Restore]:
     """Return the same for the global generators of Python, NumPy, torch's CPU and `device`."""
     saved: list[Restore] = [
         functools.partial(random.setstate, random.getstate()),
-        functools.partial(np.random.set_state, np.random.get_state()),
         functools.partial(torch.set_rng_state, torch.get_rng_state()),
     ]
+    if np := sys.modules.get("numpy"):
+        saved.append(functools.partial(np.random.set_state, np.random.get_state()))
     if device.type != "cpu":
         module = torch.get_device_module(device)
         saved.append(functools.partial(module.set_rng_state, module.get_rng_state(device), device))

@@ -45,6 +45,8 @@ class BackwardHooks:
         self._recorder.retains_graph = bool(retains_graph)
         # A loop may take its weights' gradients from autograd.grad, and assign them itself.
         is_for_weights = len(inputs) > 1 and all(isinstance(x, nn.Parameter) for x in inputs)
+        if not (self._loop.has_built_optimizer or self._recorder.has_seen_a_model):
+            is_for_weights = bool(inputs) and all(getattr(x, "is_leaf", False) for x in inputs)
         if not (has_tensors and (accumulates or (is_for_weights and not retains_graph))):
             return self._run_inner_pass(call, outputs if has_tensors else ())
         return self._run_training_pass(call, outputs, gradients, None if accumulates else inputs)
@@ -134,7 +136,7 @@ class BackwardHooks:
         self._inner_passes = set()
         if is_recorded:
             losses = [x.loss for x in scalings] if counts == {1} else [x for x, _ in pairs]
-            self._begin_marks(backward, losses, [g for _, g in pairs])
+            recorder.guarded(self._begin_marks, backward, losses, [g for _, g in pairs])
         return backward, nodes
 
     def _begin_marks(self, backward: Backward, losses: list[Tensor], seeds: list[Tensor]) -> None:
@@ -148,7 +150,7 @@ class BackwardHooks:
         marks.append(Mark("seed", "", [View.of(x, tape.add_input(x)) for x in seeds]))
         items.append(marks[-1])
         for block in marks[-1].reads:  # so that all that follows from them is recorded
-            block.is_computed = True
+            block.is_computed = block.is_gradient = True
         backward.recording = functools.cache(
             functools.partial(Recording.of, items, marks, backward.scale)
         )

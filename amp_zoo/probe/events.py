@@ -26,7 +26,8 @@ class Forward:
     """One call of an outermost module.
 
     Attributes:
-        signature: Its class and its number of weight tensors, which tell one model from another.
+        signature: Its class, its number of weight tensors and a hash of its layers' classes and
+            shapes, which tell one model from another.
         is_half: Whether it ran under autocast, or has half weights, inputs or outputs.
         has_graph: Whether an output needs a gradient.
         outputs: By name. They are there only during `after_forward`.
@@ -36,7 +37,7 @@ class Forward:
 
     module: nn.Module
     call: OuterCall
-    signature: tuple[str, int]
+    signature: tuple[str, int, int]
     inputs: list[Tensor]
     grad_enabled: bool
     has_half_weights: bool
@@ -239,6 +240,9 @@ class Listener:
 
     def on_loaded(self, owner: Optimizer | GradScaler, line: Line) -> Any:
         """Its `load_state_dict()` has been called."""
+
+    def on_memory_read(self, line: Line) -> Any:
+        """The script has asked how much of the device's memory it uses."""
 
     def on_wait(self, seconds: float) -> Any:
         """The script has waited that long for a DataLoader's batch."""

@@ -131,7 +131,8 @@ def running_lines() -> tuple[Line | None, Line | None]:
 def calling_file() -> str:
     """Return the file whose call one of the probe's wrappers is answering."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(__package__):
+    wrappers = (__package__, "torch._dynamo.eval_frame")
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(wrappers):
         frame = frame.f_back
     return frame.f_code.co_filename
 

@@ -15,7 +15,15 @@ from amp_zoo.precision.tensors import HALF_DTYPES, tensors_in
 from amp_zoo.precision.torch_private import watching
 from amp_zoo.probe.backward_hooks import BackwardHooks
 from amp_zoo.probe.events import Audience, Backward
-from amp_zoo.probe.frames import Line, Owner, current_frames, is_users, owner_of, users_line
+from amp_zoo.probe.frames import (
+    Line,
+    Owner,
+    calling_file,
+    current_frames,
+    is_users,
+    owner_of,
+    users_line,
+)
 from amp_zoo.probe.patching import Patch, Stock, wrapped
 from amp_zoo.probe.recorder import Recorder
 from amp_zoo.probe.step_hooks import StepHooks
@@ -62,6 +70,10 @@ class Hooks:
         for name in ("numpy", "tolist"):  # these call no op
             yield hook(Tensor, name, self._read)
         yield hook(torch, "save", self._save)
+        yield hook(torch.UntypedStorage, "resize_", self._resize)
+        for name in ("memory_allocated", "max_memory_allocated", "max_memory_reserved"):
+            yield hook(torch.cuda, name, self._read_memory)
+        yield hook(*watching.TRACE_CHECK, self._unrecorded)
         yield hook(Optimizer, "zero_grad", self._unrecorded)
         yield hook(nn.Module, "zero_grad", self._unrecorded)
         yield hook(nn.Module, "load_state_dict", self._unrecorded)
@@ -106,9 +118,10 @@ class Hooks:
         if was_on and not is_enabled and self._loop.step == 0 and (line := _line_of(block)):
             self._audience.emit("on_autocast_disabled", line)
         if self._open_blocks == 1:
-            if not self._loop.optimizers:  # such a script may call no module either
-                self._loop.stop_at_the_time_limit()
-            self._audience.emit("on_autocast", _line_of(block) or users_line())
+            line = _line_of(block) or users_line()
+            if not (self._loop.optimizers or recorder.has_seen_a_model):
+                self._loop.before_forward(line)
+            self._audience.emit("on_autocast", line)
         return result
 
     def _exit_autocast(self, stock: Stock, block: Any, *exception: Any) -> Any:
@@ -141,11 +154,27 @@ class Hooks:
                 self._recorder.see_read(tensor)
         return stock(*args, **kwargs)
 
+    def _resize(self, stock: Stock, storage: Any, size: int) -> Any:
+        """FSDP frees a layer's gathered weights in this way, which is no op."""
+        recorder = self._recorder
+        if recorder.is_recording and size < storage.nbytes():
+            with recorder.paused():
+                recorder.guarded(recorder.writer.tape.before_free, storage)
+        return stock(storage, size)
+
+    def _read_memory(self, stock: Stock, /, *args: Any, **kwargs: Any) -> int:
+        if is_users(calling_file()):
+            self._audience.emit("on_memory_read", users_line())
+        return stock(*args, **kwargs)
+
     def _convert_module(self, stock: Stock, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with self._recorder.paused():
-            was_half = _has_half_weights(module)
+            was_half, buffers = _has_half_weights(module), dict(module.named_buffers(recurse=False))
             result = stock(module, *args, **kwargs)
             self._recorder.see_cast(module)
+            if not hasattr(module, "running_mean"):  # statistics round as harmlessly as weights
+                for name, buffer in module.named_buffers(recurse=False):
+                    self._recorder.writer.see_buffer_cast(buffers.get(name), buffer)
             if _has_half_weights(module) and not was_half:
                 self._audience.emit("on_cast", module, users_line())
         return result

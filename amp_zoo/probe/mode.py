@@ -5,8 +5,6 @@ import threading
 import weakref
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
-
 from amp_zoo.precision import torch_private
 from amp_zoo.precision.torch_private import ops as private_ops
 
@@ -76,7 +74,7 @@ class SwitchedMode(private_ops.RemovableMode):
         kwargs = kwargs or {}
         if self._state.is_handling or not self.is_following or private_ops.is_tracing():
             return op(*args, **kwargs)
-        if types and any(kind is not Tensor and kind is not nn.Parameter for kind in types):
+        if types and any(map(private_ops.dispatches_itself, types)):
             return NotImplemented  # a DTensor or the like, which comes back as plain tensors
         if private_ops.facts_of(op).is_composite:  # inference mode hands these over whole
             self.set_active(True)

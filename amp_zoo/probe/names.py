@@ -26,9 +26,7 @@ class Variable(NamedTuple):
     name: str  # like "self.nets.tail"; the names of its layers begin with that
     expression: str  # like "self.nets['tail']"
     module: nn.Module
-    # For each of the user's functions that held it when it first ran, the outermost first: what
-    # it is called there, and the line that was running.
-    homes: Sequence[tuple[str, Line]]
+    homes: Sequence[tuple[str, Line]]  # its `homes_of`, when it first ran
 
 
 class ModuleNames:
@@ -84,7 +82,7 @@ class ModuleNames:
             name = re.sub(r"\W+", ".", expression).strip(".")
             while any(is_inside(name, x) or is_inside(x, name) for x in others.values()):
                 name = name.replace(".", "_") + "_"
-            self._variables[name] = expression, weakref.ref(parent), list(_homes_of(parent))
+            self._variables[name] = expression, weakref.ref(parent), homes_of(parent)
         self._names.update((x, path) for path, x in parent.named_modules(prefix=name))
 
 
@@ -95,11 +93,14 @@ def _variables() -> Iterator[tuple[str, Any]]:
     return _variables_in(scopes.values())
 
 
-def _homes_of(module: nn.Module) -> Iterator[tuple[str, Line]]:
+def homes_of(module: nn.Module) -> list[tuple[str, Line]]:
+    """Return a module's name and the running line in each user's frame that has it, outermost first."""
+    homes = []
     for frame in reversed(users_frames()):
         names = (name for name, x in _variables_in([frame.f_locals]) if x is module)
         if name := next(names, None):
-            yield name, Line(frame.f_code.co_filename, frame.f_lineno)
+            homes.append((name, Line(frame.f_code.co_filename, frame.f_lineno)))
+    return homes
 
 
 def _variables_in(scopes: Iterable[Any]) -> Iterator[tuple[str, Any]]:

@@ -18,6 +18,7 @@ from amp_zoo.probe import ops
 from amp_zoo.probe.calls import CallSites
 from amp_zoo.probe.events import Audience, Forward
 from amp_zoo.probe.frames import UNKNOWN, running_lines
+from amp_zoo.probe.memory import live_bytes
 from amp_zoo.probe.mode import SwitchedMode
 from amp_zoo.probe.names import ModuleNames
 from amp_zoo.probe.recording import Recording
@@ -48,16 +49,18 @@ class _ModuleFacts:
     """What is needed at each call of an outermost module, and would be slow to find each time."""
 
     device_type: str | None  # None if it has no weights
-    signature: tuple[str, int]
+    signature: tuple[str, int, int]
     has_half_weights: bool
     has_half_buffers: bool  # which may be averages that its forward updates
 
     @classmethod
     def of(cls, module: nn.Module) -> "_ModuleFacts":
         weights = list(module.parameters())
+        shapes = [x.shape for x in weights if not nn.parameter.is_lazy(x)]
+        layers = hash((*(type(x).__name__ for x in module.modules()), *shapes))
         return cls(
             weights[0].device.type if weights else None,
-            (type(module).__name__, len(weights)),
+            (type(module).__name__, len(weights), layers),
             any(x.dtype in HALF_DTYPES for x in weights),
             any(x.dtype in HALF_DTYPES for x in module.buffers()),
         )
@@ -94,6 +97,7 @@ class Recorder(SwitchedMode):
         self.autocast_devices: set[str] = set()
         self.cache = self._blocks_entered = 0
         self.keeps_values = self.retains_graph = self.in_optimizer = self.shows_optimizer = False
+        self.has_seen_a_model = False
         self._audience, self._loop = audience, loop
         self._forward: Forward | None = None  # the one that is running
         self._facts: weakref.WeakKeyDictionary[nn.Module, _ModuleFacts]
@@ -110,6 +114,11 @@ class Recorder(SwitchedMode):
             return self.shows_optimizer
         is_between = self._forward is None or self._looks_inside
         return self.is_recording or (self.shows_ops and is_between)
+
+    @property
+    def counts_bytes(self) -> bool:
+        """Whether `live_bytes` is told of each op's result."""
+        return self.always_records
 
     def record(self, with_twins: bool = False) -> None:
         """Put ops onto the tape from now on, and perhaps compute them in fp32 too."""
@@ -161,7 +170,8 @@ class Recorder(SwitchedMode):
         block = self.writer.tape.block_of(tensor)
         if block is None or not block.is_computed:
             return None
-        mark = self.writer.mark("output", name, tensor)
+        if (mark := self.guarded(self.writer.mark, "output", name, tensor)) is None:
+            return None
         recording = Recording.of(self.writer.tape.items, [mark])
         self.writer.tape.items.remove(mark)
         return recording
@@ -197,6 +207,8 @@ class Recorder(SwitchedMode):
             raise
         for see_result in filter(None, waiting):
             self.guarded(see_result, result)
+        if self.always_records and (self._forward or live_bytes.holds_any(ops.op_tensors(args))):
+            live_bytes.add(ops.op_tensors([result]))
         tape = self.writer.tape
         is_long = len(tape.items) > _MOST_ITEMS or (
             tape.input_bytes > _MOST_BYTES and not self._facts
@@ -230,7 +242,7 @@ class Recorder(SwitchedMode):
             return function(*args)
         except Exception as error:
             is_out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
-            had_twins = bool(self.writer.twins)
+            had_twins = bool(self.writer.twins) or self.writer.keeps_twins
             self.writer.drop_twins()
             self.writer.tape.keep_only(set(), set())
             if not (is_out_of_memory and had_twins):
@@ -302,7 +314,9 @@ class Recorder(SwitchedMode):
         )
         forward.is_half = call.in_autocast or facts.has_half_weights or _has_half(inputs)
         forward.blocks_entered = self._blocks_entered
-        self._loop.before_forward(call.line, forward.is_half and forward.has_weights)
+        if forward.has_weights:
+            self.has_seen_a_model = True
+            self._loop.before_forward(call.line)
         self._audience.emit("before_forward", forward)
         self.sites.enter(name)
         self.writer.outer, self._looks_inside = call, facts.has_half_buffers
@@ -325,7 +339,9 @@ class Recorder(SwitchedMode):
         if not isinstance(forward, Forward):
             return result
         self._forward, self._looks_inside, self._skips_modules = None, False, False
-        self.forwards = [*self.forwards[1 - _CALLS_ON_THE_TAPE :], forward]
+        # An earlier call without gradients from the same line would only keep its batch alive.
+        others = [x for x in self.forwards if x.has_graph or x.call.line != forward.call.line]
+        self.forwards = [*others[1 - _CALLS_ON_THE_TAPE :], forward]
         if not has_raised:
             with self.paused():
                 result = self._end_forward(forward, result)

@@ -106,6 +106,16 @@ class Recording:
         calls = [call for x in entries_in(forward) for call in (x.call, x.call.origin) if call]
         return any(x.scale for x in calls)
 
+    def weight_casts(self) -> list[Entry]:
+        """Return the casts by which autocast makes its half copies of the weights."""
+        casts = (x for x in self.entries if x.changes_float_dtype and not x.call.in_backward)
+        return [x for x in casts if x.reads[0].is_weight and x.call.makes_half and x.in_autocast]
+
+    def received_gradients(self) -> list[Block]:
+        """Return the gradients that came from other ranks, at the script's own loss scale."""
+        seeds = {block for x in self.marks("seed") for block in x.reads}
+        return [x for x in self.blocks if x.is_gradient and x.values is not None and x not in seeds]
+
     def shaping_choices(self) -> set[Entry]:
         """Return the choices on which a later shape depends, such as the scores before an NMS.
 

@@ -37,6 +37,7 @@ class Loop:
     Attributes:
         step: The running one, from 0.
         gradient_calls: The backward passes, and the other calls of `autograd.grad`.
+        has_inferred: Whether a result without gradients has been examined, or needed no look.
         not_finite_step: The latest step whose loss was not finite.
         mended_step: The latest in which the fix has replaced an output that was not finite.
         learning_ended: Why no further step can teach the model anything, once that is so.
@@ -46,7 +47,7 @@ class Loop:
         self.period = period
         self.step = self.steps = self.skipped_steps = 0
         self.backward_passes = self.gradient_calls = 0
-        self.uses_autocast = self.uses_scaler = self.has_built_optimizer = False
+        self.uses_autocast = self.uses_scaler = self.has_built_optimizer = self.has_inferred = False
         self.not_finite_step: int | None = None
         self.mended_step: int | None = None
         self.learning_ended: str | None = None
@@ -72,10 +73,10 @@ class Loop:
     def may_update_by_hand(self) -> bool:
         return not self.optimizers
 
-    def before_forward(self, line: Any, is_half: bool) -> None:
+    def before_forward(self, line: Any) -> None:
         """Count a model's call. In a script that trains nothing, such a call is a step."""
         self.stop_at_the_time_limit()
-        if self._limits and is_half and not (self.backward_passes or self.has_built_optimizer):
+        if self._limits and not (self.backward_passes or self.has_built_optimizer):
             count = self._forward_passes[line] = self._forward_passes.get(line, 0) + 1
             # Without --steps there is a time limit, and features may be computed before training.
             if count > self._limits.steps and self._limits.seconds is None:

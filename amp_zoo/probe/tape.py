@@ -35,6 +35,7 @@ class Block:
         is_blank: Whether it comes from `torch.empty`, and no op has written it yet.
         is_read: Whether it holds integers that the script's Python has read.
         is_half: Whether half precision has touched it, or what it was computed from.
+        is_gradient: Whether it follows from the gradient that `backward()` began with.
         layer: If it is a matrix of weights, the name of the module that last used it, or "".
         promoted_at: If it is fp32 only because half met fp32 outside any module, the line of that.
         unseen: If code that the probe cannot follow has computed it, a phrase that says so.
@@ -50,6 +51,7 @@ class Block:
     is_read: bool = False
     is_half: bool = False
     is_weight: bool = False
+    is_gradient: bool = False
     layer: str | None = None
     unseen: str | None = None
     promoted_at: Line | None = None
@@ -120,6 +122,11 @@ class Entry:
     flips: Tensor | float | None = None
     extremes: tuple[Tensor, Tensor] | None = None
     error: Exception | None = None
+
+    @property
+    def changes_float_dtype(self) -> bool:
+        dtypes = {x.dtype for x in (*self.reads, *self.writes)}
+        return self.call.is_cast and len(dtypes) == 2 and all(x.is_floating_point for x in dtypes)
 
     def views(self) -> list[View]:
         values = (*self.args, *self.kwargs.values())
@@ -213,6 +220,12 @@ class Tape:
                 return False
             block.values, block.is_borrowed = block.values.clone(), False
         return True
+
+    def before_free(self, storage: Any) -> None:
+        """Copy the values that the tape has borrowed from a storage that is about to shrink."""
+        block = self._blocks.pop(storage, None)
+        if block is not None and block.is_borrowed and isinstance(block.values, Tensor):
+            block.values, block.is_borrowed = block.values.clone(), False
 
     def forget(self, tensor: Tensor) -> None:
         """Let later ops take a tensor as given."""

@@ -1,5 +1,6 @@
 """Write each op onto the tape, and compute its fp32 twin."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from amp_zoo.precision.torch_private import watching
 from amp_zoo.precision.torch_private.ops import OpFacts, without_modes
 from amp_zoo.probe import ops
 from amp_zoo.probe.calls import Call, CallSites
+from amp_zoo.probe.frames import Line, users_line
 from amp_zoo.probe.tape import Block, Entry, Mark, OuterCall, Tape, View
 from amp_zoo.probe.twins import Twins
 
@@ -43,6 +45,8 @@ class Writer:
         self.in_autocast = False
         self.scale: float | None = None
         self.newest: Entry | None = None
+        self._buffers: weakref.WeakKeyDictionary[Any, tuple[Tensor, Line]]
+        self._buffers = weakref.WeakKeyDictionary()
 
     def see_view(self, facts: OpFacts, tensor: Any) -> None:
         """Note an op that only makes a view. Its backward may compute, and needs its line."""
@@ -91,9 +95,22 @@ class Writer:
         mark = Mark(kind, name, [self._view(tensor)], self.outer, is_handed_on=is_handed_on)
         self.tape.items.append(mark)
         if self.keeps_twins and (is_dense(tensor) or kind == "gradient"):
-            with without_modes():
-                self._measure(mark, tensor.detach())
+            try:
+                with without_modes():
+                    self._measure(mark, tensor.detach())
+            except (torch.OutOfMemoryError, MemoryError):
+                self.drop_twins()
         return mark
+
+    def see_buffer_cast(self, before: Tensor | None, after: Tensor) -> None:
+        """Keep the digits that a module's cast takes from a small buffer, as of rotary rates."""
+        if before is None or not (watching.is_plain(before) and watching.is_plain(after)):
+            return
+        earlier = self._buffers.get(before.untyped_storage())
+        if before.dtype == torch.float32 and before.numel() <= OUTPUT_SAMPLE:
+            earlier = before.detach().clone(), users_line()
+        if earlier and ops.is_half(after) and after.nbytes == after.untyped_storage().nbytes():
+            self._buffers[after.untyped_storage()] = earlier[0].to(after.device), earlier[1]
 
     def drop_twins(self) -> None:
         self.keeps_twins = False
@@ -110,6 +127,8 @@ class Writer:
 
     def _view(self, tensor: Tensor) -> View:
         block = self.tape.block_of(tensor)
+        if block is None and self._buffers and is_dense(tensor):
+            block = self._add_buffer_cast(tensor)
         if block is None or block.is_blank:
             was_blank, block = block is not None, self.tape.add_input(tensor)
             if was_blank and tensor.numel() and tensor.is_floating_point():
@@ -121,6 +140,23 @@ class Writer:
             if tensor.dim() > 1:
                 block.layer = self.sites.module or block.layer or ""
         return View.of(tensor, block)
+
+    def _add_buffer_cast(self, tensor: Tensor) -> Block | None:
+        """If this is a buffer that a cast has rounded, put that cast on the tape, as if it ran now."""
+        if (cast := self._buffers.get(tensor.untyped_storage())) is None:
+            return None
+        exact, line = cast
+        with without_modes():
+            buffer = tensor.as_strided(exact.shape, exact.stride(), 0)
+            if not torch.equal(exact.to(tensor.dtype), buffer):  # it has been written since
+                del self._buffers[tensor.untyped_storage()]
+                return None
+            op, args, kwargs = torch.ops.aten._to_copy.default, (exact,), {"dtype": tensor.dtype}
+            if entry := self._add(Call("_to_copy", None, line), op, args, kwargs, [], False):
+                entry.reads[0].is_weight = True
+                twin = self._twin_result(entry, op, args, kwargs, [exact])
+                self._add_results(entry, args, kwargs, [exact], [], buffer, twin)
+        return self.tape.block_of(tensor)
 
     def _add(
         self, call: Call, op: Any, args: Any, kwargs: Any, written: list[Tensor], has_graph: bool
@@ -199,7 +235,7 @@ class Writer:
             twin = twins[index] if index < len(twins) else None
             if tensor.is_floating_point() or tensor.is_complex():
                 if twin is not None:
-                    self.twins.keep(tensor, twin)
+                    self._keep_twin(entry, tensor, twin)
             elif takes_floats and entry.reads and is_dense(tensor):
                 self.tape.hold_values(block, tensor)
                 entry.is_choice = True
@@ -211,6 +247,7 @@ class Writer:
         is_half = call.makes_half or any(x.is_half for x in entry.reads)
         for block in entry.writes:
             block.is_computed, block.is_half = True, is_half or block.is_half
+            block.is_gradient = call.in_backward and any(x.is_gradient for x in entry.reads)
         if is_half and not (entry.outer or call.makes_half or call.in_backward or call.is_cast):
             self._note_promotion(entry, inputs, results)
         is_sum = (call.flops or call.op in _SUMS) and not call.in_backward
@@ -218,6 +255,13 @@ class Writer:
         if is_sum and twins and results[0].dtype == torch.float16 and twins[0].numel():
             entry.extremes = torch.aminmax(twins[0])
         return None
+
+    def _keep_twin(self, entry: Entry, tensor: Tensor, twin: Tensor) -> None:
+        try:
+            self.twins.keep(tensor, twin)
+        except (torch.OutOfMemoryError, MemoryError):
+            self.drop_twins()
+            entry.has_twins = False
 
     def _note_promotion(self, entry: Entry, inputs: list[Tensor], results: list[Tensor]) -> None:
         promotions = self.tape.promotions
@@ -264,7 +308,16 @@ class Writer:
             written = inputs
             for tensor in written:
                 self.tape.before_write(tensor)
-        return self._as_given(written, unseen, takes_results=True)
+        as_given = self._as_given(written, unseen, takes_results=True)
+        if not (is_collective and any(self._view(x).block.is_gradient for x in computed)):
+            return as_given
+
+        def receive_gradients(result: Any) -> None:
+            as_given(result)
+            for block in filter(None, map(self.tape.block_of, ops.op_tensors([written, result]))):
+                block.is_gradient = block.is_computed = block.dtype.is_floating_point
+
+        return receive_gradients
 
     def _as_given(
         self, written: list[Tensor], unseen: str | None = None, takes_results: bool = False

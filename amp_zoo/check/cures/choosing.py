@@ -60,7 +60,8 @@ def with_cures(finding: Finding, script: Landmarks) -> Finding:
     line = Line(finding.path, finding.span[0], tuple(finding.span[1:]))
     clues = finding.clues if isinstance(finding, FindingWithClues) else Clues()
     made = filter(None, (_made(x, script, line) for x in _makers(finding.kind, clues)))
-    if not (cures := list({x.edits: x for x in made}.values())):
+    by_edits: dict[Any, Cure] = {}
+    if not (cures := [x for x in made if by_edits.setdefault(x.edits, x) is x]):
         return plain
     return dataclasses.replace(
         plain, cures=cures, cure=f"{cures[0].code}\n{clues.other_way}".strip()
@@ -88,10 +89,15 @@ def _makers(kind: str, clues: Clues) -> list[Maker]:
     other_dtype = dtypes.use_bf16 if is_of_range else dtypes.use_fp16
     # What is out of fp16's range mostly still is when it is cast back.
     is_small = clues.is_cheap and not (is_of_range and any(x.cast_back_to for x in clues.layers))
-    small = [ops, function, layers] if is_small else [ops, function]
-    large = [other_dtype, layers] if is_of_range else [layers, other_dtype]
+    small = [ops] * clues.ops_suffice + [layers] * is_small
+    if any(x.is_layer for x in clues.ops):  # many layers may share its line
+        small.reverse()
     whole = [dtypes.fp32_weights_under_autocast, dtypes.fp32_weights] if clues.model else []
-    return [*small, islands.call_in_fp32, *large, *(given(x, model=clues.model) for x in whole)]
+    whole = [given(x, model=clues.model) for x in whole]
+    untried = [function, ops] if clues.layers else [function, ops, islands.call_in_fp32]
+    if is_of_range:
+        return [*small, *untried[:1], other_dtype, *whole, layers, *untried[1:]]
+    return [*small, *whole[:1], *untried, other_dtype, layers, *whole[1:]]
 
 
 def _made(maker: Maker, script: Landmarks, line: Line) -> Cure | None:

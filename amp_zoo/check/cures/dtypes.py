@@ -72,19 +72,14 @@ def fp32_weights_under_autocast(script: Landmarks, line: Line, model: str | None
 
 def fp32_weights(script: Landmarks, line: Line, model: str | None = None) -> Edits:
     """Keep this model in fp32."""
-    for variable in script.names.variables():
-        if variable.name in _half_models(script, model):
-            casts = dict.fromkeys(
-                filter(None, map(script.examiner.casts.get, variable.module.modules()))
-            )
-            try:
-                yield from [y for x in casts or fail() for y in without_cast(script, x)]
-            except CannotEdit:
-                expression, place = first(variable.homes)
-                source = script.source(place)
-                yield source.before(
-                    place_for_setup(source, place, expression), f"{expression}.float()"
-                )
+    models = _half_models(script, model)
+    for call in (x for x in script.model_calls.values() if x.variable in models):
+        try:
+            yield from [y for x in call.casts or fail() for y in without_cast(script, x)]
+        except CannotEdit:
+            expression, place = first(call.homes)
+            source = script.source(place)
+            yield source.before(place_for_setup(source, place, expression), f"{expression}.float()")
 
 
 def without_cast(script: Landmarks, line: Line) -> Edits:

@@ -51,6 +51,9 @@ def ops_in_fp32(script: Landmarks, line: Line, clues: Clues) -> Edits:
     for op in clues.ops or fail():
         source = script.source(op.line)
         node = source.expression_at(op.line)
+        if op.is_layer:
+            yield from (*_with_helper(script, source), *_call_in_fp32(source, node))
+            continue
         yield from _widened(source, node, op)
         if op.is_autocast:
             islands[source.statement_of(node)] = source
@@ -77,6 +80,7 @@ def call_in_fp32(script: Landmarks, line: Line) -> Edits:
     source = script.source(line)
     call = source.expression_at(line)
     is_model = any(place == line for place, _ in script.model_calls)
+    is_model |= getattr(source.scope_of(call), "name", "") == "run_in_fp32"
     if (
         is_model
         or not isinstance(call, ast.Call)

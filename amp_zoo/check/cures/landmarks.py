@@ -4,7 +4,7 @@ import ast
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,9 +33,18 @@ _FRAMEWORKS = {
 
 @dataclasses.dataclass(frozen=True)
 class ModelCall:
-    """A line's call of an outermost module that has weights."""
+    """A line's call of an outermost module that has weights.
+
+    Attributes:
+        variable: The name of the variable that holds it, whose code is `expression`.
+        homes: As in `Variable`.
+        casts: The lines that made its weights half.
+    """
 
     variable: str | None
+    expression: str
+    homes: Sequence[tuple[str, Line]]
+    casts: list[Line]
     in_autocast: bool
     has_half_weights: bool
     has_graph: bool
@@ -122,8 +131,12 @@ class Landmarks(Rule):
         key = forward.call.line, forward.signature
         if forward.has_weights and key not in self.model_calls:
             variable = self.names.variable_of(forward.call.name)
+            model = variable.module if variable else forward.module
             self.model_calls[key] = ModelCall(
                 variable.name if variable else None,
+                variable.expression if variable else "model",
+                variable.homes if variable else (),
+                list(dict.fromkeys(filter(None, map(self.examiner.casts.get, model.modules())))),
                 forward.call.in_autocast,
                 forward.has_half_weights,
                 forward.has_graph,

@@ -236,12 +236,9 @@ def backward_after_the_block(script: Landmarks, line: Line) -> Edits:
 def restore_buffers(script: Landmarks, line: Line) -> Edits:
     """Put the buffers back after a forward pass that has made them infinite."""
     place, call = first((k[0], x) for k, x in script.model_calls.items() if x.has_graph)
-    source, model = (
-        script.source(place),
-        first(x for x in script.names.variables() if x.name == call.variable),
-    )
+    source = script.source(place)
     statement, saved = source.statement_at(place), source.unused_name("saved_buffers")
-    buffers = f"{model.expression}.buffers()"
+    buffers = f"{call.expression}.buffers()"
     yield source.before(statement, f"{saved} = [b.clone() for b in {buffers}]")
     yield source.after(
         statement,

@@ -54,7 +54,9 @@ class DtypeErrors(Rule):
         line = call.users_line or UNKNOWN
         result = self.examiner.examine(recording, line, has_failed=True)
         # Under autocast, an fp32 set is the cure. Without it, each cast is the script's own job.
-        is_own_job = result.has_fault and not (entry.in_autocast or call.in_backward)
+        is_own_job = result.has_fault and not (
+            entry.in_autocast or call.in_backward or call.function
+        )
         odd = is_own_job and odd_tensor(entry.reads, bool(entry.writes), recording.entries)
         if odd and entry.error:
             return Examination([_of_odd_tensor(odd, entry.error, line, call.module)])

@@ -11,7 +11,7 @@ from amp_zoo.check.rules.rule import WRECKING_KINDS, Context, Rule
 from amp_zoo.diagnosis.finding import Note
 from amp_zoo.diagnosis.values import is_finite
 from amp_zoo.precision.torch_private import copy_all
-from amp_zoo.probe.events import Forward
+from amp_zoo.probe.events import Backward, Forward
 from amp_zoo.probe.frames import Line, users_line
 from amp_zoo.probe.recording import Recording
 
@@ -25,12 +25,14 @@ class FailedOutputs(Rule):
         super().__init__(context)
         self._failures, self._failed_step = 0, -2
         self._saved_statistics: list[Tensor] = []
+        self._awaited: dict[Line, tuple[Forward, list[Tensor]]] = {}  # until the next backward
 
     def before_forward(self, forward: Forward) -> None:
         if self.examiner.fixes:  # a call that gives NaN will have spoiled them
             self._saved_statistics = [x.clone() for x in _statistics(forward.module)]
 
     def after_forward(self, forward: Forward) -> Results:
+        yield from self._see_abandoned_pass(forward)
         # A training pass is diagnosed with its loss, unless that is too late for the fix.
         is_ours = forward.is_half and (self.examiner.fixes or not forward.has_graph)
         if not is_ours or all(map(is_finite, forward.outputs.values())):
@@ -46,6 +48,26 @@ class FailedOutputs(Rule):
         yield from result.results
         if result.fixed and recording:
             self._mend(forward, recording, result.fixed)
+
+    def before_backward(self, backward: Backward) -> None:
+        self._awaited.clear()
+
+    def _see_abandoned_pass(self, forward: Forward) -> Results:
+        """A script may go on to the next batch after a NaN, in a step that is not recorded."""
+        if not (forward.has_graph and forward.is_half and self.loop.backward_passes):
+            return
+        earlier, outputs = self._awaited.pop(forward.call.line, (None, []))
+        if not forward.is_recorded:
+            self._awaited[forward.call.line] = (
+                forward,
+                [x.detach() for x in forward.outputs.values()],
+            )
+        if earlier and not all(map(is_finite, outputs)):
+            recording = self.examiner.recall([earlier], has_backward=True)
+            yield from self._examine(
+                recording, earlier.call.line, "The output is not finite. "
+            ).results
+            self.recorder.record()
 
     def on_read(self, tensor: Tensor) -> Results:
         """A script that looks at a NaN may exit, or take the next batch, without backward."""
@@ -76,6 +98,8 @@ class FailedOutputs(Rule):
             result = self.examiner.examine(recording, line, lead, has_failed=True)
         self._failures += not result.fixed
         self._failed_step = -2 if result.fixed else self.loop.step
+        if recording and not (result.has_fault or result.obstacle):
+            result.fails_in_fp32 = self._is_not_finite_in_fp32(recording)
         if result.has_fault:
             self.loop.not_finite_step = self.loop.step
         elif result.fails_in_fp32:
@@ -86,6 +110,13 @@ class FailedOutputs(Rule):
             reason = f"a result at {line} is not finite. No cause was found for that, as {why}."
             result.results.append(Gap("failed output", reason))
         return result
+
+    def _is_not_finite_in_fp32(self, recording: Recording) -> bool:
+        try:
+            outputs = self.examiner.measure(recording, lambda x: x.run(None)).outputs
+        except Obstacle:
+            return False
+        return not all(x.is_finite for x in outputs.values())
 
 
 def _statistics(model: nn.Module) -> list[Tensor]:

@@ -54,6 +54,7 @@ class ForwardPasses(Rule):
 
     def after_forward(self, forward: Forward) -> Results:
         kind, line = _kind_of(forward), forward.call.line
+        self.loop.has_inferred |= forward.has_weights and not self.loop.has_built_optimizer
         if forward.has_graph:
             if forward.is_half and not self.loop.backward_passes:
                 self._without_backward = forward.recording, line
@@ -77,6 +78,7 @@ class ForwardPasses(Rule):
         if recording is None or (is_training and recording.has_graph):
             self._counts[kind] = _CALLS  # such as the loss, which is compared with its gradients
         elif recording.has_twins or recording.flops < _CHEAP_FLOPS:
+            self.loop.has_inferred = True
             yield from _verdict(kind, line, self._compare(kind, recording, line, ""))
 
     def before_backward(self, backward: Any) -> None:

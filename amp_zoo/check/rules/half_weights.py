@@ -4,6 +4,7 @@ While the optimiser steps, each of its ops on a few weights is computed on fp32 
 """
 
 import dataclasses
+import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -25,15 +26,15 @@ from amp_zoo.precision.torch_private.watching import local_values
 from amp_zoo.probe import ops
 from amp_zoo.probe.events import ScalerError, Update, parameters_of, total_norm
 from amp_zoo.probe.frames import Line, users_line
-from amp_zoo.probe.twins import Twins
+from amp_zoo.probe.twins import Twins, can_have_twin
 
 _MOST_TENSORS, _MOST_VALUES = 24, 1_000_000
-_LEAST_KEPT = 0.6  # of the updates' size
+LEAST_KEPT = 0.6  # of the updates' size
 _MOST_GROWTH = 3
 _STEPS_TO_JUDGE = 50  # a warm-up's first updates are too small to go by
 _MADE_UP_FOR = 0.3  # what may be left of a rounding error that the state has taken up
 _COMPENSATED = "# Or keep them, and use an optimiser with Kahan summation or stochastic rounding."
-_KEEP_UPDATES = "State: the weights keep their updates, and the optimiser's state its range."
+KEEP_UPDATES = "State: the weights keep their updates, and the optimiser's state its range."
 
 
 @dataclasses.dataclass
@@ -41,7 +42,7 @@ class _Trial:
     """One optimiser's updates, beside those that it makes in fp32."""
 
     line: Line
-    cure: str
+    model: str
     dtype: torch.dtype
     rate: float  # at the last measured step
     intended: float = 0.0  # the sums over all measured steps of the twins' moves,
@@ -114,7 +115,7 @@ class HalfWeights(Rule):
             tensors = tensors_in([half[0], optimizer.state.get(half[0], {})])
             dtype = next(x.dtype for x in tensors if x.dtype in HALF_DTYPES)
             line, model = self._origin(half[0], update.line)
-            trial = _Trial(line, float_cure(model, dtype), dtype, _rate(optimizer))
+            trial = _Trial(line, model, dtype, _rate(optimizer))
             self._trials[optimizer] = trial
             self._all_trials.append(trial)
             yield Gap(
@@ -144,6 +145,8 @@ class HalfWeights(Rule):
     ) -> Callable[[Any], None] | None:
         if self._twins is None or not self.recorder.in_optimizer:
             return None
+        if facts.is_seeded:
+            return functools.partial(_twin_without_noise, self._twins)
         return self._twins.follow(op, args, kwargs)
 
     def after_update(self, update: Update) -> Results:
@@ -166,7 +169,7 @@ class HalfWeights(Rule):
             trial.kept += float((real * intended.sign()).sum())
             trial.moved += float(real.abs().sum())
         if trial.intended > 0:
-            yield Covered(id(trial), _KEEP_UPDATES)
+            yield Covered(id(trial), KEEP_UPDATES)
         if broken:
             total = sum(after.numel() for _, after in known)
             harm = f"This step made {broken} of {total} sampled weights inf or NaN"
@@ -189,15 +192,8 @@ class HalfWeights(Rule):
         if not trial.intended > 0 or self.record.has_found("half_optimizer_state"):
             return
         name, kept = dtype_name(trial.dtype), max(trial.kept / trial.intended, 0.0)
-        if kept < _LEAST_KEPT:
-            yield FindingWithClues.at(
-                trial.line,
-                "half_weights_lose_updates",
-                f"The trained weights are {name}, and an update under half a unit in their last "
-                f"place rounds away. They moved {kept:.0%} as far as fp32 weights would have.",
-                f"{trial.cure}\n{_COMPENSATED}",
-                clues=Clues(other_way=_COMPENSATED),
-            )
+        if kept < LEAST_KEPT:
+            yield lost_updates(trial.line, trial.model, trial.dtype, kept)
         elif math.isfinite(kept):
             yield Note(
                 "half_weights_lose_updates",
@@ -214,6 +210,17 @@ class HalfWeights(Rule):
         return default, "model"
 
 
+def lost_updates(line: Line, model: str, dtype: torch.dtype, kept: float) -> Finding:
+    return FindingWithClues.at(
+        line,
+        "half_weights_lose_updates",
+        f"The trained weights are {dtype_name(dtype)}, and an update under half a unit in their last "
+        f"place rounds away. They moved {max(kept, 0):.0%} as far as fp32 weights would have.",
+        f"{float_cure(model, dtype)}\n{_COMPENSATED}",
+        clues=Clues(other_way=_COMPENSATED),
+    )
+
+
 def _state_makes_up_for(
     lost: Tensor, exact: Tensor, weight: _Weight, optimizer: Optimizer, twins: Twins
 ) -> bool:
@@ -228,6 +235,13 @@ def _state_makes_up_for(
     return False
 
 
+def _twin_without_noise(twins: Twins, noise: Any) -> None:
+    """Give random numbers their mean as a twin, so that stochastic rounding has no part in it."""
+    for tensor in filter(can_have_twin, ops.op_tensors([noise])):
+        is_uniform = tensor.min() >= 0 and tensor.max() < 1
+        twins.start(tensor).fill_(0.5 if is_uniform else 0.0)
+
+
 def _half_state(trial: _Trial, optimizer: Optimizer, harm: str) -> Finding:
     name, eps = dtype_name(trial.dtype), optimizer.defaults.get("eps")
     is_lost = isinstance(eps, float) and torch.tensor(eps).to(trial.dtype) == 0
@@ -237,7 +251,7 @@ def _half_state(trial: _Trial, optimizer: Optimizer, harm: str) -> Finding:
         f"{type(optimizer).__name__} keeps its state in {name}, where the squares of small "
         f"gradients are 0{f', and so is its eps of {eps:g}' if is_lost else ''}. {harm}, where "
         "the same optimiser in fp32 took a normal step on the same gradients.",
-        trial.cure,
+        float_cure(trial.model, trial.dtype),
     )
 
 

@@ -74,6 +74,11 @@ def _find_facts(op: Any) -> OpFacts:
     )
 
 
+def dispatches_itself(kind: Any) -> bool:
+    """Return whether a class of tensors answers ops itself, as DTensor does."""
+    return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
 def call_composite(op: Any, args: Any, kwargs: Any) -> Any:
     """Run a composite op as torch itself does, so that a mode sees the ops that it calls."""
     return op._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)

@@ -18,6 +18,7 @@ from amp_zoo.precision.tensors import is_dense
 AUTOGRAD_ENGINE = (torch.autograd, "_engine_run_backward")  # for backward() and autograd.grad()
 MODULE_CONVERSION = (nn.Module, "_apply")  # for half(), to() and the like
 NEXT_BATCH = (dataloader._BaseDataLoaderIter, "__next__")
+TRACE_CHECK = (torch.jit._trace, "_check_trace")  # it views numbers, which a mode gets unwrapped
 INDUCTOR_GRAPH = (CompiledFxGraph, "__call__")  # its fused kernels are no ops
 MATH_ATTENTION_SWITCH = (torch._C, "_set_sdp_use_math")
 SYNC_BATCH_NORM_SETUP = (nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle")

@@ -12,6 +12,7 @@ import torch
 
 from amp_zoo.precision.torch_private import watching
 from amp_zoo.probe.frames import calling_file, is_model_code
+from amp_zoo.probe.memory import live_bytes
 from amp_zoo.probe.patching import replaced, wrapped
 
 _MEMORY = 16 << 30  # what scripts that size their batch by it are told
@@ -27,13 +28,10 @@ _CARD = types.SimpleNamespace(
 _PRESENCE = ("is_available", "is_initialized", "device_count")  # torch is told the truth of these
 _DO_NOTHING = """
     init set_device synchronize empty_cache ipc_collect set_stream set_per_process_memory_fraction
-    reset_peak_memory_stats reset_accumulated_memory_stats reset_max_memory_allocated
-    reset_max_memory_cached set_rng_state set_rng_state_all set_sync_debug_mode
+    reset_accumulated_memory_stats set_rng_state set_rng_state_all set_sync_debug_mode
 """
-_ZERO = """
-    memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached
-    max_memory_cached utilization memory_usage temperature power_draw
-"""
+_RESETS = "reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached"
+_ZERO = "utilization memory_usage temperature power_draw"
 
 
 class Event:
@@ -108,6 +106,9 @@ def _cuda_answers() -> dict[str, Callable[[], Any]]:
     return {
         **dict.fromkeys(_DO_NOTHING.split(), lambda: None),
         **dict.fromkeys(_ZERO.split(), lambda: 0),
+        **dict.fromkeys(_RESETS.split(), live_bytes.reset_peak),
+        **{f"memory_{x}": lambda: live_bytes.now for x in ("allocated", "reserved", "cached")},
+        **{f"max_memory_{x}": lambda: live_bytes.peak for x in ("allocated", "reserved", "cached")},
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "is_bf16_supported": lambda: True,
@@ -117,9 +118,9 @@ def _cuda_answers() -> dict[str, Callable[[], Any]]:
         "get_device_name": lambda: _CARD.name,
         "get_device_capability": lambda: (_CARD.major, _CARD.minor),
         "get_device_properties": lambda: _CARD,
-        "mem_get_info": lambda: (_MEMORY, _MEMORY),
-        "memory_stats": lambda: collections.defaultdict(int),
-        "memory_summary": lambda: "The memory of an emulated device is not measured.",
+        "mem_get_info": lambda: (max(_MEMORY - live_bytes.now, 0), _MEMORY),
+        "memory_stats": _memory_stats,
+        "memory_summary": lambda: f"Emulated: {live_bytes.now} bytes, at most {live_bytes.peak}.",
         "current_stream": Stream,
         "default_stream": Stream,
         "stream": _Context,
@@ -128,6 +129,14 @@ def _cuda_answers() -> dict[str, Callable[[], Any]]:
         "get_rng_state": torch.get_rng_state,
         "get_rng_state_all": lambda: [torch.get_rng_state()],
     }
+
+
+def _memory_stats() -> dict[str, int]:
+    stats: dict[str, int] = collections.defaultdict(int)
+    for name in ("allocated", "active", "reserved"):
+        stats[f"{name}_bytes.all.current"] = live_bytes.now
+        stats[f"{name}_bytes.all.peak"] = live_bytes.peak
+    return stats
 
 
 def _accelerator_answers() -> dict[str, Callable[[], Any]]:

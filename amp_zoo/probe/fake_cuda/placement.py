@@ -14,6 +14,7 @@ from amp_zoo.precision.tensors import is_dense
 from amp_zoo.precision.torch_private import watching
 from amp_zoo.probe.fake_cuda.driver import current_device
 from amp_zoo.probe.frames import calling_file, is_model_code, is_users
+from amp_zoo.probe.memory import live_bytes
 from amp_zoo.probe.patching import Patch, replaced, wrapped
 
 _CPU = torch.device("cpu")
@@ -81,15 +82,17 @@ class Placement:
         return device
 
     def _make(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device")
         if "device" in kwargs:
-            kwargs["device"] = self._on_cpu(kwargs["device"])
+            kwargs["device"] = self._on_cpu(device)
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
-        return stock(*args, **kwargs)
+        result = stock(*args, **kwargs)
+        return result if kwargs.get("device") is device else _counted(result)
 
     def _move(self, stock: Callable[..., Any], subject: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if args:
-            args = (self._on_cpu(args[0]), *args[1:])
+        if args and (device := self._on_cpu(args[0])) is not args[0]:
+            return _counted(self._make(stock, subject, device, *args[1:], **kwargs))
         return self._make(stock, subject, *args, **kwargs)
 
     def _move_tensor(
@@ -108,7 +111,7 @@ class Placement:
         subject = subject.clone() if self._is_on_host(subject) else subject
         if "memory_format" in kwargs:
             return subject.to(memory_format=kwargs["memory_format"])
-        return subject
+        return _counted(subject)
 
     def _fetched(self, result: Tensor, x: Tensor) -> Tensor:
         """Copy what is fetched from the device. A snapshot of the weights must not follow them."""
@@ -184,6 +187,13 @@ class _TensorType(type):
 
     def __getattr__(cls, name: str) -> Any:
         return getattr(cls.stock, name)
+
+
+def _counted(sent: Any) -> Any:
+    """Count a tensor or a module that has been put on the device."""
+    is_module = isinstance(sent, nn.Module)
+    live_bytes.add([*sent.parameters(), *sent.buffers()] if is_module else [sent])
+    return sent
 
 
 def _never_capturable(
