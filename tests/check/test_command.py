@@ -77,6 +77,23 @@ def test_a_module_that_raises_shows_its_own_traceback_and_exits_with_2():
     assert "amp_zoo" not in traceback and "shapes cannot be multiplied" in traceback
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "error"),
+    [
+        ("open('no such folder/log.txt', 'a')", "FileNotFoundError"),
+        ("with torch.autocast('cuda'): model(x).masked_fill(y > 0, -1e9)", "RuntimeError"),
+    ],
+    ids=["unrelated", "explained"],
+)
+def test_the_scripts_traceback_shows_beside_a_finding(ending, error):
+    path, _ = write(f"step(loss_of(lambda x: model(1e6 * x)))\n{ending}")
+    result, _ = check(path)
+    traceback = result.stderr[result.stderr.index("Traceback") :]
+    assert result.returncode == 1 and ending in traceback and f"\n{error}: " in traceback
+    assert "amp_zoo/" not in traceback
+
+
 DISTRIBUTED = """
     import os
     import torch.distributed as dist

@@ -106,7 +106,7 @@ def test_a_script_ends_on_the_weights_that_cudas_dispatch_gives():
         torch.save({k: x.cpu() for k, x in model.state_dict().items()}, sys.argv[1])
     """
     )
-    check = [sys.executable, "-m", "amp_zoo.check", path]
+    check = [sys.executable, "-m", "amp_zoo.check", "--write", path]
     subprocess.run([sys.executable, path, "plain.pt"], check=True)
     native = subprocess.run([*check, "native.pt"], check=True, capture_output=True, text=True)
     folders = [x for x in os.environ["PYTHONPATH"].split(os.pathsep) if Path(x).name != "standin"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.check.helpers import faults_of
+from tests.check.helpers import compared_the_model, faults_of
 
 FAULTY = {
     "clip_before_unscale-by_norm": """
@@ -409,8 +409,7 @@ def test_a_fault_is_found_on_its_line(name):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_what_only_looks_like_a_fault_is_healthy(name):
-    report = faults_of(HEALTHY[name])
-    assert not [note for note in report.notes if "not diagnosed" in note]
+    assert compared_the_model(faults_of(HEALTHY[name]))
 
 
 @pytest.mark.parametrize("words", NOTED)

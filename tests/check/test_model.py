@@ -1,11 +1,11 @@
-"""The model is replayed and diagnosed, however the script calls it."""
+"""The model is compared with fp32 and diagnosed, however the script calls it."""
 
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.check.helpers import faults_of, watch_script, write
+from tests.check.helpers import compared_the_model, faults_of, watch_script, write
 
 NORM = """
         class Norm(nn.Module):
@@ -117,7 +117,7 @@ def test_the_printed_cure_cures():
     assert faults_of(faulty.format(mark="", cure=cure)).skipped_steps == 0
 
 
-def test_the_set_of_an_amp_zoo_block_is_replayed_too():
+def test_the_set_of_an_amp_zoo_block_counts():
     code = STYLES["loose_modules"].replace('torch.autocast("cuda")', "autocast(norm, keep_fp32='')")
     assert faults_of(NORM.format(mark="") + "        from amp_zoo import autocast" + code).healthy
 
@@ -210,7 +210,7 @@ def test_a_batch_that_is_fitted_already_raises_no_alarm():
             loss = F.cross_entropy(head(torch.eye(8)), torch.arange(8))
         scaler.scale(loss).backward()
     """)
-    assert "so small a loss" in report.notes[0]
+    assert compared_the_model(report)
 
 
 def test_boxes_that_move_by_pixels_in_bf16_are_found():

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import shutil
 import warnings
 import weakref
 
@@ -13,6 +14,14 @@ from torch import nn
 
 import amp_zoo
 from amp_zoo.check.rules.scaling import Scaling
+from tests.check.helpers import (
+    CPU_PRELUDE,
+    NORM,
+    check_script,
+    compared_the_model,
+    watch_script,
+    write,
+)
 from tests.helpers import DEVICES, assert_identical
 
 pytestmark = pytest.mark.filterwarnings("ignore:amp_zoo. :RuntimeWarning")
@@ -105,7 +114,7 @@ def test_a_compiled_model_stays_compiled_and_is_diagnosed():
     assert watcher.report.half_flops_share == 1
 
 
-def test_a_compiled_step_is_followed_as_far_as_it_can_be():
+def test_a_compiled_step_is_followed_where_it_runs_torchs_ops():
     graphs = []
 
     def backend(graph, inputs):
@@ -137,7 +146,21 @@ def test_a_compiled_step_is_followed_as_far_as_it_can_be():
     assert len(graphs) == 1
     torch.testing.assert_close(watched, run())  # the optimiser's step is not compiled with it
     assert (watcher.report.status, watcher.report.steps) == ("healthy", 3), watcher.report
-    assert "not diagnosed" in " ".join(watcher.report.notes)
+    assert compared_the_model(watcher.report)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
+def test_inductors_kernels_are_a_gap_for_watch_and_run_uncompiled_for_the_command():
+    code = """
+network = torch.compile(nn.Sequential(model[0], Norm(), model[2]))
+for _ in range(2):
+    step(loss_of(network))
+"""
+    path, marked = write(NORM + code, prelude=CPU_PRELUDE)
+    assert [x.location for x in check_script(path, emulate=False)[0].findings] == marked
+    report, _ = watch_script(path, emulate=False)
+    assert report.status == "not_checked" and "it is compiled" in report.reason, report
 
 
 def attributes():
@@ -172,11 +195,12 @@ def test_a_diagnosis_inside_is_not_taken_for_training():
     assert "no backward pass" in watcher.report.reason
 
 
-def test_an_error_in_a_rule_is_a_note_and_never_reaches_the_script(monkeypatch):
+def test_an_error_in_a_rule_is_a_gap_and_never_reaches_the_script(monkeypatch):
     monkeypatch.setattr(Scaling, "before_op", lambda *_: 1 / 0)
     with amp_zoo.watch() as watcher:
         train()
-    assert watcher.report.steps == 6 and "ZeroDivisionError" in watcher.report.notes[0]
+    assert (watcher.report.status, watcher.report.steps) == ("not_checked", 6)
+    assert "ZeroDivisionError" in watcher.report.not_checked[0]
 
 
 def test_waiting_for_data_is_a_note(monkeypatch):
