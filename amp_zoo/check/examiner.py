@@ -140,6 +140,7 @@ class Examiner:
 
         def investigate(playback: Playback) -> tuple[Investigation, Report]:
             playback.backward_in_autocast = backward_in_autocast
+            playback.judges_each_weight = not has_failed
             investigation = Investigation(playback, recording.dtype, evaluates=False)
             return investigation, investigation.report()
 
@@ -247,7 +248,7 @@ class Examiner:
             )
             if self._of_weights.setdefault((damage.line, damage.module), []):  # under another kind
                 result.results += self._of_weights[damage.line, damage.module]
-                continue
+                return
             if of_weights := self._of_half_weights(found, recording, place, is_fatal):
                 result.results.append(of_weights)
                 self._of_weights[damage.line, damage.module].append(of_weights)

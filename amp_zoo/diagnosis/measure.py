@@ -227,8 +227,9 @@ class Reference:
             if self.outcome.outputs[name].is_discrete and not floor:
                 return _WRONG_INTEGERS
             count = max(self.outcome.outputs[name].shape.numel(), 1)
+        least = LEAST_TOLERANCE[kind] / (10 if kind == "output" and self.subject.is_suspect else 1)
         # The noise of a single number can be small by luck.
-        return max(LEAST_TOLERANCE[kind], (6 + 18 / count) * floor)
+        return max(least, (6 + 18 / count) * floor)
 
     def _run_fp32(self) -> Outcome:
         """Run the reference pass. An error that a plain fp32 pass does not have is ours."""
@@ -328,6 +329,8 @@ class Reference:
             return not self.is_mere_noise(name)
         if kind != "parameter":
             return True
+        if not self.subject.judges_each_weight:
+            return False
         size, count = self._norms[name], self.outcome.gradients[name].numel()
         own = comparison.gradient_norms.get(name, 0.0)
         is_steady = self.floor(quantity) <= _MERE_NOISE

@@ -64,6 +64,7 @@ class Playback(Subject):
         self.backward_in_autocast, self.inner_scale_factor = True, 1.0
         self.see_output: Callable[[str, Tensor], None] | None = None
         self.fp32_lines: Collection[Line | None] = ()
+        self.is_suspect = recording.has_lost_angles
         self.schedule = Schedule(recording, saves_memory)
         self.fixed_choices = recording.shaping_choices()
 

@@ -53,7 +53,7 @@ def screen(recording: Recording) -> Screening | None:
     has_integers = not all(x.views[0].dtype.is_floating_point for x in marks)
     flips = max((float(x.flips) for x in recording.entries if x.flips is not None), default=0)
     is_delicate = flips and (has_integers or recording.shaping_choices())
-    excesses.append(max(flips / _FLIPPED, 1 if is_delicate else 0))
+    excesses.append(max(flips / _FLIPPED, 1 if is_delicate or recording.has_lost_angles else 0))
     output_error, name = max(
         ((x, name) for kind, x, name in errors if kind == "output"), default=(0, None)
     )

@@ -70,6 +70,8 @@ class Subject(abc.ABC):
         self.outsiders: set[str] = set()  # modules with weights that ran, but were not handed over
         self.is_evaluating = False  # its passes have no backward, and compare outputs
         self.sets_eval_mode = False
+        self.judges_each_weight = True  # not only the whole gradient
+        self.is_suspect = False  # a value inside is wholly wrong, so small errors of outputs count
 
     @abc.abstractmethod
     def run(

@@ -86,6 +86,8 @@ class BackwardHooks:
                 self._mark_gradient(weight, (gradient,))
         finally:
             self._marks, self._weight_names = None, {}
+        if is_recorded:
+            recorder.see_gradients(x.variable.grad for x in nodes)
         self._audience.emit("after_backward", backward)
         self._steps.after_backward(is_after_update)
         return result

@@ -99,8 +99,8 @@ class Backward:
     recorded_loss: float | None = None
 
     def end(self) -> None:
-        """Let go of the batch."""
-        self.forwards, self.recording = [], None
+        """Let go of the batch and the weights."""
+        self.forwards, self.recording, self.leaves = [], None, None
 
 
 @dataclasses.dataclass(eq=False)

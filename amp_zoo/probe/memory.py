@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from amp_zoo.precision.torch_private.watching import is_plain, local_values
 
@@ -25,7 +24,7 @@ class LiveBytes:
         self._sizes: dict[int, tuple[int, Any]] = {}  # by id, with the reference that tells the end
 
     def add(self, tensors: Iterable[Any]) -> None:
-        for tensor in filter(is_plain, (local_values(x) for x in tensors if not is_lazy(x))):
+        for tensor in filter(is_plain, map(local_values, tensors)):
             storage = tensor.untyped_storage()
             if (key := id(storage)) not in self._sizes:
                 # Of a data set on the host, only the slice that is sent would be copied.

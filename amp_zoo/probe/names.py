@@ -94,7 +94,7 @@ def _variables() -> Iterator[tuple[str, Any]]:
 
 
 def homes_of(module: nn.Module) -> list[tuple[str, Line]]:
-    """Return a module's name and the running line in each user's frame that has it, outermost first."""
+    """Return a module's name and the line in each user's frame that has it, outermost first."""
     homes = []
     for frame in reversed(users_frames()):
         names = (name for name, x in _variables_in([frame.f_locals]) if x is module)

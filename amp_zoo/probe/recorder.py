@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from amp_zoo.precision import torch_private
-from amp_zoo.precision.tensors import HALF_DTYPES, map_tensors, named_leaves, tensors_in
+from amp_zoo.precision.tensors import HALF_DTYPES, is_dense, map_tensors, named_leaves, tensors_in
 from amp_zoo.precision.torch_private import watching
 from amp_zoo.precision.torch_private.ops import facts_of, is_capturing_graph
 from amp_zoo.precision.torch_private.watching import is_plain
@@ -59,7 +59,7 @@ class _ModuleFacts:
         shapes = [x.shape for x in weights if not nn.parameter.is_lazy(x)]
         layers = hash((*(type(x).__name__ for x in module.modules()), *shapes))
         return cls(
-            weights[0].device.type if weights else None,
+            weights[0].device.type if weights and not weights[0].is_meta else None,
             (type(module).__name__, len(weights), layers),
             any(x.dtype in HALF_DTYPES for x in weights),
             any(x.dtype in HALF_DTYPES for x in module.buffers()),
@@ -166,7 +166,7 @@ class Recorder(SwitchedMode):
         return bool(tape.items)
 
     def recording_of(self, tensor: Tensor, name: str) -> Recording | None:
-        """Return the ops that made a tensor, or None if they are not on the tape."""
+        """Return the ops that made a tensor, unless they are not on the tape, or read a `.grad`."""
         block = self.writer.tape.block_of(tensor)
         if block is None or not block.is_computed:
             return None
@@ -174,7 +174,7 @@ class Recorder(SwitchedMode):
             return None
         recording = Recording.of(self.writer.tape.items, [mark])
         self.writer.tape.items.remove(mark)
-        return recording
+        return None if recording.reads_gradients else recording
 
     # Ops
 
@@ -235,6 +235,10 @@ class Recorder(SwitchedMode):
             block.is_read |= leaves_torch and tensor.dtype != torch.bool
         elif block.is_half and self._forward is None:
             self._audience.emit("on_read", tensor)
+
+    def see_gradients(self, gradients: Iterable[Tensor | None]) -> None:
+        storages = (x.untyped_storage() for x in gradients if x is not None and is_dense(x))
+        self.writer.tape.gradients.update(storages)
 
     def guarded(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call code of our own. If that fails, the script goes on, and the tape is emptied."""
@@ -297,9 +301,8 @@ class Recorder(SwitchedMode):
         name, self.in_optimizer = self.names.learn(module), False  # one that raised never ended
         if (facts := self._facts.get(module)) is None:
             facts = self._facts[module] = _ModuleFacts.of(module)
-            for weight in filter(
-                is_plain, module.parameters()
-            ):  # their loading is no part of a pass
+            # Their loading is no part of a pass.
+            for weight in filter(is_plain, module.parameters()):
                 self.writer.tape.forget(weight)
                 self.writer.twins.forget(weight)
         self.device_type = facts.device_type or self.device_type

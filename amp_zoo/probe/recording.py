@@ -18,6 +18,7 @@ _TAKE_A_MASK = (
     *("masked_select", "masked_scatter", "masked_scatter_"),
 )
 _MOST_KEPT_BYTES = 1 << 28
+_LOST_ANGLES = 0.1  # the mean error of the sines
 
 
 @dataclasses.dataclass(eq=False)
@@ -97,6 +98,16 @@ class Recording:
     @property
     def has_lost_dropout(self) -> bool:
         return any(x.has_lost_dropout for x in self.entries)
+
+    @property
+    def has_lost_angles(self) -> bool:
+        """Whether a sine or a cosine is nothing like fp32's, as when positions are rounded."""
+        return any(x.gap is not None and float(x.gap) > _LOST_ANGLES for x in self.entries)
+
+    @property
+    def reads_gradients(self) -> bool:
+        """Whether it is computed from a `.grad`, as a norm is. A scaled one may well overflow."""
+        return any(x.is_stored_gradient for x in self.blocks)
 
     @property
     def is_scaled_inside(self) -> bool:

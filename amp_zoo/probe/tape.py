@@ -36,6 +36,7 @@ class Block:
         is_read: Whether it holds integers that the script's Python has read.
         is_half: Whether half precision has touched it, or what it was computed from.
         is_gradient: Whether it follows from the gradient that `backward()` began with.
+        is_stored_gradient: Whether it is the `.grad` of a weight.
         layer: If it is a matrix of weights, the name of the module that last used it, or "".
         promoted_at: If it is fp32 only because half met fp32 outside any module, the line of that.
         unseen: If code that the probe cannot follow has computed it, a phrase that says so.
@@ -52,6 +53,7 @@ class Block:
     is_half: bool = False
     is_weight: bool = False
     is_gradient: bool = False
+    is_stored_gradient: bool = False
     layer: str | None = None
     unseen: str | None = None
     promoted_at: Line | None = None
@@ -102,6 +104,7 @@ class Entry:
         has_lost_dropout: Whether it had a dropout inside, which is switched off here.
         flips: If so, the fraction of its choices that fp32 makes otherwise.
         extremes: If so, and it is a sum in fp16, its least and its greatest value in fp32.
+        gap: If so, and it is a sine or a cosine, its mean error.
         error: What it raised.
     """
 
@@ -121,6 +124,7 @@ class Entry:
     has_lost_dropout: bool = False
     flips: Tensor | float | None = None
     extremes: tuple[Tensor, Tensor] | None = None
+    gap: Tensor | None = None
     error: Exception | None = None
 
     @property
@@ -176,6 +180,7 @@ class Tape:
         self._blocks: weakref.WeakKeyDictionary[Any, Block] = weakref.WeakKeyDictionary()
         # By storage, the line at which half met fp32. Unlike a block, that outlasts the step.
         self.promotions: weakref.WeakKeyDictionary[Any, Line | None] = weakref.WeakKeyDictionary()
+        self.gradients: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages of `.grad`s
         self._sparse_blocks = WeakTensorKeyDictionary()
 
     def block_of(self, tensor: Tensor) -> Block | None:
@@ -203,7 +208,8 @@ class Tape:
         block = self.add_block(tensor)
         self.hold_values(block, tensor, may_copy)
         self.input_bytes += block.size
-        if self.promotions and is_dense(tensor):
+        if is_dense(tensor):
+            block.is_stored_gradient = tensor.untyped_storage() in self.gradients
             block.promoted_at = self.promotions.get(tensor.untyped_storage())
         return block
 

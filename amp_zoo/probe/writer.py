@@ -142,7 +142,7 @@ class Writer:
         return View.of(tensor, block)
 
     def _add_buffer_cast(self, tensor: Tensor) -> Block | None:
-        """If this is a buffer that a cast has rounded, put that cast on the tape, as if it ran now."""
+        """If a cast has rounded this buffer, put that cast on the tape, as if it ran now."""
         if (cast := self._buffers.get(tensor.untyped_storage())) is None:
             return None
         exact, line = cast
@@ -242,6 +242,8 @@ class Writer:
                 if twin is not None and not call.in_backward and tensor.dtype != torch.uint8:
                     is_same = twin.shape == tensor.shape and tensor.numel()
                     entry.flips = (twin != tensor).float().mean() if is_same else twin.numel()
+        if call.op in ("sin", "cos") and twins and twins[0].numel() and not call.in_backward:
+            entry.gap = (twins[0] - results[0]).abs().mean()
         call.makes_half = any(x.dtype in ops.WIDE for x in (*results, *written))
         call.flops = ops.count_flops(entry.op, args, kwargs, result)
         is_half = call.makes_half or any(x.is_half for x in entry.reads)

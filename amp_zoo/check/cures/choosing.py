@@ -17,7 +17,7 @@ from amp_zoo.probe.frames import Line
 # It is given the landmarks and the finding's line. Its docstring is the cure's title.
 Maker = Callable[..., Iterator[Edit]]
 
-_HALF_WEIGHTS = [dtypes.fp32_weights_under_autocast]
+_HALF_WEIGHTS: list[Maker] = [dtypes.fp32_adapters, dtypes.fp32_weights_under_autocast]
 _OF_THE_LOOP: dict[str, list[Maker]] = {
     "clip_before_unscale": [loop.unscale_before_clipping],
     "unscale_inside_accumulation": [loop.unscale_once],

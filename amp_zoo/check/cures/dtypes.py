@@ -55,19 +55,27 @@ def fp32_weights_under_autocast(script: Landmarks, line: Line, model: str | None
     if any("-true" in source.text(x) for source, x in script.calls("Trainer|Fabric")):
         yield from set_mixed_precision(script, dtype_name(dtype))
         return
-    models = _half_models(script, model)
     yield from fp32_weights(script, line, model)
-    calls = {k[0]: x for k, x in script.model_calls.items() if x.variable in models}
-    has_policy = script.calls("MixedPrecision(Policy)?")  # FSDP's, which casts for itself
-    if has_policy or not (bare := [k for k, x in calls.items() if not x.in_autocast]):
-        return
-    is_trained = any(x.has_graph for x in calls.values()) and script.backwards
-    if script.framework and is_trained:
-        yield from set_mixed_precision(script, dtype_name(dtype))
-        return
-    yield from _under_autocast(script, bare, dtype)
-    if is_trained and dtype == torch.float16 and not script.loop.uses_scaler:
-        yield from scale_the_loss(script)
+    yield from _with_autocast(script, _half_models(script, model), dtype)
+
+
+def fp32_adapters(script: Landmarks, line: Line) -> Edits:
+    """Keep the trained weights in fp32, and the frozen ones as they are."""
+    models = _half_models(script, None)
+    calls = [
+        x for x in script.model_calls.values() if x.variable in models and x.has_frozen_weights
+    ]
+    for call in calls or fail():
+        expression, place = first(call.homes)
+        source = script.source(place)
+        weight = source.unused_name("weight")
+        yield source.before(
+            place_for_setup(source, place, expression),
+            f"for {weight} in {expression}.parameters():\n"
+            f"    if {weight}.requires_grad:\n"
+            f"        {weight}.data = {weight}.data.float()",
+        )
+    yield from _with_autocast(script, models, script.dtype or fail())
 
 
 def fp32_weights(script: Landmarks, line: Line, model: str | None = None) -> Edits:
@@ -158,6 +166,21 @@ def _half_models(script: Landmarks, model: str | None) -> set[str | None]:
     """Return the name of one model, or else of those whose half weights are trained."""
     calls = script.model_calls.values()
     return {model} if model else {x.variable for x in calls if x.has_graph and x.has_half_weights}
+
+
+def _with_autocast(script: Landmarks, models: set[str | None], dtype: torch.dtype) -> Edits:
+    """Put the calls of some models under autocast, with a scaler if they then need one."""
+    calls = {k[0]: x for k, x in script.model_calls.items() if x.variable in models}
+    has_policy = script.calls("MixedPrecision(Policy)?")  # FSDP's, which casts for itself
+    if has_policy or not (bare := [k for k, x in calls.items() if not x.in_autocast]):
+        return
+    is_trained = any(x.has_graph for x in calls.values()) and script.backwards
+    if script.framework and is_trained:
+        yield from set_mixed_precision(script, dtype_name(dtype))
+        return
+    yield from _under_autocast(script, bare, dtype)
+    if is_trained and dtype == torch.float16 and not script.loop.uses_scaler:
+        yield from scale_the_loss(script)
 
 
 def _under_autocast(script: Landmarks, lines: list[Line], dtype: torch.dtype) -> Edits:

@@ -47,6 +47,7 @@ class ModelCall:
     casts: list[Line]
     in_autocast: bool
     has_half_weights: bool
+    has_frozen_weights: bool
     has_graph: bool
 
 
@@ -139,6 +140,7 @@ class Landmarks(Rule):
                 list(dict.fromkeys(filter(None, map(self.examiner.casts.get, model.modules())))),
                 forward.call.in_autocast,
                 forward.has_half_weights,
+                not all(x.requires_grad for x in model.parameters()),
                 forward.has_graph,
             )
             if self.dtype is None and forward.has_half_weights:

@@ -181,8 +181,9 @@ class Averages(Rule):
             kind, what = "half_ema", "moving average"
             cure = "# Keep the average in fp32: no .half() or .to(dtype) on it, or on its model."
             cure += f"\n{name}.lerp_(new.float(), 1 - decay)" * bool(name)
-        detail = f"This {what} is kept in {dtype_name(tensor.dtype)}. {harm}"
         clues = Clues(cast_at=self._cast_of(tensor))
+        origin = f", by the cast at {clues.cast_at}" * bool(clues.cast_at)
+        detail = f"This {what} is kept in {dtype_name(tensor.dtype)}{origin}. {harm}"
         yield FindingWithClues.at(line, kind, detail, cure, clues=clues)
 
     def _cast_of(self, tensor: Tensor) -> Line | None:

@@ -60,16 +60,17 @@ class Casts(Rule):
         if all(x.dtype in HALF_DTYPES for x in weights) and not is_trained:
             text = (
                 f"{name} is half already, so the autocast block at {self._block} cannot speed it "
-                f"up. It runs norms and the like in fp32, which takes {counted(len(casts), 'cast')} "
-                "in each call. Check the script without the block."
+                f"up. It runs norms and the like in fp32, with {counted(len(casts), 'cast')} in "
+                "each call. Check the script without the block."
             )
             yield Note(f"autocast around {name}", text)
         elif call == _REPEATS and not is_trained and _written(of_weights) > _NOTABLE * written:
+            size = _written(of_weights)
             text = (
-                f"Under the autocast block at {self._block}, each call at {forward.call.line} casts "
-                f"{len(of_weights)} fp32 weights that never change ({in_megabytes(_written(of_weights))}"
-                f", {_written(of_weights) / written:.0%} of the bytes that it writes). Cast them "
-                f"once, with {name}.to({dtype}), or use larger batches."
+                f"Under the autocast block at {self._block}, each call at {forward.call.line} "
+                f"casts {len(of_weights)} fp32 weights that never change ({in_megabytes(size)}, "
+                f"{size / written:.0%} of the bytes that it writes). Cast them once, with "
+                f"{name}.to({dtype}), or use larger batches."
             )
             yield Note(f"repeated casts of {name}", text)
         elif _written(of_values) > _NOTABLE * written:

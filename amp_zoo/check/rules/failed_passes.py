@@ -104,7 +104,8 @@ class FailedPasses(Rule):
         return not has_finite_gradients(outcome)
 
     def _may_examine(self) -> bool:
-        return self._failures < _MOST_FAILURES and not self.record.has_found(*WRECKING_KINDS)
+        is_explained = self.record.has_found(*WRECKING_KINDS, "backward_inside_autocast")
+        return self._failures < _MOST_FAILURES and not is_explained
 
     def _examine(self, backward: Backward, lead: str, skips_repeats: bool = False) -> Results:
         step, latest = self.loop.step, self._latest

@@ -214,8 +214,8 @@ def lost_updates(line: Line, model: str, dtype: torch.dtype, kept: float) -> Fin
     return FindingWithClues.at(
         line,
         "half_weights_lose_updates",
-        f"The trained weights are {dtype_name(dtype)}, and an update under half a unit in their last "
-        f"place rounds away. They moved {max(kept, 0):.0%} as far as fp32 weights would have.",
+        f"The trained weights are {dtype_name(dtype)}, and an update under half a unit in their "
+        f"last place rounds away. They moved {max(kept, 0):.0%} as far as fp32 weights would have.",
         f"{float_cure(model, dtype)}\n{_COMPENSATED}",
         clues=Clues(other_way=_COMPENSATED),
     )

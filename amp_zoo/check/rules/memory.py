@@ -16,7 +16,7 @@ from amp_zoo.probe.events import Backward, Forward, Update, parameters_of
 from amp_zoo.probe.frames import Line
 from amp_zoo.probe.memory import live_bytes
 from amp_zoo.probe.names import homes_of
-from amp_zoo.probe.recording import Recording
+from amp_zoo.probe.tape import Entry
 
 _ACTIVATIONS, _COPIES = "activations and data", "half copies of weights"
 _MEASURED_PASSES = 3  # of each kind; the optimiser's state is there from the second
@@ -27,6 +27,7 @@ class MemoryOwners(Rule):
         super().__init__(context)
         self._passes: dict[Any, int] = {}
         self._owners: dict[str, int] = {}
+        self._before_backward: dict[str, int] | None = None
         self._has_trained = False  # since the newest model came
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         # The models that have not run since another came, with their names and the line of that.
@@ -46,13 +47,21 @@ class MemoryOwners(Rule):
 
     def after_forward(self, forward: Forward) -> Results:
         if not (self._has_trained or forward.has_graph) and self._is_due(forward.call.line):
-            yield self._measure(live_bytes.peak, forward.recording and forward.recording())
+            casts = forward.recording().weight_casts() if forward.recording else []
+            yield self._with_copies(self._measure(live_bytes.peak), casts)
 
-    def before_backward(self, backward: Backward) -> Results:
+    def before_backward(self, backward: Backward) -> None:
         """The end of the forward pass is when most activations are alive."""
         self._has_trained = True
-        if backward.recording and self._is_due(backward.kind):
-            yield self._measure(live_bytes.now, backward.recording())
+        is_due = backward.recording and self._is_due(backward.kind)
+        self._before_backward = self._measure(live_bytes.now) if is_due else None
+
+    def after_backward(self, backward: Backward) -> Results:
+        if self._before_backward and backward.recording:
+            recording = backward.recording()
+            saved = {block for x in recording.entries if x.call.in_backward for block in x.reads}
+            casts = [x for x in recording.weight_casts() if x.writes[0] in saved]
+            yield self._with_copies(self._before_backward, casts)
 
     def after_update(self, update: Update) -> None:
         if self.recorder.counts_bytes and max(self._passes.values(), default=0) < _MEASURED_PASSES:
@@ -62,7 +71,7 @@ class MemoryOwners(Rule):
         if not (total := sum(self._owners.values())):
             return
         text = f"Of the memory that is read at {line}, activations and data are "
-        text += f"{self._owners[_ACTIVATIONS] / total:.0%}. AMP shrinks only those"
+        text += f"{self._owners[_ACTIVATIONS] / total:.1%}. AMP shrinks only those"
         copies = self._owners.get(_COPIES)
         text += f", and adds {in_megabytes(copies)} of half weights." if copies else "."
         if copies and copies > self._owners[_ACTIVATIONS]:
@@ -70,7 +79,7 @@ class MemoryOwners(Rule):
         for model, (name, place) in self._idle.items():
             size = live_bytes.size_of(self._held_by(model))
             text += (
-                f" `{name}` is still alive at {place}, where the next model comes, and is no longer "
+                f" `{name}` is still alive at {place}, where the next model comes, and is not "
                 f"used. With its gradients and optimiser it holds {in_megabytes(size)}: delete it."
             )
         yield Note("memory", text)
@@ -87,7 +96,7 @@ class MemoryOwners(Rule):
         self._passes[kind] = self._passes.get(kind, 0) + 1
         return self._passes[kind] <= _MEASURED_PASSES
 
-    def _measure(self, total: int, recording: Recording | None) -> Memory:
+    def _measure(self, total: int) -> dict[str, int]:
         weights = _tensors_of([*self._models, *(x.module for x in self.names.variables())])
         states = [list(x.state.values()) for x in self.loop.optimizers]
         owners = {
@@ -95,12 +104,14 @@ class MemoryOwners(Rule):
             "optimiser state": live_bytes.size_of(tensors_in(states)),
         }
         gradients = live_bytes.size_of(x.grad for x in weights if x.grad is not None)
-        casts = recording.weight_casts() if recording else []
         rest = max(total - sum(owners.values()) - gradients, 0)
-        copies = min(sum(x.writes[0].size for x in casts), rest)
         trained = [x for x in weights if x.requires_grad and self._has_trained]
-        owners["gradients"] = max(gradients, live_bytes.size_of(trained))  # which backward makes
-        self._owners = owners | {_COPIES: copies, _ACTIVATIONS: rest - copies}
+        gradients = max(gradients, live_bytes.size_of(trained))  # which backward is about to make
+        return owners | {"gradients": gradients, _ACTIVATIONS: rest}
+
+    def _with_copies(self, owners: dict[str, int], casts: list[Entry]) -> Memory:
+        copies = min(sum(x.writes[0].size for x in casts), owners[_ACTIVATIONS])
+        self._owners = owners | {_ACTIVATIONS: owners[_ACTIVATIONS] - copies, _COPIES: copies}
         return Memory({name: x for name, x in self._owners.items() if x})
 
     def _held_by(self, model: nn.Module) -> list[Tensor]:

@@ -40,7 +40,11 @@ def odd_tensor(
     # A layer's weights set the dtype, unless they have become fp32 by accident.
     weights = [x.dtype for x in floats if x.is_weight and not x.promoted_at]
     half = [x.dtype for x in floats if x.dtype in HALF_DTYPES]
-    wanted = floats[0].dtype if is_assignment else (weights or half)[0]
+    # What autocast has made half is out of place where it is off.
+    from_autocast = {block for x in entries if x.in_autocast for block in x.writes}
+    has_left_autocast = any(x in from_autocast for x in floats if x.dtype in HALF_DTYPES)
+    wide = [x.dtype for x in floats if x.dtype not in HALF_DTYPES and has_left_autocast]
+    wanted = floats[0].dtype if is_assignment else (weights or wide or half)[0]
     odd = next(x for x in floats if x.dtype != wanted)
     return OddTensor(odd.dtype, wanted, _origin_of(odd, entries), odd.is_weight)
 

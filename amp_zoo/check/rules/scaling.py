@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import weakref
 from typing import Any
 
 from torch import Tensor
@@ -71,7 +72,9 @@ class Scaling(Rule):
         self._gradient_memory: set[int | None] = set()  # of the last pass, in a measured step
         self._weight_memory: set[int | None] = set()
         self._scale = 1.0  # of that pass
-        self._last_updates: dict[int, tuple[Update, int]] = {}  # with the number of passes by then
+        # Each optimiser's last step: its line, its scaler, and the number of passes by then.
+        self._last_steps: weakref.WeakKeyDictionary[Optimizer, tuple[Line, Any, int]]
+        self._last_steps = weakref.WeakKeyDictionary()
 
     def on_scaler_built(self, scaler: GradScaler, line: Line) -> None:
         self._scaler = scaler if scaler.is_enabled() else self._scaler
@@ -232,16 +235,16 @@ class Scaling(Rule):
     def before_update(self, update: Update) -> Results:
         if not self.loop.uses_scaler:
             return
-        last, passes = self._last_updates.get(id(update.optimizer), (None, -1))
-        if last and passes == self.loop.gradient_calls and (last.scaler or update.scaler):
-            yield from self._check_second_step(last, update)
+        line, scaler, passes = self._last_steps.get(update.optimizer, (UNKNOWN, None, -1))
+        if passes == self.loop.gradient_calls and (scaler or update.scaler):
+            yield from self._check_second_step(Update(update.optimizer, line, scaler), update)
         elif update.scaler is None:
             yield from self._check_direct_step(update)
 
     def after_step(self, update: Update) -> None:
-        self._last_updates[id(update.optimizer)] = update, self.loop.gradient_calls
-        for gradient in self._gradients_of(update.optimizer):
-            self._gradients.pop(id(gradient.parameter), None)
+        self._last_steps[update.optimizer] = update.line, update.scaler, self.loop.gradient_calls
+        for parameter in parameters_of(update.optimizer) if self._gradients else ():
+            self._gradients.pop(id(parameter), None)
 
     def _check_second_step(self, first: Update, second: Update) -> Results:
         gradients = (x.grad for x in parameters_of(second.optimizer) if x.grad is not None)

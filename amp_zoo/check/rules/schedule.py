@@ -121,7 +121,7 @@ def _rise_after_lost_warm_up(history: _History, first_rate: float, intended: flo
 def _rate_line(step_line: Line) -> Line:
     """Return the line near the step that sets the rate by hand, or else the step's own."""
     lines = enumerate(linecache.getlines(step_line.file), 1)
-    numbers = [number for number, text in lines if _SETS_RATE.search(text)]
+    numbers = [number for number, text in lines if _SETS_RATE.search(text.partition("#")[0])]
     number = min(numbers, key=lambda x: abs(x - step_line.number), default=step_line.number)
     return Line(step_line.file, number)
 

@@ -52,11 +52,11 @@ class StaleCasts(Rule):
             used = {id(x) for module in self._modules for x in module.parameters()}
             weights = [x for x in parameters_of(update.optimizer) if id(x) in used and x.ndim > 1]
             in_fp32 = [x for x in weights if x.element_size() == 4]
-            self._cached = [(x, x.detach().clone()) for x in in_fp32[:4]]
+            self._cached = [(weakref.ref(x), x.detach().clone()) for x in in_fp32[:4]]
         self._updates += 1
 
     def _find(self, forward: Forward) -> Results:
-        moved = total_norm(now.detach() - then for now, then in self._cached)
+        moved = total_norm(now().detach() - then for now, then in self._cached if now() is not None)
         if moved == 0:
             return
         fraction = ratio(moved, total_norm(then for _, then in self._cached))

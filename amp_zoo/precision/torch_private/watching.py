@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch._inductor.output_code import CompiledFxGraph
 from torch.amp.grad_scaler import OptState
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils import _device
 from torch.utils.data import dataloader
@@ -112,7 +113,7 @@ def constant_factors(node: Any) -> list[float]:
 
 def is_plain(value: Any) -> bool:
     """Return whether this is a dense tensor with memory of its own, unlike a DTensor or vmap's."""
-    if not isinstance(value, Tensor) or not is_dense(value) or value.is_meta:
+    if not isinstance(value, Tensor) or is_lazy(value) or not is_dense(value) or value.is_meta:
         return False
     is_wrapper = torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python)
     return not (is_wrapper or torch._C._functorch.is_functorch_wrapped_tensor(value))

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import importlib.machinery
 import io
+import os
 import runpy
 import sys
 import traceback
@@ -67,6 +68,7 @@ def _drop_our_frames(shown: traceback.TracebackException) -> None:
 
 def _is_ours(frame: traceback.FrameSummary) -> bool:
     is_wrapper = frame.filename.endswith("eval_frame.py") and frame.name == "_fn"
+    is_wrapper |= frame.filename.endswith(f"torch{os.sep}_ops.py") and frame.name == "__call__"
     return is_wrapper or frame.filename.startswith(_OUR_FILES)
 
 
