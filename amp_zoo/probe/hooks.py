@@ -111,6 +111,8 @@ class Hooks:
         self._loop.uses_autocast |= is_enabled
         if not recorder.is_following:
             return stock(block)
+        if not (self._open_blocks or self._loop.optimizers or recorder.has_seen_a_model):
+            self._loop.before_forward(users_line())  # the script may call no module at all
         was_on = recorder.autocast is not None
         result = stock(block)
         recorder.see_autocast(block.device if is_enabled else None)
@@ -118,10 +120,7 @@ class Hooks:
         if was_on and not is_enabled and self._loop.step == 0 and (line := _line_of(block)):
             self._audience.emit("on_autocast_disabled", line)
         if self._open_blocks == 1:
-            line = _line_of(block) or users_line()
-            if not (self._loop.optimizers or recorder.has_seen_a_model):
-                self._loop.before_forward(line)
-            self._audience.emit("on_autocast", line)
+            self._audience.emit("on_autocast", _line_of(block) or users_line())
         return result
 
     def _exit_autocast(self, stock: Stock, block: Any, *exception: Any) -> Any:
