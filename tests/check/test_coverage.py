@@ -331,3 +331,48 @@ for i in range(60):
 """
     path, _ = write(NORM + code)
     assert [x.kind for x in check_script(path)[0].findings] == ["overflow"]
+
+
+LOOPS = {
+    "loss_with_a_gradient": "with torch.autocast('cuda'): output = network(x)\n"
+    "output.backward((output.detach() - y).half() / 32); optimizer.step()",
+    "two_losses_in_one_call": "torch.autograd.backward([scaler.scale(loss_of(network)), "
+    "scaler.scale(loss_of(network))]); scaler.step(optimizer); scaler.update()",
+    "only_some_inputs": "scaler.scale(loss_of(network)).backward(inputs=[model[2].weight])\n"
+    "scaler.step(optimizer); scaler.update()",
+    "retained_graph": "loss = loss_of(network); scaler.scale(loss).backward(retain_graph=True)\n"
+    "step(loss)",
+    "frozen_backbone": "with torch.no_grad(), torch.autocast('cuda'): h = network[:2](x)\n"
+    "step(loss_of(lambda _: model[2](h)))",
+    "frozen_with_autograd_on": "model[0].requires_grad_(False); step(loss_of(network))",
+    "only_in_the_teacher": "with torch.no_grad(), torch.autocast('cuda'): y = network(x).float()\n"
+    "step(loss_of())",
+    "only_in_the_second_micro_batch": "scaler.scale(loss_of()).backward(); step(loss_of(network))",
+    "after_many_calls": "step(sum(loss_of(model if i else network) for i in range(40)))",
+    "gradient_cache": "with torch.autocast('cuda'): h = network[:2](x)\n"
+    "cut = h.detach().requires_grad_(); step(loss_of(lambda _: model[2](cut)))\n"
+    "h.backward(cut.grad)",
+    "ddp": "step(loss_of(nn.parallel.DistributedDataParallel(network, [0])))",
+}
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_fault_is_found_however_the_step_is_arranged(name):
+    code = "network = nn.Sequential(model[0], Norm(), model[2])\nfor _ in range(3):\n"
+    code += textwrap.indent(f"optimizer.zero_grad()\n{LOOPS[name]}", "    ")
+    if name == "ddp":
+        code = f"{ONE_RANK.format('nccl')}{code}\ndist.destroy_process_group()"
+    path, marked = write(NORM + code)
+    assert {x.location for x in check_script(path)[0].findings} == set(marked)
+    assert compared_the_model(faults_of(SOUND + code, check_script))
+
+
+def test_a_fault_is_found_in_a_thread_that_trains():
+    assert_found_and_sound_passes("""
+        import threading
+        network = nn.Sequential(model[0], Norm(), model[2])
+        thread = threading.Thread(target=lambda: [step(loss_of(network)) for _ in range(3)])
+        thread.start()
+        thread.join()
+    """)

@@ -159,9 +159,9 @@ network = nn.Sequential(model[0], *(nn.Linear(16, 16) for _ in range(6)), Norm()
 
     def see(op, arguments, size):
         if op == "aten::copy_" and "@" in arguments.split(";")[0]:
-            fetched.append(size)
+            fetched.append(size // 2)  # it counts both the source and the target
 
     with standin.observed(see), amp_zoo.watch() as watcher:
         variables["step"](variables["loss_of"](variables["network"]))
     assert watcher.report.status == ("faulty" if layer is NORM else "healthy"), watcher.report
-    assert sum(fetched) < 32 * 1024 * 16 * 2  # the bytes of one layer's output
+    assert sum(fetched) < 2 * (32 * 1024 * 16 * 2)  # two outputs, of the eight layers'
