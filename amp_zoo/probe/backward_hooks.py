@@ -45,7 +45,7 @@ class BackwardHooks:
         self._recorder.retains_graph = bool(retains_graph)
         # A loop may take its weights' gradients from autograd.grad, and assign them itself.
         is_for_weights = len(inputs) > 1 and all(isinstance(x, nn.Parameter) for x in inputs)
-        if not (self._loop.has_built_optimizer or self._recorder.has_seen_a_model):
+        if not self._recorder.has_seen_a_model:  # it fits plain tensors
             is_for_weights = bool(inputs) and all(getattr(x, "is_leaf", False) for x in inputs)
         if not (has_tensors and (accumulates or (is_for_weights and not retains_graph))):
             return self._run_inner_pass(call, outputs if has_tensors else ())

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import importlib.util
+import inspect
 import itertools
 import linecache
 import os
@@ -13,6 +14,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import Any
 
 _PACKAGE = Path(__file__).parent.parent
 _TASKS = tuple(f"{_PACKAGE / name}{os.sep}" for name in ("tasks", "networks", "data"))
@@ -105,6 +107,17 @@ def users_frames() -> list[FrameType]:
     """Return the user's frames, the innermost first. Those of libraries, if there are none."""
     frames = [x for x in current_frames() if is_model_code(x.f_code.co_filename)]
     return [x for x in frames if is_users(x.f_code.co_filename)] or frames
+
+
+def variables_in(frame: FrameType) -> dict[str, Any]:
+    """Return a frame's variables, and leave no copy of them that would outlive their `del`."""
+    own = frame.f_locals
+    variables = dict(own)
+    # Before Python 3.13 a function's frame keeps that copy, which the user may hold as `locals()`.
+    is_copy = type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and sys.getrefcount(own) <= 3:
+        own.clear()
+    return variables
 
 
 def users_line() -> Line:

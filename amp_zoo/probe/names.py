@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from amp_zoo.probe.calls import is_inside
-from amp_zoo.probe.frames import Line, users_frames
+from amp_zoo.probe.frames import Line, users_frames, variables_in
 from amp_zoo.probe.objects import crawl, is_a
 
 _DEPTH, _MOST_ITEMS = 2, 128
@@ -89,21 +89,22 @@ class ModuleNames:
 def _variables() -> Iterator[tuple[str, Any]]:
     """Yield the user's variables, the innermost frame's first, and then what those hold."""
     frames = users_frames()
-    scopes = {id(x): x for x in [x.f_locals for x in frames] + [x.f_globals for x in frames]}
-    return _variables_in(scopes.values())
+    return _reachable(
+        [*map(variables_in, frames), *{id(x.f_globals): x.f_globals for x in frames}.values()]
+    )
 
 
 def homes_of(module: nn.Module) -> list[tuple[str, Line]]:
     """Return a module's name and the line in each user's frame that has it, outermost first."""
     homes = []
     for frame in reversed(users_frames()):
-        names = (name for name, x in _variables_in([frame.f_locals]) if x is module)
+        names = (name for name, x in _reachable([variables_in(frame)]) if x is module)
         if name := next(names, None):
             homes.append((name, Line(frame.f_code.co_filename, frame.f_lineno)))
     return homes
 
 
-def _variables_in(scopes: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+def _reachable(scopes: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     variables = [
         (name, value)
         for scope in scopes

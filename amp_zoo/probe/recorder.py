@@ -257,7 +257,7 @@ class Recorder(SwitchedMode):
 
     def call_module(self, stock: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Answer `nn.Module.__call__`."""
-        if torch.compiler.is_compiling() or self._skips_modules:
+        if torch.compiler.is_compiling() or self._skips_modules or torch.jit.is_tracing():
             return stock(module, *args, **kwargs)
         if (forward := self._enter(module, args, kwargs)) is None:
             return stock(module, *args, **kwargs)

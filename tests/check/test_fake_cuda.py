@@ -51,7 +51,7 @@ def test_the_script_sees_a_gpu_and_torch_sees_none():
             assert torch.ones(1).is_cpu
         end.record()
         torch.cuda.current_stream().wait_stream(torch.cuda.Stream())
-        assert start.elapsed_time(end) > 0 and torch.cuda.max_memory_allocated() == 0
+        assert start.elapsed_time(end) > 0 and torch.cuda.max_memory_allocated() > 0
     assert not torch.cuda.is_available() and not x.is_cuda
 
 

@@ -62,10 +62,10 @@ def fp32_weights_under_autocast(script: Landmarks, line: Line, model: str | None
 def fp32_adapters(script: Landmarks, line: Line) -> Edits:
     """Keep the trained weights in fp32, and the frozen ones as they are."""
     models = _half_models(script, None)
-    calls = [
-        x for x in script.model_calls.values() if x.variable in models and x.has_frozen_weights
-    ]
-    for call in calls or fail():
+    calls = script.model_calls.values()
+    for call in [x for x in calls if x.variable in models and x.has_trained_weights] or fail():
+        if not call.has_frozen_weights:
+            raise CannotEdit
         expression, place = first(call.homes)
         source = script.source(place)
         weight = source.unused_name("weight")

@@ -48,6 +48,7 @@ class ModelCall:
     in_autocast: bool
     has_half_weights: bool
     has_frozen_weights: bool
+    has_trained_weights: bool
     has_graph: bool
 
 
@@ -141,6 +142,7 @@ class Landmarks(Rule):
                 forward.call.in_autocast,
                 forward.has_half_weights,
                 not all(x.requires_grad for x in model.parameters()),
+                any(x.requires_grad for x in model.parameters()),
                 forward.has_graph,
             )
             if self.dtype is None and forward.has_half_weights:

@@ -57,7 +57,7 @@ class ForwardPasses(Rule):
         self.loop.has_inferred |= forward.has_weights and not self.loop.has_built_optimizer
         if forward.has_graph:
             if forward.is_half and not self.loop.backward_passes:
-                self._without_backward = forward.recording, line
+                self._without_backward = forward.recording and forward.recording(), line
         elif not (forward.is_half and forward.outputs):
             self._counts[kind] = _CALLS
         elif self._is_wanted(kind) and not self._is_too_early(forward):
@@ -88,7 +88,7 @@ class ForwardPasses(Rule):
         """Examine inference that leaves autograd on."""
         recording, line = self._without_backward or (None, None)
         if recording and line and not self.record.findings:
-            yield from _verdict(line, line, self.examiner.examine(recording(), line))
+            yield from _verdict(line, line, self.examiner.examine(recording, line))
 
     def _is_wanted(self, kind: Any) -> bool:
         if kind not in self._counts and len(self._counts) >= _MOST_KINDS:
