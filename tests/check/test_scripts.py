@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from amp_zoo.check.options import parse
-from tests.check.helpers import check_script, watch_script
+from tests.check.helpers import check_script, watch_script, write
 from tests.check.test_command import check
 
 OWN = Path(__file__).parent / "scripts"
@@ -97,7 +97,10 @@ def half_case(path):
 @pytest.mark.parametrize("path", [*map(half_case, HALF_ANSWERS)] or [OWN], ids=lambda x: x.stem)
 def test_a_script_that_runs_in_half_gets_its_answer(path):
     answer = HALF_ANSWERS[path]
-    report = checked(path, answer.get("check_args", ()), answer.get("args", ()))
+    options = answer.get("check_args", [])
+    report = checked(path, options, answer.get("args", ()))
+    if "--steps" in options:
+        assert report["stopped"] and report["steps"] == parse([*options, "train.py"]).steps
     # What costs only time or memory, or would fail only at its real size, may be a note.
     may_be_a_note = answer["class"] == "speed or memory" or "--small" in answer.get("args", ())
     if answer["faulty"] and may_be_a_note and not report["findings"]:
@@ -105,6 +108,20 @@ def test_a_script_that_runs_in_half_gets_its_answer(path):
         assert report["status"] == "healthy" and {*map(int, named)} & {*answer["lines"]}, report
     else:
         assert_right(report, answer)
+
+
+@pytest.mark.slow
+def test_under_accelerate_the_cure_for_a_missing_scaler_is_accelerates():
+    write("""
+        from accelerate import Accelerator
+        accelerator = Accelerator()
+        model, optimizer = accelerator.prepare(model, optimizer)
+        accelerator.backward(1e-7 * loss_of(model))
+        optimizer.step()
+    """)
+    (finding,) = check("train.py")[1]["findings"]
+    assert 'Accelerator(mixed_precision="fp16")' in finding["cure"]
+    compile(finding["cure"], "cure", "exec")
 
 
 FLAN_T5 = """

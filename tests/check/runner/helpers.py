@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -59,6 +60,12 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
+def heed_signals():
+    """Under nohup or in the background, the tests' children would ignore these."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Check:
     """A running check. Its standard error goes to a file, which no orphan can hold open."""
 
@@ -74,6 +81,7 @@ class Check:
                 text=True,
                 env=environment(**variables),
                 start_new_session=True,
+                preexec_fn=heed_signals,
             )
 
     @property
