@@ -1,6 +1,7 @@
 """Compare a recorded pass with fp32, word its faults for the script, and with `fix` cure them."""
 
 import dataclasses
+import gc
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -38,6 +39,7 @@ _LOST_GRADIENT = 0.5  # the error of one weight tensor's
 _FITTED = 0.05  # a cross-entropy at which a batch has little left to teach
 _ADVICE = ("bf16", "large_input", "near_limit", "frozen_half_weights")
 _KEPT_RECORDINGS = 4
+_LARGE_BYTES = 1 << 24
 
 
 class Obstacle(Exception):
@@ -82,6 +84,7 @@ class Examiner:
         self._names = names
         self._fp32_sets: list[Any] = []
         self._fixed: list[str] = []
+        self._has_garbage = False
         self._of_weights: dict[Any, list[Finding]] = {}  # by the place of the damage
         self._kept: dict[Any, Recording] = {}
 
@@ -97,10 +100,13 @@ class Examiner:
         """Return what `function` measures on a recording, or raise `Obstacle`."""
         if recording.unseen:
             raise Obstacle(recording.unseen)
+        self._has_garbage |= sum(x.size for x in recording.blocks if x.is_weight) > _LARGE_BYTES
         for saves_memory in (False, True):
             budget = Budget(_TIME_LIMIT, progress=None)
+            # A diagnosis leaves cycles, which must not keep a model alive that the script drops.
+            modules = weakref.WeakValueDictionary(self.modules())
             try:
-                return function(Playback(recording, self.modules(), budget, saves_memory))
+                return function(Playback(recording, modules, budget, saves_memory))
             except (torch.OutOfMemoryError, MemoryError):
                 pass  # only leaving this block frees what the traceback holds
             except OutOfTime:
@@ -184,6 +190,12 @@ class Examiner:
             return outputs
 
         return self.measure(recording, run)
+
+    def free_memory(self) -> None:
+        """Free the fp32 gradients that the diagnosis of a large model has left in cycles."""
+        if self._has_garbage:
+            self._has_garbage = False
+            gc.collect()
 
     def remove_fixes(self) -> None:
         while self._fp32_sets:

@@ -125,6 +125,7 @@ class Watcher:
             self._record = Record()
 
     def _progress(self) -> None:
+        self._examiner.free_memory()
         recorder = self._dispatcher.recorder
         is_late = self._is_whole_run and self._loop.step >= _RECORDED_STEPS_OF_A_WHOLE_RUN
         if is_late and recorder.always_records and not recorder.writer.tape.items:

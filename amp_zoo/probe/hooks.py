@@ -111,7 +111,7 @@ class Hooks:
         self._loop.uses_autocast |= is_enabled
         if not recorder.is_following:
             return stock(block)
-        if not (self._open_blocks or self._loop.optimizers or recorder.has_seen_a_model):
+        if self._loop.may_update_by_hand and not (self._open_blocks or recorder.has_seen_a_model):
             self._loop.before_forward(users_line())  # the script may call no module at all
         was_on = recorder.autocast is not None
         result = stock(block)

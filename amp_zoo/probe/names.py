@@ -3,13 +3,14 @@
 import re
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from amp_zoo.probe.calls import is_inside
 from amp_zoo.probe.frames import Line, users_frames, variables_in
-from amp_zoo.probe.objects import crawl, is_a
+from amp_zoo.probe.objects import attributes_of, crawl, is_a
 
 _DEPTH, _MOST_ITEMS = 2, 128
 _MOST_SEARCHES = 200  # a script may build a module anew in every step
@@ -17,7 +18,9 @@ _MOST_SEARCHES = 200  # a script may build a module anew in every step
 
 def name_of(target: Any, default: str) -> str:
     """Return an expression for `target` in the running code, like "self.scaler", or `default`."""
-    return next((name for name, value in _variables() if value is target), default)
+    own = (variables_in(x).get("self") for x in users_frames()[:1])
+    private = [(f"self.{k}", x) for y in own for k, x in attributes_of(y).items()]
+    return next((name for name, x in chain(_variables(), private) if x is target), default)
 
 
 class Variable(NamedTuple):

@@ -52,7 +52,7 @@ def variables_of(function: Any) -> dict[str, Any]:
         arguments = {f"argument {number}": x for number, x in enumerate(function.args)}
         return variables_of(function.func) | function.keywords | arguments
     owner = function.__self__ if inspect.ismethod(function) else function
-    variables = {f"self.{name}": x for name, x in _attributes(owner).items()}
+    variables = {f"self.{name}": x for name, x in attributes_of(owner).items()}
     function = inspect.unwrap(getattr(function, "__func__", function))
     if not inspect.isfunction(function):
         return variables
@@ -73,7 +73,7 @@ def _members(value: Any, is_public: bool) -> Iterator[tuple[str, Any]]:
         held = {} if is_public else variables_of(value)
         yield from ((f" ({name})", x) for name, x in held.items())
         return
-    for name, item in _attributes(value).items():
+    for name, item in attributes_of(value).items():
         if not (is_a(item, _LEAVES) or (is_public and str(name).startswith("_"))):
             yield f".{name}", item
     if is_a(value, dict):
@@ -85,7 +85,7 @@ def _members(value: Any, is_public: bool) -> Iterator[tuple[str, Any]]:
             yield from ((f"[{n}]", x) for n, x in enumerate(container.__iter__(value)))
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     try:
         return dict(object.__getattribute__(value, "__dict__"))
     except (AttributeError, TypeError):

@@ -59,6 +59,10 @@ def is_half(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype in WIDE and is_dense(value)
 
 
+def is_float8(dtype: torch.dtype | None) -> bool:
+    return dtype is not None and dtype.is_floating_point and dtype.itemsize == 1
+
+
 def involves_half(args: Any, kwargs: Any) -> bool:
     """Return whether an op takes a half tensor, or is asked for a half result."""
     for value in (*args, *kwargs.values()):

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from amp_zoo.precision.tensors import HALF_DTYPES
 from amp_zoo.precision.torch_private.ops import facts_of
+from amp_zoo.probe.ops import is_float8
 from amp_zoo.probe.tape import Block, Entry, Item, Mark, entries_in, needed_for
 
 _TAKE_A_MASK = (
     *("index", "index_put", "index_put_", "_index_put_impl_"),
     *("masked_select", "masked_scatter", "masked_scatter_"),
 )
+_DEQUANTISING = ("_to_copy", "clone", "mul", "div")
 _MOST_KEPT_BYTES = 1 << 28
 _LOST_ANGLES = 0.1  # the mean error of the sines
 
@@ -121,6 +123,14 @@ class Recording:
         """Return the casts by which autocast makes its half copies of the weights."""
         casts = (x for x in self.entries if x.changes_float_dtype and not x.call.in_backward)
         return [x for x in casts if x.reads[0].is_weight and x.call.makes_half and x.in_autocast]
+
+    def float8_matmuls(self) -> list[Entry]:
+        """Return the matmuls on float8 values, also those that are emulated in a wider dtype."""
+        quantised = {x for x in self.blocks if is_float8(x.dtype)}
+        for entry in self.entries if quantised else ():
+            if entry.call.op in _DEQUANTISING and not quantised.isdisjoint(entry.reads):
+                quantised.update(entry.writes)
+        return [x for x in self.entries if x.call.flops and not quantised.isdisjoint(x.reads)]
 
     def received_gradients(self) -> list[Block]:
         """Return the gradients that came from other ranks, at the script's own loss scale."""

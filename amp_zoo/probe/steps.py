@@ -48,6 +48,7 @@ class Loop:
         self.step = self.steps = self.skipped_steps = 0
         self.backward_passes = self.gradient_calls = 0
         self.uses_autocast = self.uses_scaler = self.has_built_optimizer = self.has_inferred = False
+        self.may_update_by_hand = True  # until an optimiser steps
         self.not_finite_step: int | None = None
         self.mended_step: int | None = None
         self.learning_ended: str | None = None
@@ -68,10 +69,6 @@ class Loop:
     def is_measured(self, step: int) -> bool:
         is_early = step - min(self.skipped_steps, _LONGEST_SEARCH) < self._first_steps
         return is_early or step % self.period == 0
-
-    @property
-    def may_update_by_hand(self) -> bool:
-        return not self.optimizers
 
     def before_forward(self, line: Any) -> None:
         """Count a model's call. In a script that trains nothing, such a call is a step."""
@@ -101,6 +98,7 @@ class Loop:
         has_new_gradients = self.gradient_calls > self._calls_at_step
         is_new = optimizer not in self.optimizers
         self.optimizers.add(optimizer)
+        self.may_update_by_hand = False
         # One that is new after the first steps is a new phase, as after resuming.
         begins = id(optimizer) in self._stepped or (is_new and self.steps > 1)
         if not self._stepped or (begins and has_new_gradients):

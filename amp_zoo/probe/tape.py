@@ -17,6 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from amp_zoo.precision.tensors import is_dense
 from amp_zoo.probe.calls import Call
 from amp_zoo.probe.frames import Line
+from amp_zoo.probe.memory import live_bytes
 from amp_zoo.probe.ops import WIDE
 from amp_zoo.probe.twins import memory_of
 
@@ -217,6 +218,8 @@ class Tape:
         values = memory_of(tensor.detach()) if is_dense(tensor) else tensor.detach()
         block.is_borrowed = not (may_copy and 0 < block.size <= _SMALL_BYTES)
         block.values = values if block.is_borrowed else values.clone()
+        if block.is_borrowed and type(tensor) is Tensor:
+            live_bytes.borrow(values)
 
     def before_write(self, tensor: Tensor) -> bool:
         """Copy the values that the tape has borrowed from a tensor. Return false if it cannot."""

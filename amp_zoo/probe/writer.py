@@ -80,6 +80,8 @@ class Writer:
                 written = inputs
             return self._as_given(written) if written else None
         call = self.sites.describe(facts.name)
+        if call.is_cast and ops.is_float8(kwargs.get("dtype")) and not call.in_backward:
+            self.mark("output", f"what becomes float8 at {call.line}", args[0], True)  # twins end
         if facts.name == "native_dropout":
             return lambda result: self._add_dropout(call, args, result, has_graph)
         if ops.is_random(op) or facts.namespace not in _REPEATABLE or "unique" in facts.name:

@@ -113,7 +113,7 @@ def test_a_faulty_module_is_found_and_a_sound_one_passes(style):
 def test_the_printed_cure_cures():
     faulty = NORM.format(mark="{mark}") + "        {cure}\n" + STYLES["loose_modules"]
     (finding,) = faults_of(faulty.format(mark="  # here", cure="")).findings
-    cure = f"import amp_zoo; {finding.cure.splitlines()[-1]}"
+    cure = f"import amp_zoo; {finding.cure.rpartition('call once: ')[2]}"
     assert faults_of(faulty.format(mark="", cure=cure)).skipped_steps == 0
 
 

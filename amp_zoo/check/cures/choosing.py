@@ -90,8 +90,8 @@ def _makers(kind: str, clues: Clues) -> list[Maker]:
     # What is out of fp16's range mostly still is when it is cast back.
     is_small = clues.is_cheap and not (is_of_range and any(x.cast_back_to for x in clues.layers))
     small = [ops] * clues.ops_suffice + [layers] * is_small
-    if any(x.is_layer for x in clues.ops):  # many layers may share its line
-        small.reverse()
+    if all(x.is_layer for x in clues.ops):  # many layers may share such a line
+        small = [layers] * is_small
     whole = [dtypes.fp32_weights_under_autocast, dtypes.fp32_weights] if clues.model else []
     whole = [given(x, model=clues.model) for x in whole]
     untried = [function, ops] if clues.layers else [function, ops, islands.call_in_fp32]

@@ -138,11 +138,13 @@ def decorate_the_function(script: Landmarks, line: Line, clues: Clues) -> Edits:
 
 def create_in_fp32(script: Landmarks, line: Line, clues: Clues) -> Edits:
     """Keep it in fp32 from the start."""
+    source = script.source(line)
+    statement = source.statement_at(line)
+    for call in source.calls("lerp_?", statement):  # which takes one dtype only
+        yield from _as_fp32(source, call.args[source.text(call.func) == "torch.lerp"])
     if clues.cast_at:
         yield from without_cast(script, clues.cast_at)
         return
-    source = script.source(line)
-    statement = source.statement_at(line)
     target = source.text(_updated_by(statement))
     makers = [
         x
@@ -166,10 +168,16 @@ def add_in_fp32(script: Landmarks, line: Line) -> Edits:
     if not isinstance(statement, ast.Assign | ast.AugAssign):
         raise CannotEdit
     target = source.text(_updated_by(statement))
-    terms = [
-        x for x in _terms(statement.value) if source.text(x) != target and not _is_number(source, x)
-    ]
-    yield from _as_fp32(source, first(reversed(terms)))
+    terms = [x for x in _terms(statement.value) if target not in map(ast.unparse, ast.walk(x))]
+    term = first(x for x in reversed(terms) if not _is_number(source, x))
+    arguments = {x.arg for x in source.nodes(ast.arg, source.scope_of(statement))}
+    if arguments.issuperset(x.id for x in source.nodes(ast.Name, term)):  # it may be a number
+        yield from (
+            *source.imports("torch"),
+            *source.surround(term, "torch.as_tensor(", ").float()"),
+        )
+    else:
+        yield from _as_fp32(source, term)
 
 
 def _updated_by(statement: ast.stmt) -> Any:
@@ -182,7 +190,7 @@ def _updated_by(statement: ast.stmt) -> Any:
 
 
 def _terms(node: Any) -> list[Any]:
-    if isinstance(node, ast.BinOp):
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
         return [*_terms(node.left), *_terms(node.right)]
     return [node]
 
@@ -224,7 +232,8 @@ def _operands(source: Source, node: Any, count: int) -> list[Any]:
     elif isinstance(node, ast.Call):
         receiver = node.func.value if isinstance(node.func, ast.Attribute) else None
         is_method = receiver and not _NAMESPACES.fullmatch(source.text(receiver))
-        is_method = is_method and source.text(receiver) != "self"
+        # A copy of what is changed in place would lose the change.
+        is_method = is_method and source.text(receiver) != "self" and called_name(node)[-1] != "_"
         operands = [*[receiver] * bool(is_method), *node.args]
     operands = [y for x in operands for y in getattr(x, "elts", [x])]
     tensors = [x for x in operands if not (_is_number(source, x) or isinstance(x, ast.Starred))]

@@ -2,11 +2,13 @@
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
 from amp_zoo.check.cures.landmarks import Landmarks, Step
 from amp_zoo.check.cures.scaler import CLIPS, outside_loop_over, scaled_backward
 from amp_zoo.check.cures.source import (
     FUNCTIONS,
+    LOOPS,
     CannotEdit,
     Source,
     called_name,
@@ -61,7 +63,11 @@ def update_after_the_step(script: Landmarks, line: Line) -> Edits:
     source = script.source(line)
     statement = source.statement_of(source.call_at(line, "update"))
     steps = source.calls("step", source.scope_of(statement))
-    step = first(x for x in reversed(steps) if x.args and _same_receiver(source, x, statement))
+    steps = [x for x in steps if x.args and _same_receiver(source, x, statement)]
+    steps = [x for x in steps if source.scope_of(x) is source.scope_of(statement)]
+    if len({id(source.block_of(source.statement_of(x))) for x in steps}) != 1:
+        raise CannotEdit  # optimisers that step at different rates need a scaler each
+    step = steps[-1]
     yield from source.delete([statement])
     place = outside_loop_over(source, step, source.text(step.args[0]))
     yield source.after(place, source.code(statement))
@@ -162,46 +168,38 @@ def wait_out_skips(script: Landmarks, line: Line) -> Edits:
             f"if not {script.driver}.optimizer_step_was_skipped:", [advance]
         )
         return
-    step, scale = _step_statement(script, source, advance), source.unused_name("scale_before")
-    scaler = source.text(receiver_of(first(source.calls("step", step))))
-    update = first(
-        x for x in source.calls("update", source.scope_of(step)) if x.lineno >= step.lineno
-    )
-    test = f"if {scaler}.get_scale() >= {scale}:  # a skipped step lowers the scale"
+    scaler, scale = _step_after(script, line)[1].words.scaler, source.unused_name("scale_before")
+    step, update = _step_and_update(script, source, advance)
     if advance is step:
         raise CannotEdit
+    test = f"if {scaler}.get_scale() >= {scale}:  # a skipped step lowers the scale"
     yield source.before(step, f"{scale} = {scaler}.get_scale()")
-    if advance.lineno > update.lineno:
+    if advance.lineno >= update.lineno:
         yield from source.put_under(test, [advance])
     else:
         yield from source.delete([advance])
-        yield source.after(source.statement_of(update), f"{test}\n    {source.code(advance)}")
+        yield source.after(update, f"{test}\n    {source.code(advance)}")
 
 
 def count_applied_steps(script: Landmarks, line: Line) -> Edits:
     """Let the schedule go by the steps that were not skipped."""
-    source = script.source(line)
-    statement = source.statement_at(line)
-    step, around = _step_statement(script, source, statement), source.statements_around(statement)
-    loop = first(x for x in source.statements_around(step) if isinstance(x, ast.For | ast.While))
-    counters = [
-        x.target
-        for x in source.nodes((ast.For, ast.AugAssign), loop)
-        if x not in around[:-1] or x is loop
-    ]
-    names = {y.id for x in counters for y in source.nodes(ast.Name, x)}
-    before = [x for x in source.nodes(ast.Assign, loop) if x.lineno <= statement.lineno]
-    uses = [y for x in reversed(before) for y in source.nodes(ast.Name, x.value) if y.id in names]
-    scaler = source.text(receiver_of(first(source.calls("step", step))))
-    update = first(x for x in source.calls("update", loop) if x.lineno >= step.lineno)
+    source, scaler = script.source(line), _step_after(script, line)[1].words.scaler
+    setter: Any = source.statement_at(line)
+    if calls := source.calls(getattr(source.scope_of(setter), "name", "<module>")):
+        setter = calls[0] if _loops_around(source, calls[0]) else setter  # of a helper that sets it
+    loops = _loops_around(source, setter) or fail()
+    step, update = _step_and_update(script, source, source.statement_of(setter))
+    counting = source.nodes((ast.For, ast.AugAssign), loops[-1])
+    counters = {y.id for x in counting for y in _counters(source, x, step)}
+    before = [x.value for x in source.nodes(ast.Assign, loops[0]) if x.lineno <= setter.lineno]
+    names = (source.nodes(ast.Name, x) for x in (setter, *reversed(before)))
+    use = first(y for x in names for y in reversed(x) if y.id in counters)
     skipped, scale = source.unused_name("skipped_steps"), source.unused_name("scale_before")
-    use = first(uses)
-    yield source.before(source.statements_around(loop)[-1], f"{skipped} = 0")
-    for node in source.nodes(ast.Name, source.statement_of(use)):
-        if node.id == use.id:
-            yield source.replace(node, f"({use.id} - {skipped})")
+    opening, closing = ("", "") if isinstance(first(source.parents(use)), ast.Call) else ("(", ")")
+    yield source.before(loops[-1], f"{skipped} = 0")
     yield source.before(step, f"{scale} = {scaler}.get_scale()")
-    yield source.after(source.statement_of(update), f"{skipped} += {scaler}.get_scale() < {scale}")
+    yield from source.surround(use, opening, f" - {skipped}{closing}")
+    yield source.after(update, f"{skipped} += {scaler}.get_scale() < {scale}")
 
 
 def unscale_the_penalty(script: Landmarks, line: Line) -> Edits:
@@ -260,8 +258,26 @@ def _step_statement(script: Landmarks, source: Source, near: ast.stmt) -> ast.st
     """Return the nearest `scaler.step(optimizer)`, which a script that raised has not reached."""
     scalers = {x.scaler for x in script.backwards.values()}
     calls = source.calls("step", source.scope_of(near))
-    steps = [x for x in calls if x.args and source.text(receiver_of(x)) in scalers]
+    steps = [x for x in calls if source.text(x.func).removesuffix(".step") in scalers]
+    steps = [x for x in steps if source.scope_of(x) is source.scope_of(near)]
     return source.statement_of(first(sorted(steps, key=lambda x: abs(x.lineno - near.lineno))))
+
+
+def _step_and_update(
+    script: Landmarks, source: Source, near: ast.stmt
+) -> tuple[ast.stmt, ast.stmt]:
+    """Return the scaler's step and update. If a call makes them, the loop's first and last line."""
+    try:
+        step = _step_statement(script, source, near)
+    except CannotEdit:
+        body = first(_loops_around(source, near)).body
+        return body[0], body[-1]
+    updates = source.calls("update", source.scope_of(step))
+    return step, source.statement_of(first(x for x in updates if x.lineno >= step.lineno))
+
+
+def _loops_around(source: Source, node: Any) -> list[Any]:
+    return [x for x in source.statements_around(node) if isinstance(x, LOOPS)]
 
 
 def _start_of_clipping(script: Landmarks, clip: Line, step_line: Line) -> ast.stmt:
@@ -272,11 +288,18 @@ def _start_of_clipping(script: Landmarks, clip: Line, step_line: Line) -> ast.st
     for call in (x for x in clips if x.lineno == clip.number):
         return source.statement_of(call)
     block = source.block_of(step)
-    block = block[: block.index(step) + 1]
-    helpers = [x for x in source.nodes(FUNCTIONS) if source.calls("backward", x)]
-    pattern = "|".join(["backward", *(x.name for x in helpers)])
-    backwards = [index for index, x in enumerate(block) if source.calls(pattern, x)]
+    earlier = block[: block.index(step)]
+    helpers = [x.name for x in source.nodes(FUNCTIONS) if source.calls("backward", x)]
+    backwards = [
+        n for n, x in enumerate(earlier) if source.calls("|".join(["backward", *helpers]), x)
+    ]
     return block[backwards[-1] + 1 if backwards else 0]
+
+
+def _counters(source: Source, statement: Any, step: ast.stmt) -> list[ast.Name]:
+    """Return the names that a `+=`, or a `for` around the step, counts up."""
+    counts = isinstance(statement, ast.AugAssign) or statement in source.parents(step)
+    return source.nodes(ast.Name, statement.target)[:1] if counts else []
 
 
 def _unscales(source: Source, near: ast.stmt) -> list[ast.stmt]:

@@ -172,8 +172,8 @@ class Source:
     def put_under(self, header: str, statements: Sequence[ast.stmt]) -> list[Edit]:
         """Indent some statements that follow one another, under a `with` or an `if`."""
         edits = [self.before(statements[0], header)]
-        rows = self._rows(statements)
-        return edits + [self._insert((x, 0), self._one_indent) for x in rows]
+        unit = self._one_indent(self._indent(statements[0]))
+        return edits + [self._insert((x, 0), unit) for x in self._rows(statements)]
 
     def dedent(self, statements: Sequence[ast.stmt], to: ast.stmt) -> Iterator[Edit]:
         """Bring the last statements of a block to the depth of one that holds them."""
@@ -208,13 +208,12 @@ class Source:
         rows = range(statements[0].lineno, self._end(statements[-1])[0] + 1)
         return [x for x in rows if x not in inside and self.lines[x - 1].strip()]
 
-    @property
-    def _one_indent(self) -> str:
+    def _one_indent(self, indent: str) -> str:
         starts = (self.lines[x.lineno - 1][: x.col_offset] for x in self.nodes(ast.stmt))
-        return next((x for x in starts if x.isspace()), "    ")
+        return next((x for x in starts if x.isspace() and indent[:1] in x), "    ")
 
     def _indented(self, code: str, indent: str) -> str:
-        code = re.sub(r"(?m)^( {4})+", lambda x: self._one_indent * (len(x[0]) // 4), code)
+        code = re.sub(r"(?m)^( {4})+", lambda x: self._one_indent(indent) * (len(x[0]) // 4), code)
         return textwrap.indent(code, indent)
 
     def _indent(self, statement: ast.stmt) -> str:

@@ -33,7 +33,7 @@ class HalfFlops(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._counted: set[Any] = set()
-        self._half = self._total = 0
+        self._half = self._total = self._float8 = 0  # the total is without float8
         # The forward FLOPs in fp32, by line and by whether autocast was on there.
         self._fp32: collections.Counter[tuple[Line, bool]] = collections.Counter()
         self._layers: dict[str, torch.dtype] = {}  # each layer's output dtype
@@ -54,7 +54,7 @@ class HalfFlops(Rule):
         if backward.kind in self._counted or not backward.recording or backward.recording().unseen:
             return
         if self._is_inference:
-            self._is_inference, self._half, self._total = False, 0, 0
+            self._is_inference, self._half, self._total, self._float8 = False, 0, 0, 0
             self._fp32.clear()
             self._layers.clear()
         self._counted.add(backward.kind)
@@ -66,11 +66,16 @@ class HalfFlops(Rule):
     def _count(self, recording: Recording, default: Line) -> Results:
         modules = self.examiner.modules()
         dtypes = {x.name: [view.dtype for view in x.views] for x in recording.marks("leave")}
-        half, total = count_half_flops((x.call for x in recording.entries), dtypes, modules)
+        in_float8 = set(recording.float8_matmuls())
+        entries = [x for x in recording.entries if x not in in_float8]
+        half, total = count_half_flops((x.call for x in entries), dtypes, modules)
+        if float8 := sum(x.call.flops for x in in_float8):
+            self._float8 += float8
+            yield from _on_float8(float8 / (total + float8))
         self._half, self._total = self._half + half, self._total + total
-        if self._total:
-            yield HalfShare(self._half / self._total)
-        for entry in recording.entries:
+        if self._total or self._float8:
+            yield HalfShare(self._half / (self._total + self._float8))
+        for entry in entries:
             if (call := entry.call).flops and not (call.makes_half or call.in_backward):
                 place = entry.outer or entry
                 line = entry.outer.line if entry.outer else call.users_line
@@ -89,7 +94,7 @@ class HalfFlops(Rule):
 
     def on_end(self) -> Results:
         loop, share = self.loop, self._half / self._total if self._total else 1.0
-        if share >= _LITTLE_GAIN or not self._fp32:
+        if share >= _LITTLE_GAIN or self._float8 or not self._fp32:
             yield Withdrawn("half_flops")
             return
         (line, had_autocast), _ = self._fp32.most_common(1)[0]
@@ -123,3 +128,12 @@ class HalfFlops(Rule):
             )
         else:
             yield Note("half_flops", f"Only {ran}. Most of the rest is in the call at {line}.")
+
+
+def _on_float8(fraction: float) -> Results:
+    yield Dtypes("matmuls", f"float8 in {fraction:.0%} of the FLOPs")
+    yield Note(
+        "float8",
+        f"{fraction:.0%} of the FLOPs ran in float8, as torchao's layers do. Its own rounding and "
+        "scaling are taken as meant, and were not compared with fp32. The half around it was.",
+    )

@@ -68,7 +68,11 @@ class UpdatesByHand(Rule):
 
     def on_end(self) -> Results:
         loop = self.loop
-        if self._line == UNKNOWN or loop.optimizers or not loop.steps or self._is_compensated:
+        if (
+            self._line == UNKNOWN
+            or self._is_compensated
+            or not (loop.may_update_by_hand and loop.steps)
+        ):
             return
         if not self._intended > 0:
             reason = f"no update by hand of the half weights ({self._line}) was compared with fp32."

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from amp_zoo.errors import UserError
 
@@ -27,8 +28,9 @@ def this_python() -> list[str]:
 
 def other_python(path: str) -> str:
     """Return the program for `--python`, which may also name an environment's folder."""
-    if not (program := shutil.which(path) or shutil.which(f"{path}/bin/python")):
+    if not (program := shutil.which(f"{path}/bin/python") or shutil.which(path)):
         raise UserError(f"--python: {path} is no program, and no environment with bin/python.")
+    program = str(Path(program).absolute())  # not resolved, as an environment is known by its link
     try:
         answer = subprocess.run([program, "-c", _ASK], capture_output=True, cwd="/", timeout=120)
         python, torch = json.loads(answer.stdout.splitlines()[-1])

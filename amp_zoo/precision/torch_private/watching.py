@@ -96,6 +96,13 @@ def local_values(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def are_the_only_users(views: list[Tensor]) -> bool:
+    """Return whether nothing but these views, of one storage, keeps it alive."""
+    storage = views[0].untyped_storage()  # whose Python object is one user
+    own = sum(1 + (x._base is not None) for x in views)
+    return torch._C._storage_Use_Count(storage._cdata) <= own + 1
+
+
 def is_running_leaf_node() -> bool:
     """Return whether backward is writing a `.grad`, or is running the hooks that follow that."""
     node = torch._C._current_autograd_node()

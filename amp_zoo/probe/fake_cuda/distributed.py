@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import device_mesh
 
 from amp_zoo.precision.torch_private import watching
 from amp_zoo.probe.patching import replaced, wrapped
@@ -19,6 +20,7 @@ def patches() -> Iterator[contextlib.AbstractContextManager[Any]]:
     yield wrapped(dist, "is_nccl_available", lambda stock: True)
     yield wrapped(dist, "init_process_group", _init_on_gloo)
     yield wrapped(dist, "new_group", _group_on_gloo)
+    yield wrapped(device_mesh.DeviceMesh, "__init__", _mesh_on_cpu)
     yield wrapped(dist, "barrier", _barrier)
     yield wrapped(nn.parallel.DistributedDataParallel, "__init__", _without_devices)
     yield replaced(*watching.SYNC_BATCH_NORM_SETUP, lambda *_: None)  # it refuses a CPU
@@ -37,6 +39,12 @@ def _init_on_gloo(stock: Callable[..., Any], backend: Any = None, *args: Any, **
 
 def _group_on_gloo(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **{k: x for k, x in kwargs.items() if k not in ("backend", "device_id")})
+
+
+def _mesh_on_cpu(
+    stock: Callable[..., Any], mesh: Any, device_type: str, *args: Any, **kwargs: Any
+) -> None:
+    stock(mesh, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
 
 
 def _barrier(stock: Callable[..., Any], *args: Any, device_ids: Any = None, **kwargs: Any) -> Any:
