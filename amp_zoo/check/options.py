@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import os
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from amp_zoo.errors import UserError
 
 DEFAULT_STEPS, DEFAULT_SECONDS = 1000, 180
 DEFAULT_STEPS_OF_RANKS = 200  # ranks cannot agree on a time
+DEFAULT_PATCH = Path("amp.patch")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Options:
     write: bool
     patch: Path | None = None
     python: str | None = None
+    port: str | None = None
 
 
 def limits_for(steps: int | None, is_alone: bool) -> tuple[int, float | None]:
@@ -67,6 +70,12 @@ def parse(arguments: Sequence[str]) -> Options:
         "as a diff",
     )
     parser.add_argument(
+        "--port",
+        choices=("fp16", "bf16"),
+        help="add AMP to an fp32 script, check the result, and compare the two. The diff goes to "
+        f"--patch, or else {DEFAULT_PATCH}",
+    )
+    parser.add_argument(
         "--python",
         metavar="PATH",
         help="run the script in this interpreter, which needs only torch, from 2.9 on",
@@ -84,8 +93,11 @@ def parse(arguments: Sequence[str]) -> Options:
     start = len(arguments) - len(parsed.module or ()) - len(parsed.script)
     start = list(arguments).index(words[0], max(start - 1, 0))
     write = parsed.write or (parsed.fix and parsed.steps == 0)
-    if parsed.patch and (write or parsed.fix):
-        parser.error("--patch runs the script as it is and again, so it takes no --write or --fix")
+    if (parsed.patch or parsed.port) and (write or parsed.fix):
+        option = "--port" if parsed.port else "--patch"
+        parser.error(
+            f"{option} runs the script as it is and again, so it takes no --write or --fix"
+        )
     return Options(
         words[0],
         list(arguments[start + 1 :]),
@@ -94,9 +106,18 @@ def parse(arguments: Sequence[str]) -> Options:
         json=_output_file("--json", parsed.json),
         fix=parsed.fix,
         write=write,
-        patch=_output_file("--patch", parsed.patch),
+        patch=_output_file("--patch", parsed.patch or (parsed.port and DEFAULT_PATCH)),
         python=parsed.python,
+        port=parsed.port,
     )
+
+
+def port_command(options: Options, dtype: str) -> str:
+    """Return the command that ports the script, with the options that it was checked with."""
+    words = ["python", "-m", "amp_zoo.check", "--port", dtype]
+    words += ["--steps", str(options.steps)] * bool(options.steps)
+    words += ["--python", options.python] if options.python else []
+    return shlex.join([*words, *["-m"] * options.is_module, options.target, *options.arguments])
 
 
 def _output_file(option: str, path: Path | None) -> Path | None:

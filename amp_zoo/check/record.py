@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from amp_zoo.check.port.results import Forecast
 from amp_zoo.check.report import Report
 from amp_zoo.diagnosis.finding import Finding, Note
 
@@ -87,6 +88,7 @@ Result = (
     | Memory
     | Fp32Cure
     | Explained
+    | Forecast
 )
 Results = Iterator[Result]
 
@@ -108,6 +110,7 @@ class Record:
         self._gaps: dict[object, str] = {}
         self._dtypes: dict[str, str] = {}
         self._memory: dict[str, int] = {}
+        self._forecasts: dict[str, Forecast] = {}
         self._half_share: float | None = None
         self._keep_fp32: list[str] = []
         self._is_fixed = False
@@ -150,6 +153,8 @@ class Record:
             case Fp32Cure(patterns, is_applied):
                 self._keep_fp32 += [x for x in patterns if x not in self._keep_fp32]
                 self._is_fixed |= is_applied
+            case Forecast():
+                self._forecasts[result.dtype] = result
             case Explained(error):
                 self.explained_error = error
         return None
@@ -171,6 +176,7 @@ class Record:
             memory=dict(self._memory),
             checked=list(dict.fromkeys(filter(None, self._covered.values()))),
             emulated=emulated,
+            forecast=list(self._forecasts.values()),
             fixed=self._is_fixed,
         )
         for reason in reversed(dict.fromkeys(self._gaps.values())):

@@ -3,6 +3,9 @@
 import dataclasses
 from typing import Any, Literal, Self
 
+from amp_zoo.check.port import wording
+from amp_zoo.check.port.results import Forecast, Port
+from amp_zoo.check.port.wording import in_megabytes
 from amp_zoo.diagnosis.finding import Finding, Verdict, counted, filled
 
 FORMAT = 1  # of the JSON file
@@ -33,6 +36,9 @@ class Report(Verdict):
         not_checked: What should have been examined and was not, each with its reason.
         files: The folder that holds what the script wrote, if the check set anything aside.
         patch: The command that applies the patch, if `--patch` has written one.
+        forecast: For a script that runs nothing in half, how it would fare in fp16 and in bf16.
+        port_command: The command that ports such a script.
+        port: What came of `--port`. With a patch, all else is about the patched script.
     """
 
     status: Literal["healthy", "faulty", "not_checked"]
@@ -48,6 +54,9 @@ class Report(Verdict):
     not_checked: list[str] = dataclasses.field(default_factory=list)
     files: str | None = None
     patch: str | None = None
+    forecast: list[Forecast] = dataclasses.field(default_factory=list)
+    port_command: str | None = None
+    port: Port | None = None
 
     def with_gap(self, reason: str) -> Self:
         """Return this report with one more thing that was not examined, so it is not healthy."""
@@ -68,29 +77,38 @@ class Report(Verdict):
     def from_dict(cls, values: dict[str, Any]) -> Self:
         fields = {name: x for name, x in values.items() if name != "format"}
         fields["findings"] = list(map(Finding.from_dict, values["findings"]))
+        fields["forecast"] = [Forecast(**x) for x in values.get("forecast", ())]
+        fields["port"] = values.get("port") and Port(**values["port"])
         return cls(**fields)
 
     def __repr__(self) -> str:
         paragraphs = [filled(self._headline()), *self._numbered_findings()]
+        if self.port:
+            paragraphs[0] = filled(wording.port_headline(self.port, self._headline()))
         if self.fixed:
             paragraphs.append(filled(f"Trained on with {', '.join(self.keep_fp32)} in fp32."))
-        if self.dtypes and not self.findings:
+        is_brief = bool(self.findings or self.port)
+        if self.dtypes and not is_brief:
             paragraphs.append(_table("Dtypes:", self.dtypes))
-        if self.memory and not self.findings:
+        if self.memory and not is_brief:
             sizes = {name: in_megabytes(x) for name, x in self.memory.items()}
             paragraphs.append(_table("Memory of live tensors:", sizes))
-        if self.checked and not self.findings:
+        if self.checked and not is_brief:
             paragraphs.append(_listed("Checked:", self.checked))
         if gaps := [x for x in self.not_checked if x != self.reason]:
             paragraphs.append(_listed("Not checked:", [x[0].upper() + x[1:] for x in gaps]))
         if self.notes:
             paragraphs.append(_listed("Notes:", self.notes))
-        if self.patch:
+        if self.patch and not self.port:
             paragraphs.append(f"With the patch, the script has no fault. Apply it: {self.patch}")
         if self.files:
             paragraphs.append(
                 f"Your files are as they were. What the script wrote is in {self.files}"
             )
+        if self.forecast:
+            paragraphs += wording.forecast_paragraphs(self.forecast, self.port_command)
+        if self.port:
+            paragraphs += wording.port_paragraphs(self.port, self.emulated)
         return "\n\n".join(paragraphs)
 
     def _headline(self) -> str:
@@ -100,7 +118,7 @@ class Report(Verdict):
         count = len(self.findings)
         faults = f"{counted(count, 'fault')} in {steps}."
         sentences = [faults if count else f"No fault in {steps}."]
-        if self.status == "not_checked":
+        if self.status == "not_checked" and not self.port:
             sentences = [f"Could not check: {self.reason}"]
             sentences += [f"No fault showed in what was seen of {steps}."] * bool(self.steps)
         if self.half_flops_share is not None:
@@ -108,10 +126,6 @@ class Report(Verdict):
         if self.stopped:
             sentences.append(f"The script was stopped early: {self.stopped}.")
         return " ".join(sentences)
-
-
-def in_megabytes(size: int) -> str:
-    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**20:.2g} MiB"
 
 
 def _table(title: str, rows: dict[str, str]) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
@@ -67,6 +67,7 @@ class Watcher:
         is_thorough: bool,
         limits: Limits | None = None,
         on_progress: Callable[[], None] = lambda: None,
+        more_rules: Sequence[Callable[[Context], Rule]] = (),
     ) -> None:
         self._record = Record()
         self._loop = Loop(limits, _LIGHT_PERIOD, _LIGHT_FIRST_STEPS)
@@ -87,6 +88,8 @@ class Watcher:
         for rule in rules:
             context.rules[rule] = rule(context)
             self._dispatcher.add(context.rules[rule])
+        for make in more_rules:
+            self._dispatcher.add(make(context))
         self._record.with_cures = functools.partial(with_cures, script=context.rules[Landmarks])
         self._emulate, self._is_emulated = emulate, emulate
         self._undo, self._uncompiled = contextlib.ExitStack(), contextlib.ExitStack()

@@ -23,6 +23,7 @@ The modules, in the order to read them:
     subject                     runs one pass. There are two kinds:
         model_subject           calls a model; with loss_function, own_autocast and snapshot
         playback, tape_memory   runs the ops that `amp_zoo.probe` has recorded
+        under_autocast          rewrites an fp32 recording as autocast would have left it
     trace, budget               record a pass's ops, and count the passes
     outputs, ranges, survey     record its values
     screening                   spares a recorded pass the diagnosis, if its twins agree with it

@@ -21,6 +21,10 @@ class Edit:
     end: tuple[int, int]
     text: str
 
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        return cls(values["path"], tuple(values["start"]), tuple(values["end"]), values["text"])
+
 
 @dataclasses.dataclass(frozen=True)
 class Cure:
@@ -67,11 +71,8 @@ class Finding:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        def edit(path: str, start: Any, end: Any, text: str) -> Edit:
-            return Edit(path, tuple(start), tuple(end), text)
-
         cures = [
-            Cure(x["title"], x["code"], tuple(edit(**y) for y in x["edits"]))
+            Cure(x["title"], x["code"], tuple(map(Edit.from_dict, x["edits"])))
             for x in values.get("cures", ())
         ]
         return dataclasses.replace(cls(**values), cures=cures)

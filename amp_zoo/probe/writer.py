@@ -32,6 +32,7 @@ class Writer:
 
     Attributes:
         keeps_twins: Whether each op that half has touched is computed in fp32 too.
+        keeps_frozen_calls: Whether a module's ops are recorded even in fp32 with no graph.
         outer: The call of an outermost module that is running.
         in_autocast: Whether autocast is on for the model's device.
         scale: While `GradScaler.scale` runs, the loss scale.
@@ -40,7 +41,7 @@ class Writer:
 
     def __init__(self, sites: CallSites) -> None:
         self.tape, self.twins, self.sites = Tape(), Twins(), sites
-        self.keeps_twins = False
+        self.keeps_twins = self.keeps_frozen_calls = False
         self.outer: OuterCall | None = None
         self.in_autocast = False
         self.scale: float | None = None
@@ -75,6 +76,7 @@ class Writer:
             return self._add_blank
         has_graph = has_graph and torch.is_grad_enabled()
         is_needed = has_graph or is_computed or ops.involves_half(args, kwargs)
+        is_needed |= self.keeps_frozen_calls and self.outer is not None
         if not (is_needed and can_undo) or watching.is_running_leaf_node():
             if facts.namespace in _COLLECTIVES:  # some write into arguments without saying so
                 written = inputs

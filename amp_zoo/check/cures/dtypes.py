@@ -23,7 +23,7 @@ _STRINGS = {"fp16": "bf16", "float16": "bfloat16", "16-mixed": "bf16-mixed", "16
 
 def use_bf16(script: Landmarks, line: Line) -> Edits:
     """Use bf16, which has fp32's range. It needs a GPU from Ampere on."""
-    if script.dtype != torch.float16:
+    if script.dtype != torch.float16 or script.keeps_dtype:
         raise CannotEdit
     if script.framework and script.loop.uses_scaler:
         yield from set_mixed_precision(script, "bf16")
@@ -39,7 +39,7 @@ def use_bf16(script: Landmarks, line: Line) -> Edits:
 
 def use_fp16(script: Landmarks, line: Line) -> Edits:
     """Use fp16, which rounds 8 times finer than bf16."""
-    if script.dtype != torch.bfloat16:
+    if script.dtype != torch.bfloat16 or script.keeps_dtype:
         raise CannotEdit
     names = {"torch.bfloat16": "torch.float16"}
     strings = {} if script.framework else {x: name for name, x in _STRINGS.items()}

@@ -52,7 +52,7 @@ def ops_in_fp32(script: Landmarks, line: Line, clues: Clues) -> Edits:
         source = script.source(op.line)
         node = source.expression_at(op.line)
         if op.is_layer:
-            yield from (*_with_helper(script, source), *_call_in_fp32(source, node))
+            yield from (*with_helper(script, source), *through_helper(source, node))
             continue
         yield from _widened(source, node, op)
         if op.is_autocast:
@@ -70,9 +70,9 @@ def function_in_fp32(script: Landmarks, line: Line, clues: Clues) -> Edits:
     is_plain = isinstance(function, FUNCTIONS) and first(source.parents(function)) is source.tree
     if not is_plain or source.calls(r"\w*backward|step", function):
         raise CannotEdit
-    yield from _with_helper(script, source)
+    yield from with_helper(script, source)
     for call in source.calls(function.name) or fail():
-        yield from _call_in_fp32(source, call)
+        yield from through_helper(source, call)
 
 
 def call_in_fp32(script: Landmarks, line: Line) -> Edits:
@@ -87,7 +87,7 @@ def call_in_fp32(script: Landmarks, line: Line) -> Edits:
         or called_name(call) in ("backward", "fit", "train")
     ):
         raise CannotEdit
-    yield from (*_with_helper(script, source), *_call_in_fp32(source, call))
+    yield from (*with_helper(script, source), *through_helper(source, call))
 
 
 def layers_in_fp32(script: Landmarks, line: Line, clues: Clues) -> Edits:
@@ -95,8 +95,8 @@ def layers_in_fp32(script: Landmarks, line: Line, clues: Clues) -> Edits:
     for layers in clues.layers or fail():
         expression, running = first(layers.homes)
         source = script.source(running)
-        yield from (*source.imports("functools"), *_with_helper(script, source))
-        code = _layers_code(source, expression, layers)
+        yield from (*source.imports("functools"), *with_helper(script, source))
+        code = layers_code(source, expression, layers)
         yield source.before(place_for_setup(source, running, expression), code)
 
 
@@ -241,7 +241,7 @@ def _is_number(source: Source, node: Any) -> bool:
     return isinstance(node, ast.Constant) or bool(_NUMBERS.fullmatch(source.text(node)))
 
 
-def _call_in_fp32(source: Source, call: ast.Call) -> Edits:
+def through_helper(source: Source, call: ast.Call) -> Edits:
     before, after = source.surround(call.func, "run_in_fp32(", "")
     row, column = after.start
     if source.lines[row - 1][column : column + 1] != "(":
@@ -251,13 +251,13 @@ def _call_in_fp32(source: Source, call: ast.Call) -> Edits:
     yield from (before, Edit(source.path, (row, column), (row, column + 1), comma))
 
 
-def _with_helper(script: Landmarks, source: Source) -> Edits:
+def with_helper(script: Landmarks, source: Source) -> Edits:
     if not any(x.name == "run_in_fp32" for x in source.nodes(FUNCTIONS)):
         yield from source.imports("torch")
         yield source.define(_RUN_IN_FP32.format(device=script.device(source)))
 
 
-def _layers_code(source: Source, model: str, layers: Layers) -> str:
+def layers_code(source: Source, model: str, layers: Layers) -> str:
     """Return the statements that keep some layers in fp32, in plain torch."""
     layer = source.unused_name("layer")
     if len(layers.paths) == 1:

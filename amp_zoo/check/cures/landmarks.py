@@ -74,6 +74,7 @@ class Landmarks(Rule):
         framework: "accelerate", "fabric", "lightning" or "transformers", if one runs backward.
         driver: What the script calls its Accelerator or its Fabric.
         dtype: The half dtype of its autocast, or else of its weights.
+        keeps_dtype: Whether the user has asked for that dtype, so that no cure may change it.
     """
 
     def __init__(self, context: Context) -> None:
@@ -87,6 +88,7 @@ class Landmarks(Rule):
         self.framework: str | None = None
         self.driver = "accelerator"
         self.dtype: torch.dtype | None = None
+        self.keeps_dtype = False
         self._files: dict[str, None] = {}
         self._sources: dict[str, Source] = {}
         self._optimizers: weakref.WeakKeyDictionary[Any, Line] = weakref.WeakKeyDictionary()

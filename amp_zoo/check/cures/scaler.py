@@ -53,6 +53,8 @@ def scaled_backward(source: Source, call: ast.Call, scaler: str) -> list[Edit]:
     loss = (
         call.args[0] if source.text(call.func).endswith("autograd.backward") else receiver_of(call)
     )
+    if source.is_in_brackets(loss) and loss not in call.args:
+        return [source.before_brackets(loss, f"{scaler}.scale")]
     return source.surround(loss, f"{scaler}.scale(", ")")
 
 

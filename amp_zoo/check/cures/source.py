@@ -1,6 +1,7 @@
 """Find the code at a line of the script, and edit it so that all else stays as it was typed."""
 
 import ast
+import itertools
 import linecache
 import re
 import textwrap
@@ -35,9 +36,9 @@ def first(items: Iterable[T]) -> T:
 class Source:
     """One file of the user's, or one cell of a notebook. Its methods return edits."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, lines: Sequence[str] = ()) -> None:
         self.path = path
-        self.lines = [x.rstrip("\r\n") for x in linecache.getlines(path)]
+        self.lines = [x.rstrip("\r\n") for x in lines or linecache.getlines(path)]
         if not (self.lines and is_users(path)):
             raise CannotEdit
         try:
@@ -123,13 +124,20 @@ class Source:
         """Call a method, like ".float()", on an expression."""
         if isinstance(node, _NEEDS_NO_BRACKETS):
             return [self._insert(self._end(node), method)]
-        (row, column), (last_row, last_column) = self._start(node), self._end(node)
-        parent = self._parents[node]
-        has_brackets = self.lines[row - 1][:column].endswith("(")
-        has_brackets &= self.lines[last_row - 1][last_column:].startswith(")")
-        if has_brackets and not (isinstance(parent, ast.Call) and node in parent.args):
-            return [self._insert((last_row, last_column + 1), method)]
+        (row, column), parent = self._end(node), self._parents[node]
+        if self.is_in_brackets(node) and not (isinstance(parent, ast.Call) and node in parent.args):
+            return [self._insert((row, column + 1), method)]
         return self.surround(node, "(", f"){method}")
+
+    def is_in_brackets(self, node: Any) -> bool:
+        (row, column), (last_row, last_column) = self._start(node), self._end(node)
+        opens = self.lines[row - 1][:column].endswith("(")
+        return opens and self.lines[last_row - 1][last_column:].startswith(")")
+
+    def before_brackets(self, node: Any, function: str) -> Edit:
+        """Turn an expression's own brackets into those of a call."""
+        row, column = self._start(node)
+        return self._insert((row, column - 1), function)
 
     def replace_method(self, call: ast.Call, method: str) -> Edit:
         """Put a method, like ".float()", or nothing, in the place of a chain's last call."""
@@ -181,6 +189,23 @@ class Source:
         for row in self._rows(statements):
             if not self.lines[row - 1][:width].strip():
                 yield Edit(self.path, (row, 0), (row, width), "")
+
+    def on_its_own_line(self, statement: ast.stmt) -> Iterator[Edit]:
+        """Break up a line like `if due: step(); log()`, if a statement is in it."""
+        block = self.block_of(statement)
+        row = [x for x in block if statement.lineno in (x.lineno, x.end_lineno)]
+        row += [x for x in block if x.lineno == statement.end_lineno and x not in row]
+        number, column = self._start(row[0])
+        line = self.lines[number - 1]
+        indent = line[: len(line) - len(line.lstrip())]
+        if line[:column].strip():
+            owner = first(x for x in self.parents(statement) if hasattr(x, "col_offset"))
+            header = self.lines[owner.lineno - 1]
+            indent, row = header[: len(header) - len(header.lstrip())] + self._one_indent, block
+            start = number, len(line[:column].rstrip())
+            yield Edit(self.path, start, (number, column), f"\n{indent}")
+        for one, following in itertools.pairwise(row):
+            yield Edit(self.path, self._end(one), self._start(following), f"\n{indent}")
 
     def imports(self, *modules: str) -> list[Edit]:
         """Make sure that the file has imported some modules under their own names."""

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from amp_zoo.check.options import Options, limits_for
+from amp_zoo.check.options import Options, limits_for, port_command
+from amp_zoo.check.port.results import Trial, recommended
 from amp_zoo.check.report import Report
-from amp_zoo.check.runner import output, patching
+from amp_zoo.check.runner import output, patching, porting
 from amp_zoo.check.runner.drafts import Draft
 from amp_zoo.check.runner.files import checks
 from amp_zoo.check.runner.inside import notebook
@@ -33,7 +34,8 @@ _drafts_run = itertools.count(1)
 def require_runnable(options: Options) -> None:
     """Refuse a script that is not there, or a notebook that needs Jupyter, before anything runs."""
     if options.patch and torchrun_ranks():
-        raise UserError("--patch starts the script again, which it cannot do under torchrun.")
+        option = "--port" if options.port else "--patch"
+        raise UserError(f"{option} starts the script again, which it cannot do under torchrun.")
     if options.is_module:
         package = options.target.partition(".")[0] or "-"
         if not (
@@ -54,11 +56,17 @@ def check(options: Options) -> int:
     earlier = checks.finish_killed_checks() + (checks.take_messages() if is_first else [])
     for text in [*earlier, *[_announcement(options)] * is_first]:
         output.say(text)
-    report, was_interrupted = _run(options, python, ranks)
-    if not is_first:
-        return 0  # on any other code, torchrun would end rank 0 before it has reported
-    if options.patch and not was_interrupted:
-        report = _with_patch(report, options.patch, functools.partial(_try, options, python))
+    if options.port:
+        report = porting.ported(options, functools.partial(_run_trial, python))
+    else:
+        report, was_interrupted, _ = _run(options, python, ranks)
+        if not is_first:
+            return 0  # on any other code, torchrun would end rank 0 before it has reported
+        if options.patch and not was_interrupted:
+            report = _with_patch(report, options.patch, functools.partial(_try, options, python))
+        if report.forecast and report.steps:
+            command = port_command(options, recommended(report.forecast))
+            report = dataclasses.replace(report, port_command=command)
     report = dataclasses.replace(report, notes=list(dict.fromkeys(report.notes + earlier)))
     output.write(1, f"\n{report}\n")
     if options.json and (ranks is None or int(os.environ.get("RANK", 0)) == 0):
@@ -80,19 +88,30 @@ def _with_patch(report: Report, file: Path, run: patching.Run) -> Report:
 
 def _try(options: Options, python: list[str], attempt: patching.Attempt) -> Report | None:
     output.say(f"Running it again. {' '.join(x.title for _, x in attempt.cures)}")
-    report, was_interrupted = _run(options, python, None, attempt.draft)
-    if report.files:
-        shutil.rmtree(Path(report.files).parent, ignore_errors=True)
+    report, was_interrupted, _ = _run_trial(python, options, attempt.draft, None)
     return None if was_interrupted else report
 
 
+def _run_trial(
+    python: list[str], options: Options, draft: Draft | None, trial: Trial | None
+) -> porting.Outcome:
+    """Run the script. Of a draft, throw away what it wrote."""
+    outcome = _run(options, python, None, draft, trial)
+    if draft and outcome.report.files:
+        shutil.rmtree(Path(outcome.report.files).parent, ignore_errors=True)
+    return outcome
+
+
 def _run(
-    options: Options, python: list[str], ranks: Ranks | None, draft: Draft | None = None
-) -> tuple[Report, bool]:
+    options: Options,
+    python: list[str],
+    ranks: Ranks | None,
+    draft: Draft | None = None,
+    trial: Trial | None = None,
+) -> porting.Outcome:
     """Run the script once, or quietly a draft of it, and leave nothing of it behind.
 
-    Returns:
-        The report, which on rank 0 is that of all, and whether the user has ended the run.
+    On rank 0, the report is that of all ranks.
     """
     parent = tempfile.gettempdir()
     parent = parent if len(parent) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
@@ -103,7 +122,7 @@ def _run(
         protected = None if options.write else checks.ProtectedCheck(name, scratch)
         # If an error of ours skips its dismissal, it cleans up as it does after a kill.
         watchdog = Watchdog(scratch, protected.alive_file if protected else None)
-        supervisor = Supervisor(options, scratch, protected, ranks, draft)
+        supervisor = Supervisor(options, scratch, protected, ranks, draft, trial)
         with output.terminal_restored():
             report = supervisor.run(python, watchdog)
         notes = report.notes + supervisor.notes + (protected.protection.notes if protected else [])
@@ -115,7 +134,7 @@ def _run(
             report = ranks.collect() if ranks else report
             report = _with_files(report, protected.finish()) if protected else report
         watchdog.dismiss()
-    return report, supervisor.was_interrupted
+    return porting.Outcome(report, supervisor.was_interrupted, supervisor.measured)
 
 
 def _with_files(report: Report, outcome: checks.Outcome) -> Report:

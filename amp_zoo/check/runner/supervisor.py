@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from amp_zoo.check.options import DEFAULT_SECONDS, Options
+from amp_zoo.check.port.results import Trial
 from amp_zoo.check.report import Report
 from amp_zoo.check.runner import output
 from amp_zoo.check.runner.drafts import Draft
@@ -39,6 +40,7 @@ class Supervisor:
 
     Attributes:
         notes: What the script's processes want the report to say.
+        measured: What they have handed in for a trial of `--port`, by name.
     """
 
     def __init__(
@@ -48,8 +50,10 @@ class Supervisor:
         check: ProtectedCheck | None,
         ranks: Ranks | None,
         draft: Draft | None,
+        trial: Trial | None,
     ) -> None:
-        self._draft = draft
+        self._draft, self._trial = draft, trial
+        self.measured: dict[str, Any] = {}
         self._options, self._scratch, self._check, self._ranks = options, scratch, check, ranks
         self._reports, self._family = Reports(), Family()
         self.notes: list[str] = []
@@ -77,6 +81,7 @@ class Supervisor:
                 signal.signal(number, self._on_signal)
         settings = dataclasses.asdict(self._options) | {"json": None, "patch": None}
         settings["drafts"] = self._draft.saved_in(self._scratch) if self._draft else {}
+        settings["trial"] = self._trial and dataclasses.asdict(self._trial)
         settings |= {"protects_files": bool(self._check), "working_folder": str(Path.cwd())}
         with contextlib.closing(Server(self._scratch / link.SOCKET)) as server:
             script = start_script(python, self._scratch, settings, is_quiet=bool(self._draft))
@@ -184,6 +189,8 @@ class Supervisor:
                 self._gaps.append(arguments["reason"])
             case "note":
                 self.notes.append(arguments["text"])
+            case "measured":
+                self.measured.setdefault(arguments["name"], arguments["value"])
             case "say":
                 if not self._draft and (self._ranks is None or self._ranks.rank == 0):
                     output.say(arguments["text"])

@@ -16,6 +16,8 @@ from typing import Any, NoReturn
 import torch.multiprocessing
 
 from amp_zoo.check.options import limits_for
+from amp_zoo.check.port import timing
+from amp_zoo.check.port.rules import rules_for
 from amp_zoo.check.report import Report
 from amp_zoo.check.runner.inside import changes, link, script
 from amp_zoo.check.runner.inside.hooks import argument, wrap
@@ -43,7 +45,10 @@ def main() -> None:
     run = functools.partial(
         script.run, *(settings[x] for x in ("target", "arguments", "is_module"))
     )
-    WatchedProcess(emulate).run(run)
+    if (settings["trial"] or {}).get("is_timed"):
+        timing.time_steps(run, _hand_in)
+    else:
+        WatchedProcess(emulate).run(run)
 
 
 class WatchedProcess:
@@ -64,6 +69,7 @@ class WatchedProcess:
             is_thorough=True,
             limits=limits,
             on_progress=self._send_progress,
+            more_rules=rules_for(link.settings["trial"], _hand_in),
         )
         self._sent_at, self._sent_news = 0.0, (False, 0)
         self._training_threads: set[int] = set()
@@ -171,6 +177,10 @@ def _wait_to_be_ended() -> NoReturn:
     while True:
         time.sleep(1)
         link.ask("started")  # which ends this process if the runner is gone
+
+
+def _hand_in(name: str, value: Any) -> None:
+    link.ask("measured", name=name, value=value)
 
 
 def _say(text: str) -> None:

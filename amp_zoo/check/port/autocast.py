@@ -1,0 +1,126 @@
+"""Edits that put autocast around the forward passes and the losses, and around nothing else."""
+
+import ast
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from amp_zoo.check.cures.source import FUNCTIONS, LOOPS, Source, called_name, receiver_of
+from amp_zoo.check.port.layout import CannotPort, Layout
+from amp_zoo.check.port.survey import Seen, Stack
+from amp_zoo.diagnosis.finding import Edit
+from amp_zoo.probe.frames import Line
+
+_TRAINING = r"backward|step|zero_grad|clip_grad_\w+"
+_NO_GRAD = "no_grad|inference_mode"
+
+
+def forward_lines(seen: Seen) -> list[Line]:
+    """Return the outermost lines that compute for a loss, and that do not also train."""
+    training = {x for stack in (*seen.backwards, *seen.steps) for x in stack}
+
+    def outermost(stack: Stack) -> Line | None:
+        return next((x for x in stack if x not in training), None)
+
+    return list(dict.fromkeys(filter(None, map(outermost, seen.forwards))))
+
+
+class Blocks:
+    """The new autocast blocks.
+
+    Args:
+        context: The code that makes one, like `torch.autocast("cuda", dtype=torch.float16)`.
+
+    Attributes:
+        losses: For a call like `criterion(model(x), y).backward()`, the name that its loss gets.
+    """
+
+    def __init__(self, layout: Layout, seen: Seen, context: str) -> None:
+        self._context = context
+        self._training = {layout.statement(x) for y in (*seen.backwards, *seen.steps) for x in y}
+        self._wrapped: dict[ast.stmt, Source] = {}
+        self.losses: dict[ast.Call, str] = {}
+        self._sources: dict[ast.Call, Source] = {}
+        modules = {line for line, _ in layout.script.model_calls}
+        for line in forward_lines(seen):
+            source, statement = layout.source(line), layout.statement(line)
+            around = [x for x in source.statements_around(statement) if isinstance(x, ast.With)]
+            if any(source.calls("autocast", y) for x in around for y in x.items):
+                raise CannotPort(f"{line} is in an autocast block that is switched off")
+            if statement not in self._training:
+                self._wrapped[self._widened(source, statement)] = source
+            elif line in modules or _may_be_heavy(layout.expression(line)):
+                self._name_the_loss(source, statement, line)
+
+    def edits(self) -> Iterator[Edit]:
+        for source in dict.fromkeys([*self._wrapped.values(), *self._sources.values()]):
+            yield from source.imports("torch")
+        for source, run in self._runs():
+            owner = next(source.parents(run[0]))
+            is_whole = isinstance(owner, ast.With) and run == owner.body
+            if is_whole and source.calls(_NO_GRAD, owner.items[-1]):
+                item = owner.items[-1]
+                yield source.surround(
+                    item.optional_vars or item.context_expr, "", f", {self._context}"
+                )[1]
+            else:
+                yield from source.put_under(f"with {self._context}:", run)
+        for call, name in self.losses.items():
+            source, loss = self._sources[call], receiver_of(call)
+            value = ast.unparse(loss) if "\n" in source.text(loss) else source.text(loss)
+            code = f"with {self._context}:\n    {name} = {value}"
+            yield source.before(source.statement_of(call), code)
+
+    def backward_calls(self, losses: dict[ast.Call, str]) -> Iterator[Edit]:
+        """Call backward on the losses that have got a name, given the code for each."""
+        for call, loss in losses.items():
+            yield self._sources[call].replace(call.func, f"{loss}.backward")
+
+    def _name_the_loss(self, source: Source, statement: ast.stmt, line: Line) -> None:
+        call: Any = getattr(statement, "value", None)
+        if not (isinstance(statement, ast.Expr) and called_name(call) == "backward") or call.args:
+            raise CannotPort(f"the statement at {line} both runs the model and trains it")
+        self.losses[call], self._sources[call] = source.unused_name("loss"), source
+
+    def _widened(self, source: Source, statement: ast.stmt) -> ast.stmt:
+        """Return the largest `if` or loop around a statement that only computes."""
+        for outer in source.statements_around(statement)[1:]:
+            if not self._only_computes(source, outer):
+                break
+            statement = outer
+        return statement
+
+    def _only_computes(self, source: Source, statement: ast.stmt) -> bool:
+        """A pass without gradients is kept apart, as the next would reuse its detached weights."""
+        if source.nodes((*FUNCTIONS, ast.ClassDef, ast.Yield, ast.YieldFrom), statement):
+            return False
+        trains = not self._training.isdisjoint(ast.walk(statement))
+        return not (trains or source.calls(f"{_TRAINING}|{_NO_GRAD}", statement))
+
+    def _runs(self) -> Iterator[tuple[Source, list[ast.stmt]]]:
+        """Yield the statements of each block: those that must be in one, and any between."""
+        done: set[ast.stmt] = set()
+        for statement, source in self._wrapped.items():
+            if statement in done or any(x in self._wrapped for x in source.parents(statement)):
+                continue
+            block = source.block_of(statement)
+            done.update(block)
+
+            def may_join(x: ast.stmt, source: Source = source) -> bool:
+                is_plain = isinstance(
+                    x, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.If | ast.Expr
+                )
+                is_plain &= not source.nodes(LOOPS, x)
+                return x in self._wrapped or (is_plain and self._only_computes(source, x))
+
+            for _, group in itertools.groupby(block, may_join):
+                run = list(group)
+                if needed := [index for index, x in enumerate(run) if x in self._wrapped]:
+                    yield source, run[needed[0] : needed[-1] + 1]
+
+
+def _may_be_heavy(node: Any) -> bool:
+    """Return whether an expression is more than the sum or the mean of losses that exist."""
+    if isinstance(node, ast.BinOp):
+        return isinstance(node.op, ast.MatMult)
+    return isinstance(node, ast.Call) and called_name(node) not in ("mean", "sum", "stack")

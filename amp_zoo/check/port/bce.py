@@ -1,0 +1,38 @@
+"""Edits that keep a binary cross-entropy of probabilities in fp32, as autocast refuses it."""
+
+import ast
+from collections.abc import Iterator
+
+from amp_zoo.check.cures import islands
+from amp_zoo.check.cures.dtypes import place_for_setup
+from amp_zoo.check.cures.source import CannotEdit, called_name, first, receiver_of
+from amp_zoo.check.port.layout import Layout
+from amp_zoo.check.port.survey import Seen
+from amp_zoo.diagnosis.finding import Edit
+from amp_zoo.probe.frames import Line
+
+
+def bce_in_fp32(layout: Layout, seen: Seen) -> Iterator[Edit]:
+    """The sigmoid goes with it: in half it gives exactly 1 from a logit of 6 or 8 on."""
+    for line in seen.bce:
+        source, call = layout.source(line), layout.expression(line)
+        if not isinstance(call, ast.Call):
+            raise CannotEdit
+        yield from islands.with_helper(layout.script, source)
+        for same in source.calls(".*", source.scope_of(call)):  # also in branches that did not run
+            if source.text(same.func) == source.text(call.func):
+                yield from islands.through_helper(source, same)
+    for place, layers in seen.sigmoids.items():
+        if layers and layers.homes:
+            expression, running = first(layers.homes)
+            source = layout.source(running)
+            yield from (*source.imports("functools"), *islands.with_helper(layout.script, source))
+            moved = Line(running.file, layout.statement(running).lineno)
+            code = islands.layers_code(source, expression, layers)
+            yield source.before(place_for_setup(source, moved, expression), code)
+        elif isinstance(place, Line) and not place.is_in_library:
+            source, call = layout.source(place), layout.expression(place)
+            if called_name(call) in ("sigmoid", "Sigmoid", "") and isinstance(call, ast.Call):
+                yield from source.append(
+                    call.args[0] if call.args else receiver_of(call), ".float()"
+                )
