@@ -60,7 +60,9 @@ def under_autocast(
 
 
 class _Rewriter:
-    def __init__(self, recording: Recording, half: torch.dtype, is_kept: Callable[[Call], bool]) -> None:
+    def __init__(
+        self, recording: Recording, half: torch.dtype, is_kept: Callable[[Call], bool]
+    ) -> None:
         self._recording, self._half, self._is_kept = recording, half, is_kept
         self._items: list[Item] = []
         self._blocks: dict[Block, Block] = {}  # the half ones, by those that they stand for
@@ -81,7 +83,7 @@ class _Rewriter:
                 views = list(map(self._view, item.views))
                 self._items.append(dataclasses.replace(item, views=views, measured=None))
         saved = [(x, x.size * dtype.itemsize // x.dtype.itemsize) for x, dtype in self._saved]
-        activations = [(x, size) for x, size in saved if x.is_computed and not x.is_weight]
+        activations = [(x, size) for x, size in saved if x.is_computed and not x.is_gradient]
         return Rewritten(
             Recording(self._items),
             self._raising,
@@ -142,7 +144,7 @@ class _Rewriter:
             dtype = self._view(written[0]).dtype
         elif not views or self._is_kept(call) or self._needs_fp32(entry):
             dtype = FP32
-        elif call.in_backward and call.origin in self._calls:
+        elif call.origin in self._calls and not (call.flops and call.origin.in_backward):
             dtype = self._half if self._calls[call.origin].makes_half else FP32
         elif rule not in (None, Rule.WIDEST):
             dtype = self._half if rule is Rule.HALF else FP32

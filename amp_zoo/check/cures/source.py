@@ -190,6 +190,16 @@ class Source:
             if not self.lines[row - 1][:width].strip():
                 yield Edit(self.path, (row, 0), (row, width), "")
 
+    def split_method_call(self, call: ast.Call, head: str, receiver: str) -> Iterator[Edit]:
+        """Put `head` before a statement like `a.b()`, and call `b` of `receiver` on a new line."""
+        indent = self._indent(self.statement_of(call))
+        row, end = self._end(call.func)
+        dot = self.lines[row - 1].rfind(".", 0, end)
+        if row != self._end(receiver_of(call))[0] and not self.lines[row - 1][:dot].strip():
+            raise CannotEdit
+        yield self._insert(self._start(call), self._indented(head, indent).lstrip())
+        yield self._insert((row, dot), f"\n{indent}{receiver}")
+
     def on_its_own_line(self, statement: ast.stmt) -> Iterator[Edit]:
         """Break up a line like `if due: step(); log()`, if a statement is in it."""
         block = self.block_of(statement)

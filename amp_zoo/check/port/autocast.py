@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from amp_zoo.check.cures.source import FUNCTIONS, LOOPS, Source, called_name, receiver_of
+from amp_zoo.check.cures.source import FUNCTIONS, LOOPS, Source, called_name
 from amp_zoo.check.port.layout import CannotPort, Layout
 from amp_zoo.check.port.survey import Seen, Stack
 from amp_zoo.diagnosis.finding import Edit
@@ -32,15 +32,14 @@ class Blocks:
         context: The code that makes one, like `torch.autocast("cuda", dtype=torch.float16)`.
 
     Attributes:
-        losses: For a call like `criterion(model(x), y).backward()`, the name that its loss gets.
+        one_liners: The calls of backward whose statement also computes the loss.
     """
 
     def __init__(self, layout: Layout, seen: Seen, context: str) -> None:
         self._context = context
         self._training = {layout.statement(x) for y in (*seen.backwards, *seen.steps) for x in y}
         self._wrapped: dict[ast.stmt, Source] = {}
-        self.losses: dict[ast.Call, str] = {}
-        self._sources: dict[ast.Call, Source] = {}
+        self.one_liners: dict[ast.Call, Source] = {}
         modules = {line for line, _ in layout.script.model_calls}
         for line in forward_lines(seen):
             source, statement = layout.source(line), layout.statement(line)
@@ -50,10 +49,10 @@ class Blocks:
             if statement not in self._training:
                 self._wrapped[self._widened(source, statement)] = source
             elif line in modules or _may_be_heavy(layout.expression(line)):
-                self._name_the_loss(source, statement, line)
+                self._add_one_liner(source, statement, line)
 
     def edits(self) -> Iterator[Edit]:
-        for source in dict.fromkeys([*self._wrapped.values(), *self._sources.values()]):
+        for source in dict.fromkeys([*self._wrapped.values(), *self.one_liners.values()]):
             yield from source.imports("torch")
         for source, run in self._runs():
             owner = next(source.parents(run[0]))
@@ -65,22 +64,19 @@ class Blocks:
                 )[1]
             else:
                 yield from source.put_under(f"with {self._context}:", run)
-        for call, name in self.losses.items():
-            source, loss = self._sources[call], receiver_of(call)
-            value = ast.unparse(loss) if "\n" in source.text(loss) else source.text(loss)
-            code = f"with {self._context}:\n    {name} = {value}"
-            yield source.before(source.statement_of(call), code)
 
-    def backward_calls(self, losses: dict[ast.Call, str]) -> Iterator[Edit]:
-        """Call backward on the losses that have got a name, given the code for each."""
-        for call, loss in losses.items():
-            yield self._sources[call].replace(call.func, f"{loss}.backward")
+    def backward_calls(self, scaler: str | None) -> Iterator[Edit]:
+        """Split each call like `criterion(model(x), y).backward()` at the end of its block."""
+        for call, source in self.one_liners.items():
+            name = source.unused_name("loss")
+            loss = f"{scaler}.scale({name})" if scaler else name
+            yield from source.split_method_call(call, f"with {self._context}:\n    {name} = ", loss)
 
-    def _name_the_loss(self, source: Source, statement: ast.stmt, line: Line) -> None:
+    def _add_one_liner(self, source: Source, statement: ast.stmt, line: Line) -> None:
         call: Any = getattr(statement, "value", None)
         if not (isinstance(statement, ast.Expr) and called_name(call) == "backward") or call.args:
             raise CannotPort(f"the statement at {line} both runs the model and trains it")
-        self.losses[call], self._sources[call] = source.unused_name("loss"), source
+        self.one_liners[call] = source
 
     def _widened(self, source: Source, statement: ast.stmt) -> ast.stmt:
         """Return the largest `if` or loop around a statement that only computes."""

@@ -28,8 +28,9 @@ class ScalerState:
         self.by_hand: list[str] = []
         self.saves, self._loads = self._calls("state_dict"), self._calls("load_state_dict")
         self._uses = scaling.uses()
-        taken = [x.unused_name("scaler") for x in layout.sources()]
-        taken += ["amp_scaler"] * any(_has_attribute(x, "scaler") for x in layout.sources())
+        sources = {x for x, _ in (*self._uses, *self.saves, *self._loads)}
+        taken = [x.unused_name("scaler") for x in sources]
+        taken += ["amp_scaler"] * any(_has_attribute(x, "scaler") for x in sources)
         self.name = max(taken, key=len)
         self._owner: Any = None  # the class whose attribute it is
         self._building = list(self._beside_the_optimizer() or self._as_a_global())

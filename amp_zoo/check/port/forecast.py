@@ -19,7 +19,7 @@ from amp_zoo.diagnosis.report import Report
 from amp_zoo.diagnosis.under_autocast import under_autocast
 from amp_zoo.probe.calls import Call, is_inside
 from amp_zoo.probe.events import Backward, Forward
-from amp_zoo.probe.frames import error_text
+from amp_zoo.probe.frames import Line, error_text
 from amp_zoo.probe.recording import Recording
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -105,14 +105,17 @@ class Forecaster(Rule):
 
         half = under_autocast(recording, DTYPES[name])
         report = self.examiner.measure(half.recording, investigate)
+        problems: list[tuple[str | None, ...]]
         problems = [("dtype_error", x.op, x.module, str(x.users_line)) for x in half.raising]
         problems += [(x.kind, x.op, x.module, x.caller or x.location) for x in report.findings]
         modules = self.examiner.modules()
         kept = [x for x in modules if any(fnmatchcase(x, y) for y in report.keep_fp32)]
-        places = {place for *_, module, place in problems if not (module and kept)}
+        found = (x for x in report.findings if x.path and not (x.module and kept))
+        lines = {Line(x.path or "", x.span[0] or 0, tuple(x.span[1:])) for x in found}
+        lines |= {x.line for x in half.raising if x.line}
 
         def is_kept(call: Call) -> bool:
-            return str(call.users_line) in places or any(is_inside(call.module, x) for x in kept)
+            return call.line in lines or any(is_inside(call.module, x) for x in kept)
 
         def is_half(call: Call) -> bool:  # an RNN is left in fp32 here, but not by cuDNN
             is_rnn = isinstance(modules.get(call.module or ""), nn.RNNBase)
@@ -135,7 +138,7 @@ class Forecaster(Rule):
 
 def _joined(passes: list[Forecast], flops: list[int]) -> Forecast:
     """Return one forecast for all passes, with the memory of the largest."""
-    problems = {(y["kind"], y["location"]): y for x in reversed(passes) for y in x.problems}
+    problems = {(y["kind"], y["location"]): y for x in passes for y in x.problems}
     half = sum((x.half_flops_share or 0) * n for x, n in zip(passes, flops, strict=True))
     return dataclasses.replace(
         max(passes, key=lambda x: x.activation_bytes),

@@ -7,7 +7,7 @@ from typing import Any
 from amp_zoo.check.cures.edits import applied
 from amp_zoo.check.cures.frameworks import set_mixed_precision
 from amp_zoo.check.cures.landmarks import Landmarks
-from amp_zoo.check.cures.source import CannotEdit, parsed
+from amp_zoo.check.cures.source import CannotEdit, called_name, parsed
 from amp_zoo.check.port.autocast import Blocks, forward_lines
 from amp_zoo.check.port.bce import bce_in_fp32
 from amp_zoo.check.port.checkpoints import ScalerState
@@ -80,15 +80,15 @@ class Planner(Survey):
         if not script.framework:
             lines = [*forward_lines(seen), *script.backwards]
         if not script.framework and self._dtype == "fp16":
-            lines += [*script.steps, *script.schedulers, *(y for x in seen.readers for y in x)]
+            training = {x for y in seen.steps for x in y}
+            lines += [*script.steps, *script.schedulers]
+            lines += [next((y for y in x if y not in training), x[-1]) for x in seen.readers]
             lines += [x.built_at for x in script.steps.values() if x.built_at]
         layout = Layout(script, lines)
-        # At one place, an edit that comes first goes outside the new block.
-        edits = [
-            *self._islands(layout),
-            *(self._flag() if script.framework else self._loop(layout)),
-        ]
-        edits = list(dict.fromkeys(edits))
+        islands = list(self._islands(layout))
+        edits = [*islands, *(self._flag() if script.framework else self._loop(layout))]
+        # Of the edits at one place, those that add whole lines go before one that opens a call.
+        edits = sorted(dict.fromkeys(edits), key=lambda x: x in islands and "\n" not in x.text)
         for path in {x.path for x in edits}:
             text = "\n".join(layout.source(Line(path, 0)).lines) + "\n"
             parsed(applied(text, [x for x in edits if x.path == path]))
@@ -117,16 +117,16 @@ class Planner(Survey):
         self._changes.append(
             "Autocast covers the forward passes and the losses. Evaluation stays in fp32."
         )
-        losses = dict(blocks.losses)
+        scaler = None
         if self._dtype == "fp16":
             scaling = Scaling(layout, self.seen)
             state = ScalerState(layout, self.seen, scaling, self._scaler)
-            yield from (*state.edits(), *scaling.edits(state.name, blocks.losses))
-            losses = {call: f"{state.name}.scale({x})" for call, x in losses.items()}
+            yield from (*state.edits(), *scaling.edits(state.name, blocks.one_liners))
+            scaler = state.name
             self._describe(layout, scaling, state)
         else:
             self._changes.append("bf16 has fp32's range, so it needs no GradScaler.")
-        yield from (*edits, *blocks.backward_calls(losses))
+        yield from (*edits, *blocks.backward_calls(scaler))
         self._note_the_device(layout)
 
     def _describe(self, layout: Layout, scaling: Scaling, state: ScalerState) -> None:
@@ -138,14 +138,13 @@ class Planner(Survey):
         self._changes += ["The schedule waits out skipped steps."] * bool(scaling.waits)
         self._changes += ["The checkpoint holds the scaler's state."] * bool(state.saves)
         self._by_hand += state.by_hand
-        ran = {layout.expression(x) for y in self.seen.backwards for x in y}
-        for source in layout.sources():
-            for call in source.calls("backward"):
-                if call not in ran and call not in scaling.backwards:
-                    self._by_hand.append(
-                        f"# {layout.place(source, call)} did not run, and is not ported. If its "
-                        f"gradients reach a step that is:\n{state.name}.scale(loss).backward()"
-                    )
+        for source, call in scaling.left_out():
+            code = f"{state.name}.step(optimizer)\n{state.name}.update()"
+            self._by_hand.append(
+                f"# {layout.place(source, call)} did not run, and is not ported. If it trains "
+                "together with the ported code:\n"
+                + (code if called_name(call) == "step" else f"{state.name}.scale(loss).backward()")
+            )
 
     def _note_the_device(self, layout: Layout) -> None:
         texts = ("\n".join(x.lines) for x in layout.sources())

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from amp_zoo.check.cures.scaler import CLIPS, outside_loop_over, scaled_backward
@@ -73,9 +73,9 @@ class Scaling:
         backwards = [(source, x) for x, source in self.backwards.items()]
         return [*((x.source, x.call) for x in self.steps), *backwards]
 
-    def edits(self, scaler: str, losses: dict[ast.Call, str]) -> Iterator[Edit]:
+    def edits(self, scaler: str, one_liners: Collection[ast.Call]) -> Iterator[Edit]:
         for call, source in self.backwards.items():
-            if call not in losses:
+            if call not in one_liners:
                 yield from scaled_backward(source, call, scaler)
         self._require_readers_near_steps()
         for step in self.steps:
@@ -83,6 +83,18 @@ class Scaling:
             yield step.source.replace(step.call, f"{scaler}.step({step.optimizer})")
         for group, last in self._groups():
             yield from self._update(group, last, scaler)
+
+    def left_out(self) -> Iterator[tuple[Source, ast.Call]]:
+        """Yield the calls that seem to train, in functions that did not run."""
+        ran = {self._layout.expression(x) for y in self._seen.backwards for x in y}
+        ran |= {x for _, x in self.uses()}
+        for source in self._layout.sources():
+            for call in source.calls("backward|step"):
+                if call in ran or self._has_run(call) or not isinstance(call.func, ast.Attribute):
+                    continue
+                is_step = _OPTIMIZER.search(source.text(call.func.value)) and not call.args
+                if is_step or called_name(call) == "backward":
+                    yield source, call
 
     def _call(self, line: Any, name: str) -> ast.Call:
         try:

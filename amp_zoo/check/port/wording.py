@@ -54,7 +54,8 @@ def _problem(problem: dict[str, Any]) -> str:
 
 def port_headline(port: Port, of_the_run: str) -> str:
     if port.status == "checked":
-        return f"Ported to {port.dtype}, and checked. {of_the_run}"
+        rest = " Some lines are left to write by hand." * bool(port.by_hand)
+        return f"Ported to {port.dtype}, and checked. {of_the_run}{rest}"
     if port.status == "unconfirmed":
         return f"Ported to {port.dtype}, but not confirmed: {port.reason} {of_the_run}"
     return f"Could not port to {port.dtype}: {port.reason} No patch was written."

@@ -66,7 +66,7 @@ class _Porting:
     def _set(self, **fields: Any) -> None:
         self._port = dataclasses.replace(self._port, **fields)
 
-    def _again(self, text: str, draft: Draft, **purpose: bool) -> Outcome:
+    def _again(self, text: str, draft: Draft, **purpose: Any) -> Outcome:
         output.say(text)
         outcome = self._run(self._options, draft, dataclasses.replace(self._trial, **purpose))
         if outcome.was_interrupted:
@@ -135,7 +135,9 @@ class _Porting:
             line: gap.judged(x, rounded.get(line, {}), port.get(line, {}), report.skipped_steps)
             for line, x in fp32.items()
         }
-        memory = {x: sum(runs[x].report.memory.values()) for x in ("fp32", dtype)}
+        memory = {
+            x: sum(runs[x].report.memory.values()) for x in ("fp32", dtype) if runs[x].report.memory
+        }
         reason = _doubt(report, gaps)
         self._set(status="unconfirmed" if reason else "checked", reason=reason, losses=losses)
         self._set(gaps=gaps, skipped_steps=report.skipped_steps, memory=memory)
