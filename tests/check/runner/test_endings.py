@@ -165,8 +165,8 @@ def test_the_script_runs_in_an_interpreter_that_has_no_package_of_ours():
 
 
 def test_a_finding_of_any_rank_makes_all_faulty_and_a_gap_of_any_not_healthy():
-    healthy = Report("healthy", steps=3)
-    faulty = Report("faulty", findings=[Finding("overflow", "train.py:1", None, 0, "It", "")])
+    healthy = Report(status="healthy", steps=3)
+    faulty = Report(status="faulty", findings=[Finding("overflow", "train.py:1", None, "It")])
     gap = healthy.with_gap("memory ran out.")
     assert merged({0: healthy, 1: healthy}, 2) == healthy
     assert merged({0: healthy, 1: gap}, 2) == gap
