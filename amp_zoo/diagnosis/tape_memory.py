@@ -131,9 +131,9 @@ class Memory:
                 block.size // block.dtype.itemsize, dtype=block.dtype, device=block.device
             )
         if isinstance(values, weakref.ref):
-            if (storage := values()) is None:
+            if (alive := values()) is None:
                 raise MeasurementError("the weights have been replaced since they were recorded")
-            values = torch.empty(0, dtype=block.dtype, device=block.device).set_(storage)
+            values = torch.empty(0, dtype=block.dtype, device=block.device).set_(alive)
         if is_dense(values) and values.untyped_storage().nbytes() < block.size:
             raise MeasurementError("the script has freed a tensor that the pass began with")
         return values

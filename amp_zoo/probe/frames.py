@@ -96,7 +96,10 @@ UNKNOWN = Line("unknown", 0)
 
 
 def current_frames() -> Iterator[FrameType]:
-    """Yield the frames of the call stack, the innermost first."""
+    """Yield the frames of the call stack, the innermost first.
+
+    A caller that keeps its own frame in a variable makes a cycle, which keeps the script's alive.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame

@@ -184,8 +184,7 @@ class StepHooks:
         if not self._audience.is_listening:
             return None
         if self._running:  # a wrapper's or a subclass's step, unless that has raised since
-            frames = set(current_frames())
-            self._running = [x for x in self._running if x[0] in frames]
+            self._running = [x for x in self._running if x[0] in current_frames()]
         frame = next(x for x in current_frames() if x.f_globals is _OPTIMIZER_GLOBALS)
         if self._running:
             self._running.append((frame, None))

@@ -187,9 +187,10 @@ class Landmarks(Rule):
         self._files |= dict.fromkeys(x.f_code.co_filename for x in users_frames())
 
     def _see_framework(self) -> None:
-        frames = [(x.f_globals.get("__name__", ""), x) for x in current_frames()]
         for module, framework in _FRAMEWORKS.items():
-            if own := [frame for name, frame in frames if name.startswith(module)]:
+            if own := [
+                x for x in current_frames() if str(x.f_globals.get("__name__")).startswith(module)
+            ]:
                 self.framework = framework
                 if framework in ("accelerate", "fabric"):
                     self.driver = name_of(own[-1].f_locals.get("self"), self.driver)
