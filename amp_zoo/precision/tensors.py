@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+_STRIDED = torch.strided
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -103,4 +104,4 @@ def model_device(model: torch.nn.Module) -> torch.device:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.layout is _STRIDED and not tensor.is_nested

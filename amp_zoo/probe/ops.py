@@ -14,6 +14,8 @@ from amp_zoo.probe import attention
 # Each dtype that counts as half, and the one that takes its place in fp32.
 WIDE = dict.fromkeys(HALF_DTYPES, torch.float32) | {torch.complex32: torch.complex64}
 _LISTS = (list, tuple)
+_NUMBERS = {int, bool}
+_PLAIN = {int, bool, float, str, type(None)}  # most arguments, which are quick to tell
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -21,20 +23,26 @@ def op_tensors(values: Any) -> list[Tensor]:
     """Return the tensors among an op's arguments or results. It is `tensors_in`, but quicker."""
     found = []
     for value in values:
+        if (kind := type(value)) in _PLAIN:
+            continue
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, _LISTS):
+        elif isinstance(value, _LISTS) and not (kind is list and value and type(value[0]) is int):
             found += op_tensors(value)
     return found
 
 
 def map_arguments(convert: Callable[[Any], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Return an op's arguments with each one converted, or for a list each of its items."""
-
-    converted = [
-        [convert(item) for item in x] if isinstance(x, _LISTS) else convert(x)
-        for x in ((*args, *kwargs.values()) if kwargs else args)
-    ]
+    """Return an op's arguments with each converted, also in lists. Numbers stay as they are."""
+    converted = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) in _PLAIN:
+            converted.append(value)
+        elif isinstance(value, _LISTS):
+            is_plain = not value or type(value[0]) in _NUMBERS
+            converted.append(list(value) if is_plain else [convert(x) for x in value])
+        else:
+            converted.append(convert(value))
     if not kwargs:
         return converted, kwargs
     return converted[: len(args)], dict(zip(kwargs, converted[len(args) :], strict=True))
@@ -66,6 +74,8 @@ def is_float8(dtype: torch.dtype | None) -> bool:
 def involves_half(args: Any, kwargs: Any) -> bool:
     """Return whether an op takes a half tensor, or is asked for a half result."""
     for value in (*args, *kwargs.values()):
+        if type(value) in _PLAIN:
+            continue
         if isinstance(value, Tensor):
             if is_half(value):
                 return True

@@ -84,7 +84,7 @@ class Twins:
 
     def compute(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Run an op on the twins of its arguments. Call it before the real op can change those."""
-        written = {id(x) for x in ops.written_arguments(op, args, kwargs)}
+        written = set(map(id, ops.written_arguments(op, args, kwargs)))
 
         def twin(tensor: Tensor) -> Tensor:
             if id(tensor) not in written:
@@ -150,10 +150,12 @@ class Twins:
         self._twins[storage] = memory, _REAL.get(tensor.dtype, tensor.dtype), storage.nbytes()
 
     def _memory(self, tensor: Tensor) -> Tensor | None:
-        if not (self._twins and is_dense(tensor)):
+        if (
+            not is_dense(tensor)
+            or (known := self._twins.get(storage := tensor.untyped_storage())) is None
+        ):
             return None
-        storage = tensor.untyped_storage()
-        memory, dtype, size = self._twins.get(storage, (None, None, 0))
+        memory, dtype, size = known
         # Code that reads a float's bits as integers, or resizes its storage, ends the twin.
         fits = dtype == _REAL.get(tensor.dtype, tensor.dtype) and size == storage.nbytes()
         return memory if fits else None

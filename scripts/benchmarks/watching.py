@@ -20,6 +20,8 @@ from amp_zoo.diagnosis.screening import Screening
 
 PERIOD = 53  # steps, in which `watch` makes each of its measurements once
 _WARM_UP, _MEASURED_STEPS = 6, 9
+# glibc adapts these to the largest block so far, which alone moves a step's time by up to 10%.
+_STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 def _transformer() -> nn.Module:
@@ -76,8 +78,9 @@ def watch_cost(name: str, periods: int) -> dict[str, float]:
     context = multiprocessing.get_context("spawn")
     pipes = [context.Pipe() for _ in range(2)]
     workers = [context.Process(target=_train, args=(name, end), daemon=True) for _, end in pipes]
-    for worker in workers:
-        worker.start()
+    with mock.patch.dict(os.environ, _STEADY_MALLOC):
+        for worker in workers:
+            worker.start()
     plain, other = (pipe for pipe, _ in pipes)
 
     def step(pipe: Connection, message: str = "step") -> float:

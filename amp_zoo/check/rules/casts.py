@@ -1,6 +1,7 @@
 """Count the casts of a pass, and note those that only cost time. No speed-up is predicted."""
 
 import collections
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -41,19 +42,19 @@ class Casts(Rule):
         casts = [x for x in entries if x.changes_float_dtype]
         if not casts:
             return
-        fraction = _written(casts) / _written(entries)
-        if _written(entries) >= self._most_written:
-            self._most_written = _written(entries)
+        written = max(_written(entries), 1)
+        if written >= self._most_written:
+            self._most_written, fraction = written, _written(casts) / written
             text = f"{len(casts)} in a forward pass, {fraction:.0%} of the bytes that it writes"
             yield Dtypes("casts", text)
         if forward.call.in_autocast:
-            yield from self._notes(forward, recording, casts, _written(entries), self._calls[key])
+            yield from self._notes(forward, recording, casts, written, self._calls[key])
 
     def _notes(
         self, forward: Forward, recording: Recording, casts: list[Entry], written: int, call: int
     ) -> Results:
         weights, name = list(forward.module.parameters()), forward.name
-        of_weights = [x for x in recording.weight_casts() if x in casts]
+        of_weights = set(recording.weight_casts()).intersection(casts)
         of_values = [x for x in casts if x not in of_weights]
         is_trained = self.loop.has_built_optimizer and any(x.requires_grad for x in weights)
         dtype = self.recorder.autocast or torch.float16
@@ -83,5 +84,5 @@ class Casts(Rule):
             yield from [Note(f"casts in {name}", text)] * (len(of_values) >= 8)
 
 
-def _written(entries: list[Entry]) -> int:
+def _written(entries: Iterable[Entry]) -> int:
     return sum(block.size for x in entries for block in x.writes)

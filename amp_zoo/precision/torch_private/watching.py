@@ -120,7 +120,10 @@ def constant_factors(node: Any) -> list[float]:
 
 def is_plain(value: Any) -> bool:
     """Return whether this is a dense tensor with memory of its own, unlike a DTensor or vmap's."""
-    if not isinstance(value, Tensor) or is_lazy(value) or not is_dense(value) or value.is_meta:
+    if not isinstance(value, Tensor):
         return False
-    is_wrapper = torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python)
+    is_subclass = type(value) is not Tensor and type(value) is not nn.Parameter
+    if (is_subclass and is_lazy(value)) or not is_dense(value) or value.is_meta:
+        return False
+    is_wrapper = is_subclass and torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python)
     return not (is_wrapper or torch._C._functorch.is_functorch_wrapped_tensor(value))
