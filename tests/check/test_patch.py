@@ -58,6 +58,10 @@ MODELS = {
         + INFERENCE.format("nn.ReLU()", "half", "x.half() * mask"),
         ".to(torch.float16)",
     ),
+    "bf16_for_numpy": (
+        INFERENCE.format("nn.ReLU()", "bfloat16", "x.bfloat16()").replace("tolist", "cpu().numpy"),
+        ".cpu().float().numpy()",
+    ),
     "adapters_alone": (
         """
         model.half()[0].requires_grad_(False)

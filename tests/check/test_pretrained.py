@@ -29,12 +29,9 @@ print(processor.batch_decode(tokens))
 # Its weights are random.
 PIPELINE = """
 import diffusers
-unet = diffusers.UNet2DModel(
-    16, block_out_channels=(32, 64), layers_per_block=1,
-    down_block_types=("DownBlock2D", "AttnDownBlock2D"), up_block_types=("AttnUpBlock2D", "UpBlock2D"),
-)
-pipeline = diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler()).to("cuda", dtype)
-print(pipeline(num_inference_steps=4).images[0].size)
+transformer = diffusers.DiTTransformer2DModel(2, 16, out_channels=8, num_layers=2, sample_size=8)
+pipeline = diffusers.DiTPipeline(transformer, diffusers.AutoencoderKL(), diffusers.DDIMScheduler())
+print(pipeline.to("cuda", dtype)([1], num_inference_steps=4).images[0].size)
 """
 TIMM = """
 import timm, skimage.data, PIL.Image

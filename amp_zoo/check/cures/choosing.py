@@ -85,7 +85,7 @@ def _makers(kind: str, clues: Clues) -> list[Maker]:
             islands.cast_the_arguments,
             islands.decorate_the_function,
         )
-        return [*map(given, casts), ops, islands.call_in_fp32, layers]
+        return [*map(given, casts), ops, islands.widen_the_input, islands.call_in_fp32, layers]
     is_of_range = (clues.damage or kind) in _OF_RANGE
     other_dtype = dtypes.use_bf16 if is_of_range else dtypes.use_fp16
     # What is out of fp16's range mostly still is when it is cast back.

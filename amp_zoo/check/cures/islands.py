@@ -104,7 +104,7 @@ def cast_the_odd_tensor(script: Landmarks, line: Line, clues: Clues) -> Edits:
     """Cast it to the dtype of the others."""
     source, dtype = script.source(line), clues.wanted_dtype or fail()
     node = source.expression_at(line)
-    if isinstance(node, ast.AugAssign) or not isinstance(node, ast.expr):
+    if line == clues.raised_at or not isinstance(node, ast.expr):
         raise CannotEdit
     yield from source.imports("torch")
     if isinstance(node, ast.Call) and called_name(node) in ("float", "half", "bfloat16"):
@@ -128,6 +128,17 @@ def cast_the_arguments(script: Landmarks, line: Line, clues: Clues) -> Edits:
     yield from source.imports("torch")
     for operand in _operands(source, source.expression_at(place), count=2):
         yield from source.append(operand, f".to({dtype})")
+
+
+def widen_the_input(script: Landmarks, line: Line) -> Edits:
+    """Give this call fp32, which NumPy and some kernels need."""
+    source = script.source(line)
+    call = source.call_at(
+        line, r"numpy|(as)?array|i?r?fft\w*|svd|eigh?|inv(erse)?|cholesky|quantile|histc"
+    )
+    operand = receiver_of(call) if called_name(call) == "numpy" else None
+    operand = operand or (call.args[0] if "array" in called_name(call) else None)
+    yield from source.append(operand or _operands(source, call, count=1)[0], ".float()")
 
 
 def decorate_the_function(script: Landmarks, line: Line, clues: Clues) -> Edits:

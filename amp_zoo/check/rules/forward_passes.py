@@ -25,7 +25,10 @@ _CALLS, _CALLS_IF_LIGHT = 32, 2  # of each kind
 _CHEAP_FLOPS = 1e10  # up to which a value that has no twin is diagnosed all the same
 _MANY_LAYERS, _FEW_BATCHES = 10, 30
 _NOTABLE_ERROR = 0.1
-_AGREE = "Inference and evaluation: their first calls, and what is read of them, agree with fp32."
+_AGREE = (
+    "Inference and evaluation: their first calls, and what is read of them, are as near to fp32 as "
+    "ordinary rounding allows."
+)
 
 
 class ForwardPasses(Rule):
@@ -34,9 +37,8 @@ class ForwardPasses(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._counts: collections.Counter[Any] = collections.Counter()  # by kind of call or read
-        self._explained: dict[
-            Any, float
-        ] = {}  # the twins' error that a diagnosis has accounted for
+        self._explained: dict[Any, float] = {}  # the twins' error that a diagnosis accounts for
+        self._farthest: dict[Line, float] = {}  # the error that a note has told of
         self._too_early: set[Any] = set()
         self._before: tuple[bool, bool] | None = None  # whether ops and twins were kept before ours
         self._without_backward: tuple[Any, Line] | None = None  # while the script has run none
@@ -124,23 +126,23 @@ class ForwardPasses(Rule):
     def _compare(
         self, kind: Any, recording: Recording, line: Line, lead: str
     ) -> Examination | None:
-        """Examine a result, unless an earlier one of its kind says all that this one could."""
+        """Compare a result. It is diagnosed only if it is far worse than an earlier one of its kind."""
         self._counts[kind] += 1
         if recording.dtype is None and not recording.unseen:
             return None
         screening = screen(recording)
-        if kind in self._explained and not (
-            screening and screening.excess > 2 * self._explained[kind]
-        ):
-            return None
-        result = self.examiner.examine(recording, line, lead)
-        self._explained[kind] = max(screening.excess if screening else 0, 0.5)
+        is_worse = screening and screening.excess > 2 * self._explained.get(kind, 0)
+        result = Examination()
+        if is_worse or kind not in self._explained:
+            result = self.examiner.examine(recording, line, lead)
+            self._explained[kind] = max(screening.excess if screening else 0, 0.5)
         if result.has_fault or result.obstacle:
             self._counts[kind] = _CALLS
-        elif screening and screening.worst_output and screening.output_error > _NOTABLE_ERROR:
+        elif screening and screening.output_error > self._farthest.get(line, _NOTABLE_ERROR):
+            self._farthest[line] = screening.output_error
             text = (
-                f"In half, {screening.worst_output} is {screening.output_error:.0%} off fp32's. No "
-                "op is to blame, as rounding the weights alone moves it about as far."
+                f"In half, {screening.worst_output} is up to {screening.output_error:.0%} off "
+                "fp32's. No op is to blame, as rounding the weights alone moves it about as far."
             )
             result.results.append(Note(f"far off at {line}", text))
         return result

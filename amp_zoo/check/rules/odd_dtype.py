@@ -41,8 +41,7 @@ def odd_tensor(
     weights = [x.dtype for x in floats if x.is_weight and not x.promoted_at]
     half = [x.dtype for x in floats if x.dtype in HALF_DTYPES]
     # What autocast has made half is out of place where it is off.
-    from_autocast = {block for x in entries if x.in_autocast for block in x.writes}
-    has_left_autocast = any(x in from_autocast for x in floats if x.dtype in HALF_DTYPES)
+    has_left_autocast = any(x.in_autocast and x.call.makes_half for x in entries)
     wide = [x.dtype for x in floats if x.dtype not in HALF_DTYPES and has_left_autocast]
     wanted = floats[0].dtype if is_assignment else (weights or wide or half)[0]
     odd = next(x for x in floats if x.dtype != wanted)
