@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import av
+import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image
 
@@ -33,6 +34,7 @@ _DAMAGE = (
     ValueError,
     struct.error,
     av.FFmpegError,
+    imagecodecs.PngError,
     Image.DecompressionBombError,
 )
 
@@ -144,17 +146,15 @@ def _stated_maximum(image: Any) -> int | None:
 
 
 def _decode_netpbm(path: Path, image: Any, white: int) -> Raster:
-    decoder, _, offset, _ = image.tile[0]
-    shape = (image.height, image.width, 3) if image.mode == "RGB" else (image.height, image.width)
-    content, count = path.read_bytes()[offset:], int(np.prod(shape))
-    if decoder == "ppm_plain":
-        words = b" ".join(line.partition(b"#")[0] for line in content.splitlines()).split()
-        values = np.array([int(word) for word in words[:count]])
-    else:
-        values = np.frombuffer(content, ">u2" if white > 255 else np.uint8, count)
-    if values.min() < 0 or values.max() > white:
+    content = path.read_bytes()
+    # Pillow and FFmpeg stretch the values, which may be ids, unless the maximum is the full range.
+    header = f" {image.width} {image.height} {65535 if white > 255 else 255}\n".encode()
+    packet = av.Packet(content[:2] + header + content[image.tile[0][2] :])
+    decoder: Any = av.CodecContext.create("ppm", "r")
+    (frame,) = decoder.decode(packet)
+    values = np.array(frame.to_ndarray())
+    if values.max() > white:
         raise ValueError(f"it has values outside 0..{white}, which its header states")
-    values = values.astype(np.uint16 if white > 255 else np.uint8).reshape(shape)
     if image.mode == "L" and white < 255:
         return Raster(values, palette=grey_palette(white))
     return Raster(values, white)

@@ -15,7 +15,8 @@ def fingerprint(path: Path | str) -> str:
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             size = os.fstat(file.fileno()).st_size
-            block = os.pread(file.fileno(), _BLOCK, max(0, (size - _BLOCK) // 2))
+            file.seek(max(0, (size - _BLOCK) // 2))
+            block = file.read(_BLOCK)
     except OSError:
         return ""
     return xxhash.xxh3_64_hexdigest(block, seed=size)

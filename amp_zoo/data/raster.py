@@ -1,9 +1,7 @@
 """`Raster` and `Header`: what an image file stores, before it is turned, scaled or coloured."""
 
 import dataclasses
-from typing import Any
 
-import av
 import numpy as np
 from PIL import Image
 
@@ -97,21 +95,3 @@ def from_pillow(image: Image.Image, bits: int = 8) -> Raster:
         return Raster(np.array(image), None if image.mode == "F" else 65535)
     mode = "L" if image.mode in ("L", "LA") else "RGB"
     return Raster(np.array(image if image.mode == mode else image.convert(mode)))
-
-
-def decode_16_bits(content: bytes, codec: str) -> np.ndarray:
-    """Decode a 16-bit image to (H, W, channels) with FFmpeg. Of colour, Pillow keeps 8 bits."""
-    decoder: Any = av.CodecContext.create(codec, "r")
-    decoder.thread_count = 1
-    (frame,) = decoder.decode(av.Packet(content))
-    form = frame.format
-    if any(component.bits != 16 for component in form.components):
-        raise ValueError(f"its pixels are {form.name}, not of 16 bits")
-    dtype = ">u2" if form.is_big_endian else "<u2"
-    planes = [np.frombuffer(plane, dtype).reshape(frame.height, -1) for plane in frame.planes]
-    if form.is_planar:
-        values = np.stack([planes[x.plane][:, : frame.width] for x in form.components], axis=-1)
-    else:
-        shape = (frame.height, frame.width, len(form.components))
-        values = planes[0][:, : shape[1] * shape[2]].reshape(shape)
-    return values.astype(np.uint16)

@@ -1,4 +1,4 @@
-"""Decode a TIFF of any layout with tifffile. Pillow supplies the codecs that it lacks."""
+"""Decode a TIFF of any layout with tifffile."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,6 @@ import tifffile
 from PIL import ExifTags, Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from amp_zoo.data import tiff_segments
 from amp_zoo.data.raster import (
     Header,
     Raster,
@@ -41,7 +40,6 @@ _CHANNELS = {
     PHOTOMETRIC.SEPARATED: 4,
 }
 _LOSSY = (COMPRESSION.JPEG, COMPRESSION.OJPEG)
-_FAX = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4)
 
 
 def is_tiff(path: Path) -> bool:
@@ -144,25 +142,18 @@ def _decode(file: Any, place: Place, path: Path) -> Raster:
     ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
     if max(ends) > file.filehandle.size:
         raise UserError(f"{path} is cut short.")
-    if page.photometric not in _CHANNELS:
-        if page.photometric not in (PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB) or _bits(page) != 8:
-            raise UserError(f"{path} is in a colour space that is not read. Save it as RGB.")
-        raster = _with_pillow(path, place[0])
+    if page.photometric in _CHANNELS:
+        raster = _interpret(_samples(file, page, place[1]), page, path)
+    elif page.photometric in (PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB) and _bits(page) == 8:
+        raster = _with_pillow(path, place[0])  # tifffile converts no colours
     else:
-        try:
-            samples = _with_tifffile(file, page, place[1])
-        except (ImportError, NotImplementedError, ValueError) as error:
-            if not isinstance(error, ImportError) and "imagecodecs" not in str(error):
-                raise
-            raster = _without_imagecodecs(file, page, path)
-        else:
-            raster = _interpret(samples, page, path)
+        raise UserError(f"{path} is in a colour space that is not read. Save it as RGB.")
     return dataclasses.replace(
         raster, orientation=_orientation(page), is_lossy=page.compression in _LOSSY
     )
 
 
-def _with_tifffile(file: Any, page: Any, number: int) -> np.ndarray:
+def _samples(file: Any, page: Any, number: int) -> np.ndarray:
     """Return an image's samples as (H, W, samples), whether or not they are stored in planes."""
     if number >= page.imagedepth:
         file.filehandle.seek(page.dataoffsets[0] + number * page.nbytes)
@@ -173,35 +164,17 @@ def _with_tifffile(file: Any, page: Any, number: int) -> np.ndarray:
     return np.moveaxis(planes, 0, -1).reshape(page.imagelength, page.imagewidth, -1)
 
 
-def _without_imagecodecs(file: Any, page: Any, path: Path) -> Raster:
-    """Decode what tifffile alone cannot: LZW, Zstandard, JPEG, fax codes, and packed bits."""
-    if tiff_segments.can_read(page):
-        return _interpret(tiff_segments.read_samples(file, page, path), page, path)
-    if page.compression in (*_LOSSY, *_FAX) and _bits(page) <= 8:
-        with contextlib.suppress(Image.UnidentifiedImageError):
-            return _undo_inversion(_with_pillow(path, page.index, _bits(page)), page)
-    raise UserError(f"{path} is compressed in a way that needs `pip install imagecodecs`.")
-
-
-def _with_pillow(path: Path, index: int, bits: int = 8) -> Raster:
+def _with_pillow(path: Path, index: int) -> Raster:
     with (
         warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
         Image.open(path, formats=["TIFF"]) as image,
     ):
         image.seek(index)
         orientation = valid_orientation(image.getexif().get(ExifTags.Base.Orientation))
-        raster = from_pillow(image, bits)
+        raster = from_pillow(image)
     # Pillow has turned it upright. Only the two quarter turns are not their own inverse.
     stored = turn(raster.values, {6: 8, 8: 6}.get(orientation, orientation))
     return dataclasses.replace(raster, values=stored)
-
-
-def _undo_inversion(raster: Raster, page: Any) -> Raster:
-    """Return the stored values where white is 0, which Pillow inverts."""
-    if page.photometric != PHOTOMETRIC.MINISWHITE:
-        return raster
-    white = 2 ** _bits(page) - 1
-    return Raster(white - raster.values, palette=grey_palette(white)[::-1])
 
 
 def _interpret(samples: np.ndarray, page: Any, path: Path) -> Raster:

@@ -12,12 +12,6 @@ import numpy as np
 from av.sidedata.sidedata import Type as SideDataType
 
 from amp_zoo.data.raster import MAX_PIXELS, ORIENTATIONS, Raster, require_pixel_limit
-from amp_zoo.data.transport_stream import (
-    Ending,
-    find_ending,
-    lacks_late_frames,
-    last_frame_is_broken,
-)
 from amp_zoo.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -35,13 +29,12 @@ _CONTAINERS = (
 
 class _Packet(NamedTuple):
     pts: int  # when it is shown
-    dts: int | None  # when it is decoded
     is_keyframe: bool
     is_discarded: bool
 
 
 class Video:
-    """A video file whose frames can be read from any number on.
+    """The frames that FFmpeg decodes from a video file, which can be read from any number on.
 
     It holds each frame's timestamp and no open file, so it can be sent to worker processes.
     """
@@ -77,10 +70,11 @@ class Video:
         """Return the frames' timestamps in order, or [] if they cannot be used to seek."""
         with self._open() as stream:
             stated, time_base = stream.frames, stream.time_base
-            seconds = (stream.container.duration or 0) / av.time_base
-            transport_id = stream.id if stream.container.format.name == "mpegts" else None
+            # The file's duration is that of its longest stream, which may be the sound.
+            is_alone = len(stream.container.streams) == 1
+            seconds = (stream.container.duration or 0) / av.time_base if is_alone else 0
             packets = [
-                _Packet(packet.pts, packet.dts, packet.is_keyframe, packet.is_discard)
+                _Packet(packet.pts, packet.is_keyframe, packet.is_discard)
                 for packet in _until_damaged(stream.container.demux(stream))
                 if packet.size
             ]
@@ -90,13 +84,10 @@ class Video:
             return []
         # Decoding the last run of frames shows whether the file is cut short.
         with self._open() as stream:
-            frames = self._decode_from(stream, keyframes[-1])
-            tail = [x.pts for x in itertools.takewhile(lambda frame: not frame.is_corrupt, frames)]
+            tail = [frame.pts for frame in self._decode_from(stream, keyframes[-1])]
         if tail != sorted(tail) or not set(tail) <= set(stamps):
             return []
         timestamps = sorted(pts for pts in stamps if keyframes[0] <= pts < keyframes[-1]) + tail
-        if transport_id is not None:
-            timestamps = self._before_the_cut(timestamps, packets[-1], transport_id)
         if len(packets) < stated or len(timestamps) < len(stamps):
             log.warning(
                 "%s is cut short or has gaps: %d of its %d frames can be read.",
@@ -109,34 +100,6 @@ class Video:
             )
         return timestamps
 
-    def _before_the_cut(self, timestamps: list[int], last: _Packet, stream_id: int) -> list[int]:
-        """Drop the frames at a transport stream's cut, which a decoder would patch up unasked."""
-        decoded_at = last.pts if last.dts is None else last.dts
-        ending = find_ending(self.path, stream_id)
-        is_cut = ending is Ending.WITHIN_A_PACKET or lacks_late_frames(timestamps, decoded_at)
-        if not is_cut and ending is Ending.UNPADDED:
-            is_cut = self._last_frame_is_broken()
-            if not is_cut:
-                log.warning(
-                    "%s ends without the usual padding, as if it had been cut. Its last frame "
-                    "shows no damage, so all are kept.",
-                    self.path,
-                )
-        if not is_cut:
-            return timestamps
-        return [pts for pts in timestamps if pts <= decoded_at and pts != last.pts]
-
-    def _last_frame_is_broken(self) -> bool:
-        with self._open() as stream:
-            earlier: list[bytes] = []  # B-frames may refer to frames before their keyframe
-            latest: list[bytes] = []
-            for packet in _until_damaged(stream.container.demux(stream)):
-                if packet.is_keyframe:
-                    earlier, latest = latest, []
-                if packet.size:
-                    latest.append(bytes(packet))
-            return last_frame_is_broken(stream.codec_context, earlier + latest)
-
     def _count_by_decoding(self) -> int:
         log.warning(
             "%s has no usable timestamps, so each read decodes from its start. "
@@ -144,11 +107,7 @@ class Video:
             self.path,
         )
         with self._open() as stream:
-            is_whole = [not frame.is_corrupt for frame in self._decode(stream)]
-        if is_whole[-1:] == [False]:
-            log.warning("%s is cut short, so its last frame is left out.", self.path)
-            is_whole.pop()
-        return len(is_whole)
+            return sum(1 for _ in self._decode(stream))
 
     def _decode_from(self, stream: Any, timestamp: int) -> Iterator[Any]:
         """Seek to `timestamp`, and return the decoded frames from there on."""
@@ -171,7 +130,7 @@ class Video:
 
     def _decode(self, stream: Any) -> Iterator[Any]:
         for packet in _until_damaged(stream.container.demux(stream)):
-            if packet.size and not packet.is_corrupt:
+            if packet.size:
                 with contextlib.suppress(av.InvalidDataError):  # callers notice the missing frame
                     yield from packet.decode()
         yield from stream.decode(None)

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from types import FrameType
 
 # Slurm sends SIGTERM. Hydra's submitit launcher asks it for SIGUSR2, shortly before the time limit.
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+# Windows has no SIGUSR2.
+STOP_SIGNALS = tuple(x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGUSR2"))
 
 
 class Interrupted(BaseException):
@@ -23,6 +24,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
+        self._is_requeued = False
 
     def check(self) -> None:
         """Raise `Interrupted` if a signal has come."""
@@ -36,14 +38,15 @@ class StopRequest:
         under_submitit = "SUBMITIT_EXECUTOR" in os.environ
         with contextlib.ExitStack() as undo:
             for number in STOP_SIGNALS if is_main else ():
-                is_users = number == signal.SIGUSR2 and callable(signal.getsignal(number))
+                is_users = number.name == "SIGUSR2" and callable(signal.getsignal(number))
                 if under_submitit or not is_users:
                     undo.callback(signal.signal, number, signal.signal(number, self._handle))
             yield
-        if self.signal == signal.SIGUSR2 and callable(signal.getsignal(signal.SIGUSR2)):
+        if self._is_requeued and callable(signal.getsignal(signal.SIGUSR2)):
             signal.raise_signal(signal.SIGUSR2)  # the run is saved, so submitit may requeue it
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.signal == number == signal.SIGINT:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
         self.signal = signal.Signals(number)
+        self._is_requeued |= self.signal.name == "SIGUSR2"  # a pre-emption brings SIGTERM too

@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import ExifTags, Image, ImageOps
 
-from amp_zoo.data import images, png
+from amp_zoo.data import images
 from amp_zoo.data.files import find_files, output_names
 from amp_zoo.data.images import IMAGE_SUFFIXES, read_image, shrink, write_png
 from amp_zoo.data.photos import sample_photos
@@ -109,7 +109,6 @@ def test_integers_of_unknown_range_are_refused():
 
 @pytest.fixture
 def large_image():
-    """An odd width, at which FFmpeg pads its rows."""
     return Image.fromarray(torch.randint(256, (450, 501, 3), dtype=torch.uint8).numpy())
 
 
@@ -122,7 +121,6 @@ def test_a_large_png_has_pillows_pixels_whichever_decoder_reads_it(large_image, 
     large_image.convert(mode).save(path := Path("large.png"), **options.get(variant, {}))
     expected = np.array(ImageOps.exif_transpose(Image.open(path)).convert("RGB"))
     assert np.array_equal(read_image(path).permute(1, 2, 0), expected)
-    assert (png.decode_plain(path) is not None) == (variant == "plain")
 
 
 @pytest.mark.parametrize("damage", ["cut", "chunk lost", "overwritten"])

@@ -151,21 +151,19 @@ def test_a_matroska_file_cut_short_says_so(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("name", "codec"), [("a.ts", "libx264"), ("a.m2ts", "libx264"), ("a.ts", "mpeg2video")]
 )
-def test_a_cut_transport_stream_says_so_and_gives_only_true_frames(name, codec, tmp_path, caplog):
+def test_a_cut_transport_stream_is_the_frames_that_ffmpeg_decodes(name, codec, tmp_path):
     noise = torch.randint(40, (30, 3, 32, 48), dtype=torch.uint8)
     path = write_video(tmp_path / name, moving_frames(30) // 2 + noise, codec, g="12", bf="2")
-    whole, content = decode_all(path), path.read_bytes()
+    content = path.read_bytes()
     packet = 192 if name == "a.m2ts" else 188
     with av.open(str(path)) as file:
         frame_starts = [x.pos for x in file.demux(video=0) if x.size]
     for start in frame_starts[10:20:3]:
         for size in (start // packet * packet + packet, start + 300):
-            caplog.clear()
             path.write_bytes(content[:size])
             clip = Clip(path, Video(path))
-            assert "cut short" in caplog.text
             assert len(clip) > 5
-            assert_identical(clip.read(0, len(clip)), whole[: len(clip)])
+            assert_identical(clip.read(0, len(clip)), decode_all(path))
 
 
 def test_16_bit_video_keeps_its_levels_and_takes_a_white_level(tmp_path, caplog):
@@ -186,6 +184,8 @@ def test_a_whole_transport_stream_keeps_its_frames_though_it_looks_cut(codec, tm
     uneven = [n * n // 4 + n for n in range(20)]
     path = write_video(tmp_path / "uneven.ts", moving_frames(20), codec, uneven, bf="2")
     assert len(Video(path)) == 20
+    path = write_video(tmp_path / "end.ts", moving_frames(20), codec, [*range(18), 40, 41], bf="2")
+    assert len(Video(path)) == 20
 
     path = write_video(tmp_path / "a.ts", moving_frames(20), codec, g="12", bf="2")
     whole, content = decode_all(path), path.read_bytes()
@@ -197,4 +197,16 @@ def test_a_whole_transport_stream_keeps_its_frames_though_it_looks_cut(codec, tm
     clip = Clip(path, Video(path))
     assert len(clip) == 20
     assert_identical(clip.read(0, 20), whole)
-    assert "all are kept" in caplog.text
+    assert caplog.text == ""
+
+
+def test_a_video_whose_sound_goes_on_is_not_taken_for_cut(caplog):
+    with av.open("a.mkv", "w") as file:
+        video = file.add_stream("ffv1", rate=25, width=16, height=16)
+        sound = file.add_stream("pcm_s16le", rate=8000, layout="mono")
+        for _ in range(10):
+            file.mux(video.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))))
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 16000), np.int16), layout="mono")
+        silence.sample_rate = 8000
+        file.mux([*sound.encode(silence), *video.encode()])
+    assert (len(Video(Path("a.mkv"))), caplog.text) == (10, "")

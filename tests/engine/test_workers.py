@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from amp_zoo.distributed.signals import StopRequest
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.support.hashing import batch_fingerprint
 from amp_zoo.engine.support.workers import count_workers
@@ -86,3 +87,20 @@ def test_sigusr2_saves_and_then_lets_submitit_requeue_but_leaves_a_users_handler
         signal.signal(signal.SIGUSR2, before)
     expected = ("interrupted", [5]) if under_submitit else ("finished", [3])
     assert (summary["status"], saved_steps) == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "requeues"), [("SIGUSR2 SIGTERM", 1), ("SIGTERM SIGUSR2", 1), ("SIGTERM", 0)]
+)
+def test_a_pre_emption_is_requeued_in_either_order_of_its_signals(names, requeues, monkeypatch):
+    monkeypatch.setenv("SUBMITIT_EXECUTOR", "slurm")
+    requeued = []
+    before = signal.signal(signal.SIGUSR2, lambda *_: requeued.append(True))
+    try:
+        with StopRequest().listening():
+            for name in names.split():
+                signal.raise_signal(signal.Signals[name])
+            assert not requeued  # the run is not saved yet
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    assert len(requeued) == requeues
