@@ -54,6 +54,8 @@ export:
 
 hydra:  # amp_zoo writes the config and the log itself
   output_subdir: null
+  job:
+    name: amp_zoo
   run:
     dir: ""     # the run folder, like output_dir
   sweep:

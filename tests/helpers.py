@@ -1,4 +1,5 @@
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -14,6 +15,23 @@ from amp_zoo.cli.main import main
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
+_WEIGHTS_KEYS = {
+    "task=perceptual": ["task.model.weights", "task.loss.weights"],
+    "task=mask_rcnn": ["task.model.backbone_weights"],
+    "task=keypoint_rcnn": ["task.model.backbone_weights"],
+    "task=domain_adaptation": ["task.model.weights"],
+}
+
+
+def random_if_offline(overrides):
+    """Start a new run of a built-in task from random weights, as the quick tests have no hub."""
+    is_stored = any(x.startswith(("checkpoint=", "resume=")) for x in overrides)
+    if is_stored or not os.environ.get("HF_HUB_OFFLINE"):
+        return overrides
+    keys = [key for override in overrides for key in _WEIGHTS_KEYS.get(override, ())]
+    return [*(f"{key}=random" for key in keys), *overrides]
+
+
 def job(*overrides):
     with hydra_initialised():
         return load_job(overrides)
@@ -27,14 +45,14 @@ def build_task(*overrides):
 def run(*overrides, folder=None, code=0):
     """Run the command line on the CPU, and return its summary with the run's `folder` added."""
     folder = Path(folder or tempfile.mkdtemp(dir=".")).resolve()
-    assert main(["device=cpu", *overrides, f"output_dir={folder}"]) == code
+    assert main(["device=cpu", *random_if_offline(overrides), f"output_dir={folder}"]) == code
     return read_summary(folder) | {"folder": folder}
 
 
 def refusal(capsys, *arguments):
     """Run a command that must be refused, and return its one line of error."""
     capsys.readouterr()
-    assert main(arguments) == 2
+    assert main(random_if_offline(arguments)) == 2
     error = capsys.readouterr().err.splitlines()[-1]
     assert error.startswith("Error: ")
     return error

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from amp_zoo.cli.main import main
+from tests.helpers import random_if_offline
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,7 +47,8 @@ def test_troubleshooting_commands_print_and_exit_as_their_comments_say(symptom, 
     for command, comment in SYMPTOMS[symptom]:
         text = comment.removeprefix("fails: ")
         assert text
-        assert main(["device=cpu", *shlex.split(command)]) == (0 if text == comment else 1), command
+        arguments = random_if_offline(shlex.split(command))
+        assert main(["device=cpu", *arguments]) == (0 if text == comment else 1), command
         assert text in " ".join("".join(capsys.readouterr()).split()), command
 
 

@@ -29,6 +29,7 @@ class EarlyWarnings(Callback):
 
     def on_start(self, run: Run) -> None:
         self._first_step = run.steps
+        self._history = StepHistory(applied=run.steps - run.skipped_steps)
 
     def before_step(self, run: Run, batches: Sequence[Any], progress: Progress) -> None:
         # A hook would break a compiled graph, so compiled runs watch the scale alone.

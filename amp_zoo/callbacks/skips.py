@@ -18,7 +18,7 @@ class SkippedSteps(Callback):
         self._next_warning = 0
 
     def on_start(self, run: Run) -> None:
-        self._history = StepHistory(is_searching=run.skipped_steps == run.steps)
+        self._history = StepHistory(applied=run.steps - run.skipped_steps)
 
     def after_step(self, run: Run, progress: Progress, result: StepResult) -> None:
         self._history.add(result.scale, result.finite, result.losses_finite)

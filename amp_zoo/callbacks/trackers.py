@@ -6,6 +6,7 @@ server, and none holds a password.
 
 import contextlib
 import importlib.util
+import itertools
 import logging
 import re
 import time
@@ -20,6 +21,8 @@ from amp_zoo.runs.config import RunConfig
 from amp_zoo.settings.trees import flatten
 
 log = logging.getLogger(__name__)
+
+_LONGEST_MLFLOW_NAME = 230  # its limit is 250, and a tag has a prefix
 
 Status = Literal["FINISHED", "FAILED", "KILLED"]
 
@@ -123,6 +126,7 @@ class Mlflow(Tracker):
         from mlflow.entities import Param
 
         self._client = client = MlflowClient()
+        self._names: dict[str, str] = {}  # MLflow's, by our tag
         values = {_mlflow_name(key): str(x) for key, x in flatten(self.config.to_dict()).items()}
         if run_id and (stored := self._stored_parameters(run_id)) is not None:
             self._id = run_id
@@ -167,16 +171,34 @@ class Mlflow(Tracker):
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        metrics = [Metric(_mlflow_name(tag), x, now, step) for tag, x in scalars.items()]
+        metrics = [Metric(self._name_of(tag), x, now, step) for tag, x in scalars.items()]
         self._client.log_batch(self._id, metrics=metrics)
+
+    def _name_of(self, tag: str) -> str:
+        """Return a metric's name. In a local store it is a file, so it is no other's folder."""
+        if tag not in self._names:
+            name = _mlflow_name(tag)
+            numbered = (f"{name.replace('/', '_')}_{n}" for n in itertools.count(2))
+            taken = [f"{other}/" for other in self._names.values()]
+            self._names[tag] = next(
+                x
+                for x in itertools.chain([name], numbered)
+                if not any(f"{x}/".startswith(y) or y.startswith(f"{x}/") for y in taken)
+            )
+        return self._names[tag]
 
     def close(self, status: Status) -> None:
         self._client.set_terminated(self._id, status)
 
 
 def _mlflow_name(tag: str) -> str:
-    """Replace the characters that MLflow refuses, as in a class called "car (parked)"."""
-    return re.sub(r"[^\w./ -]", "_", tag)
+    """Return a name that MLflow takes, as for a class called "car (parked)" or "n/a/".
+
+    One that it refuses would lose its whole batch. It must also be a plain relative path.
+    """
+    parts = re.sub(r"[^\w./ -]", "_", tag).split("/")
+    name = "/".join(re.sub(r"^\.\.|[. ]$|^$", "_", part) for part in parts)
+    return name[:_LONGEST_MLFLOW_NAME].rstrip("/. ")
 
 
 TRACKERS: dict[str, type[Tracker]] = {"wandb": Wandb, "mlflow": Mlflow}

@@ -7,22 +7,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn, Self
 
-from hydra._internal.utils import get_args_parser
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from amp_zoo.cli.configs import CONFIG_NAME
 from amp_zoo.errors import UserError
 from amp_zoo.settings.schema import absolute
 
+CONFIG_NAME = "config"
 _FOLDER_KEY = re.compile(r"output_dir|hydra\.(run\.dir|sweep\.(sub)?dir)")  # never swept
 _PATH_KEY = re.compile(
     r"resume|checkpoint|input|data\.((val_)?(root|annotations)|source|target|validation)"
 )
 # These are paths in our tasks. In a user's they may be anything, as in tie_weights=false.
 _LIKELY_PATH_KEY = re.compile(r".*[._](root|annotations|weights)")
+_SWITCHES = (
+    *("--help -h", "--hydra-help", "--version", "--resolve"),
+    *("--run -r", "--multirun -m", "--shell-completion -sc"),
+)
+_INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,14 +54,17 @@ class Arguments:
 
     @classmethod
     def parse(cls, argv: Sequence[str]) -> Self:
-        parser = _Parser(
-            parents=[get_args_parser()],
-            add_help=False,
-            allow_abbrev=False,
-            conflict_handler="resolve",
-        )
-        parser.add_argument("--version", action="store_true")  # Hydra's would end the process
-        parser.set_defaults(config_name=CONFIG_NAME)
+        parser = _Parser(add_help=False, allow_abbrev=False)
+        parser.add_argument("overrides", nargs="*")
+        for names in _SWITCHES:
+            parser.add_argument(*names.split(), action="store_true")
+        parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
+        parser.add_argument("--info", "-i", nargs="?", const="all", choices=_INFO_TOPICS)
+        parser.add_argument("--package", "-p")
+        parser.add_argument("--config-name", "-cn", default=CONFIG_NAME)
+        parser.add_argument("--config-dir", "-cd")
+        parser.add_argument("--config-path", "-cp")
+        parser.add_argument("--experimental-rerun")
         flags = vars(parser.parse_intermixed_args(argv))
         if flags.pop("experimental_rerun"):
             raise UserError("--experimental-rerun unpickles a file. Use resume=RUN instead.")
@@ -68,13 +75,19 @@ class Arguments:
         for name in ("config_dir", "config_path"):
             flags[name] = absolute(flags[name]) if flags[name] else None
         flags["multirun"] |= "hydra.mode=MULTIRUN" in flags["overrides"]
-        flags["overrides"] = [_quote_paths(x, flags["multirun"]) for x in flags["overrides"]]
+        flags["overrides"] = [
+            # `+experiment=` is how Hydra's own manual chooses a recipe.
+            _quote_paths(re.sub(r"^\+(?=experiment=)", "", text), flags["multirun"])
+            for text in flags["overrides"]
+        ]
         return cls(**flags)
 
 
 def parse_overrides(texts: Sequence[str]) -> list[Override]:
     """Parse overrides by Hydra's grammar, or say which cannot be read."""
-    parser, overrides = OverridesParser.create(GlobalHydra.instance().config_loader()), []
+    running = GlobalHydra.instance()  # glob() asks it for a group's choices
+    loader = running.config_loader() if running.is_initialized() else None
+    parser, overrides = OverridesParser.create(loader), []
     for text in texts:
         if "=" not in text and not text.startswith("~"):
             raise UserError(f"Cannot read '{text}': settings are written key=value.")
@@ -87,9 +100,9 @@ def parse_overrides(texts: Sequence[str]) -> list[Override]:
     return overrides
 
 
-def respell(override: Override, prefix: str) -> str:
-    """Return an override as it was typed, but with `prefix` in place of its `+` or `++`."""
-    return prefix + str(override.input_line).lstrip("+")
+def forced(override: Override) -> str:
+    """Return an override with `++`, by which Hydra sets a key whether or not it exists."""
+    return "++" + str(override.input_line).lstrip("+")
 
 
 def literal(text: str) -> str:

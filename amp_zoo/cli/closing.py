@@ -13,6 +13,7 @@ from rich.table import Table
 from amp_zoo.cli.compose import Job, import_name
 from amp_zoo.distributed import ranks
 from amp_zoo.runs.folder import RunFolder
+from amp_zoo.runs.scores import ends_with_best
 from amp_zoo.runs.terminal import python_command, say, short_path
 
 _SAFER = {"half": "amp", "amp_naive": "amp", "amp": "amp_bf16", "amp_bf16": "fp32"}
@@ -35,6 +36,8 @@ def print_closing(summary: Mapping[str, Any], folder: RunFolder, steps: Sequence
         lines.append(f"{metric} after each stage: {', '.join(scores)}")
     if reason := summary.get("stopped_early"):
         lines.append(f"Stopped early: {reason}")
+        if best := summary["best"]:
+            lines.append(f"Best: {_number(best['value'])} at step {best['step']}, in best.pt")
     if added := [name for repair in summary.get("repairs", ()) for name in repair["keep_fp32"]]:
         lines.append(f"Repaired by keeping in fp32: {', '.join(added)}")
     if left_out := summary.get("skipped_files"):
@@ -85,8 +88,8 @@ def next_steps(summary: Mapping[str, Any], folder: RunFolder, job: Job) -> list[
 
     hints = []
     if summary["status"] == "finished":
-        if summary.get("stopped_early") and summary["best"]:
-            path = short_path(folder.best_checkpoint)  # patience stops once the score is past that
+        if ends_with_best(summary, job.config.trainer.patience):
+            path = short_path(folder.best_checkpoint)
         if summary["metrics"]:
             commands.append(f"{run} mode=evaluate checkpoint={path} precision=fp32")
         commands.append(f"{run} mode=export checkpoint={path}")

@@ -3,18 +3,13 @@
 Hydra's own scripts know `python app.py`, and not `python -m amp_zoo`.
 """
 
-import os
 import re
 import shlex
 import sys
-from collections.abc import Sequence
 
-from hydra.plugins.completion_plugin import DefaultCompletionPlugin
-
-from amp_zoo.cli.arguments import Arguments
-from amp_zoo.cli.configs import hydra_initialised, running_hydra
 from amp_zoo.errors import UserError
 
+QUERIES = ("query=bash", "query=zsh", "query=fish")
 _COMMAND = re.compile(r".*?(?:-m\s*amp_zoo|scripts/run)\s")
 _COMMANDS = "python python3 scripts/run"
 
@@ -53,23 +48,15 @@ _SCRIPTS = {
 }
 
 
-def shell_completion(words: Sequence[str]) -> None:
-    """Print the script for `install=SHELL` or `uninstall=SHELL`, or the candidates for `query=`."""
-    request = " ".join(words)
-    if request in ("query=bash", "query=zsh", "query=fish"):
-        candidates = _candidates(os.environ.get("COMP_LINE", ""))
-        print(("\n" if request == "query=fish" else " ").join(candidates))
-    elif request in _SCRIPTS:
-        script = _SCRIPTS[request].replace("COMMANDS", _COMMANDS)
-        print(script.replace("PYTHON", shlex.quote(sys.executable)))
-    else:
+def script(request: str) -> str:
+    """Return the script for `install=SHELL` or `uninstall=SHELL`."""
+    if request not in _SCRIPTS:
         raise UserError(f"--shell-completion takes one of {', '.join(_SCRIPTS)}.")
+    text = _SCRIPTS[request].replace("COMMANDS", _COMMANDS)
+    return text.replace("PYTHON", shlex.quote(sys.executable))
 
 
-def _candidates(line: str) -> list[str]:
+def typed_arguments(line: str) -> str:
+    """Return what follows the command in a line that is being typed."""
     command = _COMMAND.match(line)
-    typed = line[command.end() :] if command else line.partition(" ")[2]
-    arguments = Arguments.parse(typed.split())
-    with hydra_initialised(arguments.config_dir, arguments.config_path):
-        plugin = DefaultCompletionPlugin(running_hydra().config_loader)
-        return plugin._query(arguments.config_name, typed)
+    return line[command.end() :] if command else line.partition(" ")[2]

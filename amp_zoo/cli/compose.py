@@ -2,24 +2,29 @@
 
 import dataclasses
 import importlib
+import inspect
 import logging
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omegaconf import OmegaConf
 
-from amp_zoo.cli.arguments import quote
+from amp_zoo.cli.arguments import CONFIG_NAME, quote
 from amp_zoo.cli.composition import Composition
-from amp_zoo.cli.configs import CONFIG_NAME
 from amp_zoo.cli.keys import TASK_WIRING, exists, misplaced, misspelt, suggest
+from amp_zoo.cli.secrets import secret_references
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.trust import code_in, require_trust
 from amp_zoo.settings.schema import BadKey, Settings, absolute, parse, unknown_keys
-from amp_zoo.settings.trees import flatten, is_within, remove
+from amp_zoo.settings.trees import assign, flatten, is_within, remove
+
+if TYPE_CHECKING:
+    from amp_zoo.engine.task import Task
+    from amp_zoo.runs.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +47,18 @@ class Job:
     def steps_back(self) -> bool:
         """Whether it resumes from the previous checkpoint."""
         return self.composition.stored is not None and self.composition.stored.steps_back
+
+    def build_task(self, checkpoint: "Checkpoint | None") -> "Task":
+        """Build the task. Outside training, a checkpoint's facts stand in for its data."""
+        from amp_zoo.engine.support.seeding import seed_generators  # imports torch
+
+        task_class = import_name(self.task_class)
+        seed_generators(self.config.seed, "weights")
+        if isinstance(self.task_config, dict):
+            return _with_keywords(task_class, self.task_config)
+        if self.config.mode != "train" and checkpoint:
+            return task_class.restore(self.task_config, checkpoint.facts)
+        return task_class(self.task_config)
 
     def folder(self, hydra_key: str) -> Path | None:
         """Return the folder that `output_dir` names, or else `hydra.run.dir` or `hydra.sweep.dir`.
@@ -76,6 +93,16 @@ class Job:
         return arguments + ["trust_code=true"] * bool(code_in(self.config.to_dict()))
 
 
+def _with_keywords(task_class: Any, keywords: dict[str, Any]) -> Any:
+    try:
+        inspect.signature(task_class).bind(**keywords)
+    except TypeError as error:
+        raise UserError(
+            f"The keys under `task` do not fit {task_class.__name__}: {error}."
+        ) from None
+    return task_class(**keywords)
+
+
 def import_name(dotted: str) -> Any:
     """Import and return the object that a path like `package.module.Class` names."""
     module, _, name = dotted.rpartition(".")
@@ -99,6 +126,7 @@ def check_job(composition: Composition, number: int = 0) -> Job:
         if "${hydra:runtime.output_dir}" in str(value) and key != "output_dir":
             message = f"{key}: the run's folder is not known yet. Use ${{hydra:run.dir}}."
             raise composition.located(message, key)
+    _require_trust_in_references(composition)
     tree = composition.resolve(composition.config)
     tree["experiment"] = _experiment(composition, tree)
     output_dir = _output_dir(composition, tree.pop("output_dir", None), tree.pop("resume", None))
@@ -126,7 +154,23 @@ def check_job(composition: Composition, number: int = 0) -> Job:
             "Change that, or add trainer.epochs=null."
         )
     composition.warnings += _keys_without_effect(config, composition)
+    unresolved = secret_references(composition.unresolved(), config, task_config)
+    config = config.model_copy(update={"unresolved": unresolved})
     return Job(config, task_class, task_config, output_dir, composition)
+
+
+def _require_trust_in_references(composition: Composition) -> None:
+    """Refuse a stored `${...}` that the user has neither named too, nor replaced, nor trusted."""
+    if not (composition.stored and composition.stored.references):
+        return
+    values = flatten(composition.unresolved())
+    stored: dict[str, Any] = {"task": {}}
+    for key, reference in composition.stored.references.items():
+        if values.get(key) == reference:
+            assign(stored, key, reference)
+    own = composition.users_own_config(resolve=False)
+    is_trusted = composition.resolve(composition.config, "trust_code")
+    require_trust(stored, composition.stored.source, is_trusted, own)
 
 
 def _keys_without_effect(config: RunConfig, composition: Composition) -> list[str]:
@@ -188,6 +232,7 @@ def _parse(
     """Check the task's section and then the run's. Return the config, the class and its config."""
     added = [*map(str, tree.pop("added_keys", None) or ()), *composition.added_keys()]
     removed = [str(x) for x in tree.pop("removed_keys", None) or () if not composition.is_typed(x)]
+    tree.pop("unresolved_keys", None)
     for key in removed:
         remove(tree, key)
     removed += [x.key_or_group for x in composition.typed if x.is_delete()]

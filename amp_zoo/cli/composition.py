@@ -10,11 +10,11 @@ from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from amp_zoo.cli.arguments import parse_overrides, respell
-from amp_zoo.cli.configs import CONFIG_DIR, CONFIG_NAME, ConfigFiles
-from amp_zoo.cli.keys import check_override, exists, typed_keys
+from amp_zoo.cli.arguments import CONFIG_NAME, forced, parse_overrides
+from amp_zoo.cli.configs import CONFIG_DIR, ConfigFiles
+from amp_zoo.cli.keys import check_override, exists, require_new_if_added, typed_keys
+from amp_zoo.cli.plugins import GROUPS
 from amp_zoo.cli.stored import StoredRun
-from amp_zoo.cli.yaml_files import GROUPS
 from amp_zoo.errors import UserError, first_few, first_line, not_a_choice, require_path
 from amp_zoo.settings.schema import absolute
 from amp_zoo.settings.trees import flatten, is_within
@@ -51,6 +51,8 @@ class Composition:
         self._yaml_overrides = [*self.implied, *self._choices]
         self._yaml = self.files.compose(self._yaml_overrides)
         self.known = flatten(_without_hydra(self._yaml))
+        for override in self.typed:
+            require_new_if_added(override, self.known)
         layer = []
         if self.stored:
             self._rank_files_and_stored_run(self.stored)
@@ -67,17 +69,14 @@ class Composition:
         self.typed: list[Override] = []
         for override in overrides:
             group, option = override.key_or_group, override.value()
-            if "." in group or isinstance(option, dict) or not self.files.is_group(group):
+            if "." in group or isinstance(option, dict) or not self.files.options(group):
                 self.typed.append(override)
             elif override.is_delete() or (isinstance(option, list) and group not in GROUPS):
                 choices[override.get_key_element()] = str(override.input_line)
             else:
                 self._require_option(group, str(option))
                 self.chosen[group] = str(option)
-                # Ours are all in the defaults list, but +experiment= is a habit from elsewhere.
-                is_ours = group in GROUPS and not override.package
-                text = respell(override, "") if is_ours else str(override.input_line)
-                choices[text.partition("=")[0]] = text
+                choices[override.get_key_element()] = str(override.input_line)
         self._choices = list(choices.values())
 
     def _require_option(self, group: str, option: str) -> None:
@@ -151,15 +150,21 @@ class Composition:
                     )
 
     def _without_stored_run(self) -> list[str]:
-        values = [respell(x, "++") for x in self.typed if not x.is_delete()]
+        values = [forced(x) for x in self.typed if not x.is_delete()]
         return [*self._yaml_overrides, *values]
 
-    def users_own_config(self) -> dict[str, Any]:
+    def users_own_config(self, resolve: bool = True) -> dict[str, Any]:
         """Return what the YAML files and the typed keys say without the stored run."""
         try:
-            return self.resolve(self.files.compose(self._without_stored_run()))
+            config = self.files.compose(self._without_stored_run())
+            return self.resolve(config) if resolve else _without_hydra(config)
         except UserError:  # a typed key refers to a stored one
             return _without_hydra(self._yaml)
+
+    @property
+    def all_overrides(self) -> list[str]:
+        """What Hydra needs to compose this config again."""
+        return [*(str(x.input_line) for x in self.hydra_overrides), *self.overrides]
 
     def unresolved(self) -> dict[str, Any]:
         return _without_hydra(self.config)
@@ -167,7 +172,7 @@ class Composition:
     def resolve(self, config: DictConfig, key: str | None = None) -> Any:
         """Return the value of one key, or all but `hydra`, with the interpolations resolved."""
         try:
-            with hydra_config_set(config):
+            with _hydra_config_set(config):
                 if key:
                     return OmegaConf.select(config, key, throw_on_missing=True)
                 return _without_hydra(config, resolve=True)
@@ -196,7 +201,7 @@ class Composition:
 
 
 @contextlib.contextmanager
-def hydra_config_set(config: DictConfig) -> Iterator[None]:
+def _hydra_config_set(config: DictConfig) -> Iterator[None]:
     """Let `${hydra:...}` resolve against `config` for a block."""
     before = HydraConfig.instance().cfg
     HydraConfig.instance().set_config(config)

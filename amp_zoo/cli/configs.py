@@ -1,62 +1,68 @@
-"""Where the YAML files are, how Hydra is started on them, and which file set which key."""
+"""Where the YAML files are, what Hydra composes from them, and which file set which key."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import cast
 
 import hydra
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.hydra import Hydra
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from amp_zoo.cli.yaml_files import FileConfigSource, YamlFile, read_yaml
+from amp_zoo.cli.arguments import CONFIG_NAME, Arguments, parse_overrides
+from amp_zoo.cli.plugins import ConfigFolder, SearchedFolders, find_config
+from amp_zoo.cli.yaml_files import YamlFile, read_yaml
 from amp_zoo.errors import UserError, first_line, nearest, require_path
+from amp_zoo.settings.schema import absolute
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package once installed, and beside it in a checkout.
 CONFIG_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-CONFIG_NAME = "config"
+HYDRA_VERSION = "1.3"
 
 _EXTRAS = {"hydra/launcher/submitit": "slurm", "hydra/sweeper/optuna": "optuna"}
 
 
+def config_folders(arguments: Arguments) -> list[Path]:
+    """Return the folders to search: --config-path, ours, --config-dir, and `hydra.searchpath`."""
+    path, folder = arguments.config_path, arguments.config_dir
+    for flag, given in (("--config-path", path), ("--config-dir", folder)):
+        if given and not require_path(given, flag).is_dir():
+            raise UserError(f"{flag} takes a folder, and {given} is a file.")
+    folders = [x for x in (path, CONFIG_DIR, folder) if x]
+    primary = next(filter(None, (find_config(x, arguments.config_name) for x in folders)), None)
+    typed = parse_overrides([x for x in arguments.overrides if "hydra.searchpath=" in x])
+    with contextlib.suppress(OmegaConfBaseException, TypeError):  # Hydra then names the fault
+        config = OmegaConf.create(read_yaml(primary).content if primary else {})
+        for override in typed:
+            OmegaConf.update(config, "hydra.searchpath", override.value(), merge=False)
+        entries = OmegaConf.select(config, "hydra.searchpath", default=())
+        folders += [absolute(str(entry).removeprefix("file://")) for entry in entries]
+    return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
+
+
 @contextlib.contextmanager
-def hydra_initialised(
-    config_dir: Path | None = None, config_path: Path | None = None
-) -> Iterator[None]:
-    """Start Hydra for a block. It searches `config_path`, then our files, then `config_dir`."""
-    Plugins.instance()  # registers Hydra's own sources
-    sources = SourcesRegistry.instance().types
-    with contextlib.ExitStack() as stack:
-        stack.callback(sources.update, file=sources["file"])
-        sources["file"] = FileConfigSource
-        stack.enter_context(hydra.initialize_config_dir(str(CONFIG_DIR), "amp_zoo", "1.3"))
-        loader = cast(ConfigLoaderImpl, running_hydra().config_loader)
-        for flag, folder, before in (
-            ("--config-path", config_path, "main"),
-            ("--config-dir", config_dir, "schema"),
-        ):
-            if folder is None:
-                continue
-            if not require_path(folder, flag).is_dir():
-                raise UserError(f"{flag} takes a folder, and {folder} is a file.")
-            loader.get_search_path().prepend(flag, f"file://{folder}", SearchPathQuery(before))
-        loader.repository.initialize_sources(loader.get_search_path())
+def searching(folders: Sequence[Path]) -> Iterator[None]:
+    """Let any Hydra that starts within the block search these folders."""
+    for plugin in (ConfigFolder, SearchedFolders):
+        Plugins.instance().register(plugin)
+    before, SearchedFolders.folders = SearchedFolders.folders, folders
+    try:
         yield
+    finally:
+        SearchedFolders.folders = before
 
 
-def running_hydra() -> Hydra:
-    instance = GlobalHydra.instance().hydra
-    assert instance is not None, "this needs a block of hydra_initialised()"
-    return instance
+@contextlib.contextmanager
+def hydra_initialised(folders: Sequence[Path] = (CONFIG_DIR,)) -> Iterator[None]:
+    """Start Hydra for a block, to compose configs without running a job."""
+    with searching(folders), hydra.initialize(None, "amp_zoo", version_base=HYDRA_VERSION):
+        yield
 
 
 class ConfigFiles:
@@ -69,19 +75,16 @@ class ConfigFiles:
 
     def __init__(self, name: str = CONFIG_NAME, hydra_overrides: Sequence[str] = ()) -> None:
         self.name, self._hydra_overrides = name, list(hydra_overrides)
-        self._loader = cast(ConfigLoaderImpl, running_hydra().config_loader)
-        self._sources: list[FileConfigSource] = []
-        with self._explained():
-            _, self._repository = self._loader._parse_overrides_and_create_caching_repo(
-                name, self._hydra_overrides
-            )
-        sources = self._repository.get_sources()
-        self._sources += [x for x in sources if isinstance(x, FileConfigSource)]
+        self._loader = GlobalHydra.instance().config_loader()
+        sources = self._loader.get_sources()
+        self._folders = [Path(x.path) for x in sources if isinstance(x, ConfigFolder)]
+        self.options = functools.cache(self._options)
 
     def require_own_config(self) -> None:
         """Refuse a primary config that is missing, or that is the stored config of a run."""
-        if not self._repository.config_exists(self.name):
-            hint = nearest(self.name, self.options("")) or " Give its folder as --config-dir."
+        if not self.find(self.name):
+            names = [file.stem for folder in self._folders for file in folder.glob("*.y*ml")]
+            hint = nearest(self.name, names) or " Give its folder as --config-dir."
             raise UserError(f"--config-name {self.name}: there is no such file.{hint}")
         for path in self.find(self.name)[:1]:
             if "format" in (file := read_yaml(path)).lines and (path.parent / "run.log").exists():
@@ -92,24 +95,23 @@ class ConfigFiles:
 
     @property
     def users_folders(self) -> list[Path]:
-        return [Path(x.path).resolve() for x in self._sources if Path(x.path) != CONFIG_DIR]
+        return [folder for folder in self._folders if folder != CONFIG_DIR]
 
-    def is_group(self, key: str) -> bool:
-        """Return whether `key` names a folder of choices, and not merely a folder."""
-        return self._repository.group_exists(key) and bool(self.options(key))
-
-    def options(self, group: str) -> list[str]:
+    def _options(self, group: str) -> list[str]:
         """Return the choices of a config group, such as the names of all tasks."""
-        return self._repository.get_group_options(group)
+        with self._explained():
+            return self._loader.get_group_options(
+                group, config_name=self.name, overrides=self._hydra_overrides
+            )
 
     def has_option(self, group: str, option: str) -> bool:
         """Return whether a choice exists. It may lie in a subfolder, but not outside its group."""
-        is_inside = not {"", ".."} & set(option.split("/"))
-        return is_inside and self._repository.config_exists(f"{group}/{option}")
+        folder, _, name = f"{group}/{option}".removesuffix(".yaml").rpartition("/")
+        return not {"", ".."} & set(option.split("/")) and name in self.options(folder)
 
     def find(self, config_path: str) -> list[Path]:
         """Return the files of a config such as `task/perceptual`. Hydra reads only the first."""
-        return [path for source in self._sources if (path := source.find(config_path))]
+        return [path for folder in self._folders if (path := find_config(folder, config_path))]
 
     def require_not_hidden(self, config_path: str) -> None:
         """Refuse a user's file that Hydra would pass over for a built-in one of the same name."""
@@ -173,9 +175,9 @@ class ConfigFiles:
             group, choice = missing[1] or "", missing[2]
             cause += f". Choices: {', '.join(self.options(group)) or 'none'}"
             # Hydra blames the file that has the group, and not the one that overrides it.
-            for source in self._sources:
+            for folder in self._folders:
                 for pattern in ("experiment/**/*.y*ml", "task/*.y*ml", "*.y*ml"):
-                    files += sorted(Path(source.path).glob(pattern))
+                    files += sorted(folder.glob(pattern))
             for path in files:
                 with contextlib.suppress(UserError):  # a broken file that is not in use
                     file = read_yaml(path)

@@ -1,7 +1,8 @@
 """`--help`. Each choice is described by the first comment in its YAML file."""
 
 from amp_zoo.cli.configs import ConfigFiles
-from amp_zoo.cli.yaml_files import GROUPS, read_yaml
+from amp_zoo.cli.plugins import GROUPS
+from amp_zoo.cli.yaml_files import read_yaml
 
 _USAGE = """\
 amp_zoo: real trainers on one mixed-precision engine. On a CPU, AMP is emulated.

@@ -6,8 +6,8 @@ from typing import Any
 
 from hydra.core.override_parser.types import Override
 
-from amp_zoo.cli.arguments import respell
-from amp_zoo.cli.yaml_files import GROUPS
+from amp_zoo.cli.arguments import forced
+from amp_zoo.cli.plugins import GROUPS
 from amp_zoo.errors import UserError, nearest
 from amp_zoo.settings.trees import KEY_LISTS, flatten, is_within
 
@@ -29,6 +29,13 @@ def exists(key: str, known: Mapping[str, Any]) -> bool:
     )
 
 
+def require_new_if_added(override: Override, known: Mapping[str, Any]) -> None:
+    """Refuse `+key=value` where the YAML files give the key a value, as Hydra does."""
+    key = override.key_or_group
+    if override.is_add() and known.get(key) is not None:
+        raise UserError(f"{key} exists, so it cannot be added. Leave out the +.")
+
+
 def check_override(override: Override, known: Mapping[str, Any]) -> str:
     """Refuse an override that the flat config `known` cannot take. Return it spelt for Hydra."""
     name = override.key_or_group
@@ -36,7 +43,7 @@ def check_override(override: Override, known: Mapping[str, Any]) -> str:
     for key in [name] if override.is_delete() else typed_keys(override):
         if key in _CHOSEN_BY_GROUP:
             raise UserError(f"{key} cannot be set. Choose with {key.partition('.')[0]}=NAME.")
-        if key.partition(".")[0] in (*KEY_LISTS, "outside_schema"):
+        if key.partition(".")[0] in (*KEY_LISTS, "outside_schema", "unresolved"):
             raise UserError(f"{key} is kept by amp_zoo, and cannot be set.")
         inside = [x for x in known if x.startswith(f"{key}.")]
         if inside and override.value() is not None and not override.is_delete():
@@ -51,8 +58,8 @@ def check_override(override: Override, known: Mapping[str, Any]) -> str:
         if override.is_add() and (meant := misspelt(key, known)):
             cure = f" If it is new, add it with ++{key}=" if _has_no_schema(key, known) else ""
             raise UserError(f"{key} is not a key. Did you mean '{meant}'?{cure}")
-    # Hydra refuses `+` for a key that exists. We take it, as the YAML may have gained the key.
-    return respell(override, "++") if adds and exists(name, known) else str(override.input_line)
+    # Hydra would refuse `+` for a key that a stored run has, where its own command added it so.
+    return forced(override) if adds and exists(name, known) else str(override.input_line)
 
 
 def _plus_would_add(key: str, known: Mapping[str, Any], others: Iterable[str]) -> bool:

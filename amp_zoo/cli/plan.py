@@ -10,6 +10,7 @@ from hydra.types import RunMode
 from amp_zoo.cli.arguments import Arguments, parse_overrides
 from amp_zoo.cli.compose import Job, check_job
 from amp_zoo.cli.composition import Composition
+from amp_zoo.distributed import ranks
 from amp_zoo.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -76,6 +77,10 @@ class Plan:
         ]
         for warning in dict.fromkeys(x for job in jobs for x in job.composition.warnings):
             log.warning("%s", warning)
+        mode = jobs[0].config.mode
+        if ranks.world_size() > 1 and (self.is_sweep or mode not in ("train", "evaluate")):
+            what = "-m" if self.is_sweep else f"mode={mode}"
+            raise UserError(f"{what} runs in one process. Start it without torchrun.")
         return jobs
 
 

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 
 from amp_zoo.cli.compose import Job
-from amp_zoo.cli.jobs import build_task
 from amp_zoo.cli.plan import Plan
 from amp_zoo.errors import UserError
 
@@ -38,7 +37,7 @@ def _objective(job: Job) -> tuple[str, str]:
     from amp_zoo.runs.checkpoint import Checkpoint  # imports torch
 
     path = job.config.checkpoint
-    task = build_task(job, Checkpoint.load(path) if path else None)
+    task = job.build_task(Checkpoint.load(path) if path else None)
     if task.primary_metric is None:
         raise UserError(f"{type(task).__name__} has no primary_metric for a search to optimise.")
     return task.primary_metric, "maximize" if task.higher_is_better else "minimize"

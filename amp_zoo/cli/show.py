@@ -1,63 +1,93 @@
-"""The flags that print and run nothing: `--cfg`, `--info`, `--hydra-help` and `--version`."""
+"""The flags that print and run nothing, such as `--help`, `--cfg` and `--info`."""
 
-import argparse
 import contextlib
 import importlib.metadata
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
-from hydra._internal.utils import get_args_parser
 from omegaconf import OmegaConf
 
+from amp_zoo.cli import completion
 from amp_zoo.cli.arguments import Arguments
 from amp_zoo.cli.compose import Job
 from amp_zoo.cli.composition import Composition
-from amp_zoo.cli.configs import running_hydra
+from amp_zoo.cli.configs import config_folders, hydra_initialised, searching
+from amp_zoo.cli.entry import hydra_app
+from amp_zoo.cli.help import help_text
 from amp_zoo.cli.keys import TASK_WIRING, suggest
 from amp_zoo.cli.plan import Plan
 from amp_zoo.errors import UserError
 from amp_zoo.settings.trees import assign, flatten, remove
 
 
-def versions() -> None:
-    try:
-        own = importlib.metadata.version("amp_zoo")
-    except importlib.metadata.PackageNotFoundError:
-        own = "(a checkout that is not installed)"
-    print(f"amp_zoo {own}\nHydra {hydra.__version__}")
-
-
-def hydra_help() -> None:
-    with _root_logger_restored():
-        running_hydra().hydra_help(None, get_args_parser(), argparse.Namespace(overrides=[]))
-
-
-def info(composition: Composition, topic: str) -> None:
-    """Let Hydra print how it composes a config, which need not pass our checks."""
-    overrides = [*(str(x.input_line) for x in composition.hydra_overrides), *composition.overrides]
-    with _root_logger_restored():
-        running_hydra().show_info(topic, composition.files.name, overrides)
-
-
-def configs(plan: Plan, arguments: Arguments) -> None:
-    """Print Hydra's config, or each job's as it was checked, or both."""
-    if arguments.cfg == "hydra":
-        trees = [_hydra_config(plan.first, arguments.resolve)]
+def show(arguments: Arguments, folders: Sequence[Path]) -> bool:
+    """Print what a flag asks for. Return False if the command has no such flag."""
+    if arguments.shell_completion:
+        _complete(" ".join(arguments.overrides))
+    elif arguments.help:
+        with hydra_initialised(folders):
+            print(help_text())
+    elif arguments.version:
+        print(f"amp_zoo {_version()}\nHydra {hydra.__version__}")
+    elif arguments.hydra_help:
+        _ask_hydra(arguments, "--hydra-help")
+    elif arguments.info or arguments.cfg:
+        _show_config(arguments, folders)
     else:
-        trees = [
-            (_hydra_config(job.composition, arguments.resolve) if arguments.cfg == "all" else {})
-            | _job_config(job, arguments.resolve)
-            for job in plan.checked_jobs()
-        ]
-    print("---\n".join(_as_yaml(tree, arguments.package) for tree in trees), end="")
+        return False
+    return True
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("amp_zoo")
+    except importlib.metadata.PackageNotFoundError:
+        return "(a checkout that is not installed)"
+
+
+def _complete(request: str) -> None:
+    if request not in completion.QUERIES:
+        return print(completion.script(request))
+    typed = completion.typed_arguments(os.environ.get("COMP_LINE", ""))
+    arguments = Arguments.parse(typed.split())
+    os.environ["COMP_LINE"] = f"amp_zoo {typed}"  # Hydra knows no `python -m`
+    with searching(config_folders(arguments)):
+        return _ask_hydra(arguments, "--shell-completion", request)
+
+
+def _show_config(arguments: Arguments, folders: Sequence[Path]) -> None:
+    """Print each job's config as it was checked, or Hydra's, or how Hydra composes them."""
+    with hydra_initialised(folders):
+        plan = Plan(arguments)
+        jobs = plan.checked_jobs() if arguments.cfg in ("job", "all") else []
+    if arguments.info:
+        return _ask_hydra(arguments, f"--info={arguments.info}", *plan.first.all_overrides)
+    trees = [
+        (_hydra_config(job.composition, arguments.resolve) if arguments.cfg == "all" else {})
+        | _job_config(job, arguments.resolve)
+        for job in jobs
+    ] or [_hydra_config(plan.first, arguments.resolve)]
+    return print("---\n".join(_as_yaml(tree, arguments.package) for tree in trees), end="")
+
+
+def _ask_hydra(arguments: Arguments, *words: str) -> None:
+    root = logging.getLogger()
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, root, "handlers", list(root.handlers))  # Hydra prints by logging
+        undo.callback(root.setLevel, root.level)
+        undo.enter_context(contextlib.suppress(SystemExit))  # its way to end a help text
+        app = undo.enter_context(hydra_app(lambda _: None, arguments.config_name, words))
+        app()
 
 
 def _job_config(job: Job, resolve: bool) -> dict[str, Any]:
     """Return a job's whole config, which can be saved and given as `--config-name`."""
-    composition, tree = job.composition, job.config.to_dict()
+    composition, tree = job.composition, job.config.model_copy(update={"unresolved": {}}).to_dict()
     composed = composition.resolve(composition.config)
     wiring = {key: composed["task"][key] for key in TASK_WIRING if key in composed["task"]}
     tree["task"] = wiring | tree["task"]
@@ -95,15 +125,3 @@ def _as_yaml(tree: dict[str, Any], package: str | None) -> str:
     if not isinstance(selected[package], dict | list):
         return f"{selected[package]}\n"
     return f"# @package {package}\n{yaml.safe_dump(selected[package], sort_keys=False)}"
-
-
-@contextlib.contextmanager
-def _root_logger_restored() -> Iterator[None]:
-    """Undo the logging that Hydra sets up to print."""
-    root = logging.getLogger()
-    level, handlers = root.level, list(root.handlers)
-    try:
-        yield
-    finally:
-        root.handlers = handlers
-        root.setLevel(level)

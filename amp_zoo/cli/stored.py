@@ -11,11 +11,19 @@ from amp_zoo.cli.arguments import literal
 from amp_zoo.errors import UserError
 from amp_zoo.runs.folder import RunFolder
 from amp_zoo.runs.trust import plain_config
-from amp_zoo.settings.trees import KEY_LISTS, is_within, remove
+from amp_zoo.settings.trees import KEY_LISTS, assign, flatten, is_within, remove
 
 STORED_GROUP = "stored_run"
 # Only the user sets these. A stored config that has them was edited.
-_NEVER_INHERITED = ("trust_code", "output_dir", "resume", "hydra", "defaults", "outside_schema")
+_NEVER_INHERITED = (
+    "trust_code",
+    "output_dir",
+    "resume",
+    "hydra",
+    "defaults",
+    "outside_schema",
+    "unresolved",
+)
 # They describe one use of a checkpoint, and not the weights in it.
 _OF_ONE_USE = ("mode", "checkpoint", "input", "device", "precision.backend", "logger")
 _OF_THE_WEIGHTS = ("model", "network")  # under `task`
@@ -79,9 +87,19 @@ class StoredRun:
                 if isinstance(listed := self.values.get(name), list):
                     self.values[name] = [x for x in listed if not is_within(str(x), key)]
 
+    @property
+    def references(self) -> dict[str, Any]:
+        """By dotted key, each `${...}` that was stored in place of a value from the environment."""
+        listed = self.values.get("unresolved_keys")
+        keys = listed if isinstance(listed, list) else []
+        return {key: value for key, value in flatten(self.values).items() if key in keys}
+
     def as_override(self) -> str:
         """Store the values with Hydra, and return the override that merges them after the YAML."""
-        ConfigStore.instance().store("config", _escaped(self.values), STORED_GROUP, "_global_")
+        values = _escaped(self.values)
+        for key, reference in self.references.items():
+            assign(values, key, reference)
+        ConfigStore.instance().store("config", values, STORED_GROUP, "_global_")
         return f"+{STORED_GROUP}=config"
 
 

@@ -13,24 +13,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
-from amp_zoo.cli.allocator import keep_freed_memory
-from amp_zoo.cli.arguments import path_override, respell
+from amp_zoo.cli.arguments import forced, path_override
 from amp_zoo.cli.closing import print_closing
 from amp_zoo.cli.compose import Job, load_job
-from amp_zoo.cli.configs import running_hydra
+from amp_zoo.cli.entry import hydra_app
 from amp_zoo.cli.jobs import FAILED, REFUSED, SIGNALLED, exit_code, run_job
-from amp_zoo.cli.keys import exists
 from amp_zoo.cli.plan import Plan
 from amp_zoo.cli.search import search_overrides
 from amp_zoo.cli.sweep_folders import SweepFolders, require_no_foreign_hydra_files
-from amp_zoo.cli.yaml_files import GROUPS
 from amp_zoo.compare.files import require_no_foreign_report
 from amp_zoo.errors import UserError, first_line
 from amp_zoo.runs.folder import OUTPUTS, RunFolder, make_folder, new_folder
+from amp_zoo.runs.scores import score_of
 from amp_zoo.runs.storage import DiskFull, atomic_write
 from amp_zoo.runs.terminal import printing_log, python_command, say, short_path
 
@@ -65,14 +62,13 @@ class _SweepJob:
     held_back: list[str]  # overrides that Hydra was not given
     is_stopped: bool = False
 
-    def __call__(self, _: DictConfig) -> float | None:
+    def run(self, _: DictConfig) -> float | None:
         """Run the job, and return its primary metric."""
         if self.is_stopped:
             raise _Stopped
-        keep_freed_memory()
         number = HydraConfig.get().job.num
         with printing_log():
-            outcome = self._run(number)
+            outcome = self._outcome(number)
         with atomic_write(self.outcomes / f"{number:06}.json") as file:
             file.write(json.dumps(dataclasses.asdict(outcome)).encode())
         gc.collect()  # a task is full of cycles, and the next needs its memory
@@ -81,7 +77,7 @@ class _SweepJob:
             raise _TrialFailed(f"Run {number + 1} has no score.")
         return outcome.score
 
-    def _run(self, number: int) -> _Outcome:
+    def _outcome(self, number: int) -> _Outcome:
         hydra = HydraConfig.get()
         title = f"\nRun {number + 1}" + (f" of {self.count}" if self.count else "")
         texts = [*self.held_back, *hydra.overrides.task, *hydra.overrides.hydra]
@@ -116,7 +112,7 @@ def _run_in(job: Job, folder: RunFolder) -> _Outcome:
     else:
         print_closing(summary, folder)
         code = exit_code(summary)
-        score = None if code else summary["metrics"].get(summary["primary_metric"])
+        score = None if code else score_of(summary, job.config.trainer.patience)
         return _Outcome(code, str(folder.path), score)
     folder.record_failure_to_start(job.config, message)
     is_own = False
@@ -184,30 +180,26 @@ def _overrides_for_hydra(plan: Plan, jobs: Sequence[Job]) -> tuple[list[str], li
     """
     compositions = [job.composition for job in jobs]
     has_stored_run = any(x.stored for x in compositions)
-    implied = [x for x in plan.first.implied if all(x in each.implied for each in compositions)]
-
-    def spell(override: Override) -> str:
-        key = override.key_or_group
-        if override.is_hydra_override() or override.is_delete():
-            return str(override.input_line)
-        if any(key in x.chosen for x in compositions):
-            is_ours = key in GROUPS and not override.package
-            return respell(override, "") if is_ours else str(override.input_line)
-        adds_known_key = override.is_add() and any(exists(key, x.known) for x in compositions)
-        if has_stored_run or adds_known_key:
-            return respell(override, "++")
-        return str(override.input_line)
-
-    typed = [x for x in plan.typed if x.key_or_group not in ("output_dir", "hydra.sweep.dir")]
-    held_back = [x for x in typed if x.is_delete() and has_stored_run and not x.is_hydra_override()]
-    overrides = [spell(x) for x in typed if x not in held_back]
-    return [*implied, *overrides], [spell(x) for x in held_back]
+    overrides = [x for x in plan.first.implied if all(x in each.implied for each in compositions)]
+    held_back = []
+    for override in plan.typed:
+        key, text = override.key_or_group, str(override.input_line)
+        if key in ("output_dir", "hydra.sweep.dir"):
+            continue
+        if not has_stored_run or override.is_hydra_override() or key in plan.first.chosen:
+            overrides.append(text)
+        elif override.is_delete():
+            held_back.append(text)
+        else:
+            overrides.append(forced(override))
+    return overrides, held_back
 
 
-def _launch(plan: Plan, function: _SweepJob, overrides: list[str]) -> Exception | None:
+def _launch(plan: Plan, job: _SweepJob, overrides: list[str]) -> Exception | None:
     """Let Hydra run the sweep. Return the error that ended it early, if one did."""
     try:
-        running_hydra().multirun(plan.config_name, function, overrides, False)
+        with hydra_app(job.run, plan.config_name, ["--multirun", *overrides]) as app:
+            app()
     except _Stopped:
         pass
     except HydraException as error:

@@ -138,7 +138,7 @@ def _unequal_lengths(pairs: Sequence[tuple[Run, Run]]) -> list[str]:
     ]
     note = (
         f"trainer.patience ended runs after different numbers of steps ({first_few(lengths)}). "
-        "Each is scored where it ended, so the difference includes the effect of that."
+        "Each is scored by its best until then, so the difference includes the effect of that."
     )
     return [note] if lengths else []
 

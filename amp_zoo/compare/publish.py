@@ -61,4 +61,4 @@ def _name_the_best(ranking: Ranking) -> list[str]:
     if (best := ranking.best) is None:
         return []
     score = f"{ranking.metric} {table.number(best.score)}"
-    return [f"Best: {best.label}, with {score}, in {short_path(best.best_run.path)}"]
+    return [f"Best: {best.label}, with {score}, in {short_path(best.best_run.result)}"]

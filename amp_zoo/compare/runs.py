@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.runs.config import PrecisionConfig, TrainerConfig
 from amp_zoo.runs.folder import RunFolder
+from amp_zoo.runs.scores import ends_with_best, score_of
 from amp_zoo.settings.trees import flatten
 
 # A stored config lacks the keys that were added after it was written.
@@ -38,6 +39,7 @@ class Summary(BaseModel):
     higher_is_better: bool = False
     initial_metrics: dict[str, float | None] = Field(default_factory=dict)
     metrics: dict[str, float | None] = Field(default_factory=dict)
+    best: dict[str, float] | None = None
     step_seconds: float | None = None
     activation_bytes: int | None = None
     peak_memory_bytes: int | None = None
@@ -77,9 +79,15 @@ class Run:
 
     @property
     def score(self) -> float | None:
-        """The primary metric of the last weights, if it is finite."""
-        value = self.summary.metrics.get(self.summary.primary_metric or "")
+        """The primary metric of the run's result, if it is finite."""
+        value = score_of(vars(self.summary), self.config["trainer.patience"])
         return value if value is not None and math.isfinite(value) else None
+
+    @property
+    def result(self) -> Path:
+        """What to give as `checkpoint=` for the weights that `score` is of."""
+        is_best = ends_with_best(vars(self.summary), self.config["trainer.patience"])
+        return RunFolder(self.path).best_checkpoint if is_best else self.path
 
     @property
     def failure(self) -> str | None:

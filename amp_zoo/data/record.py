@@ -10,7 +10,7 @@ from amp_zoo.errors import first_few
 
 log = logging.getLogger(__name__)
 
-Purpose = Literal["start", "resume", "evaluate"]
+Purpose = Literal["start", "resume", "evaluate", "recover"]
 # For each sample's name, the fingerprints of its image and of its labels.
 Stamps = dict[str, tuple[str, str]]
 
@@ -27,6 +27,9 @@ class Listing:
     former_train: list[str]
     former_validation: list[str]
 
+    def as_json(self) -> str:
+        return json.dumps(vars(self), separators=(",", ":"))
+
     def trained(self) -> set[str]:
         """Return the fingerprint of each image that was ever on the training side."""
         return {*_images(self.train), *self.former_train}
@@ -41,8 +44,9 @@ class DataRecord:
     The trainer hands it to the task as `task.data_record`, and the task to `data/splits.py`.
 
     Args:
-        purpose: What the data is loaded for. To evaluate, no training file is needed.
-        stored: The checkpoint's listing: "" if it has none, and None without a checkpoint.
+        purpose: What the data is loaded for. To evaluate, no training file is needed. To
+            "recover" is to split the files as release 0.1.0 did; see `cli/unlisted_split.py`.
+        stored: The checkpoint's listing: "" if it has none, and None if it saw none of this data.
         left_out: Why the checkpoint's run left files out.
     """
 
@@ -52,13 +56,14 @@ class DataRecord:
         self.purpose, self.left_out = purpose, left_out
         self.is_unlisted = stored == ""  # the checkpoint is older than these listings
         self.changes: dict[str, str] = {}  # what has changed, for "training" and "validation"
+        self.rule = ""  # by which this run chose its validation samples
         self._earlier = stored
         # Text, and not objects, whose reference counts would make each worker copy them.
         self.stored = stored or ""
 
     @property
     def needs_training_data(self) -> bool:
-        return self.purpose != "evaluate"
+        return self.purpose in ("start", "resume")
 
     def earlier(self) -> Listing | None:
         """Return the checkpoint's listing."""
@@ -75,13 +80,22 @@ class DataRecord:
         former_train = sorted(earlier.trained() - _images(train)) if earlier else []
         former_validation = sorted(earlier.held_out() - _images(validation)) if earlier else []
         listing = Listing(str(root), rule, train, validation, former_train, former_validation)
-        self.stored = json.dumps(vars(listing), separators=(",", ":"))
+        self.stored, self.rule = listing.as_json(), rule
         if earlier is None or earlier.rule != rule:
             return
         if self.needs_training_data:
             self._report("training", earlier.train, train)
         # With nothing held out, the training samples are scored.
         self._report("validation", earlier.validation or earlier.train, validation or train)
+
+    def without_leaks(self) -> str:
+        """Return this run's listing, less the held-out copies of training images. "" if all are."""
+        listing = DataRecord(stored=self.stored).earlier()
+        if listing is None:
+            return ""
+        trained = listing.trained()
+        clean = {name: x for name, x in listing.validation.items() if x[0] not in trained}
+        return dataclasses.replace(listing, validation=clean).as_json() if clean else ""
 
     def _report(self, side: str, before: Stamps, now: Stamps) -> None:
         gone = [name for name in before if name not in now]

@@ -106,8 +106,6 @@ class Splitter:
         validation = sorted(held_out)
         if not validation:
             log.warning("Nothing is held out: scores are those of the training data.")
-        elif self.record.is_unlisted:
-            validation = _without_copies(validation, train, samples, images)
         train, validation = self._finish(samples, images, train, validation)
         return train, validation or train
 
@@ -137,10 +135,11 @@ class Splitter:
         A file that the checkpoint does not know could be a changed copy of one that it was trained
         on. So it is held out only in a new run.
         """
-        if self.record.is_unlisted and chosen:
-            log.warning(
-                "The checkpoint does not list its files, so the split is made again. It is the "
-                "same only if no file was added or removed."
+        if self.record.is_unlisted and chosen and self.record.purpose != "recover":
+            raise UserError(
+                f"The checkpoint does not list its files, and neither their times nor its score "
+                f"prove that {self.root} is as it was. So it could be scored on images that it was "
+                "trained on. Restore the files, or give others to score as data.val_root."
             )
         if self.kept is None or not self.kept.validation or self._is_other_data(samples, images):
             return chosen
@@ -246,17 +245,6 @@ def _copies(samples: Sequence[Sample], images: Sequence[str]) -> list[list[int]]
     for index in range(len(samples)):
         groups[first_copy(index)].append(index)
     return list(groups.values())
-
-
-def _without_copies(
-    validation: list[int], train: list[int], samples: Sequence[Sample], images: Sequence[str]
-) -> list[int]:
-    """Take the copies of training images out of an older run's validation data, if any remains."""
-    trained = {images[index] for index in train} - {""}
-    clean = [index for index in validation if images[index] not in trained]
-    if clean and (leaked := [samples[x].name for x in validation if images[x] in trained]):
-        log.warning("No longer scored, as copies were trained on: %s.", first_few(leaked, 2))
-    return clean or validation
 
 
 def _in_order(

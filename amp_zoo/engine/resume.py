@@ -24,11 +24,11 @@ def data_record(config: RunConfig, checkpoint: Checkpoint | None, resumes: bool)
         return DataRecord()
     purpose: Purpose = "resume" if resumes or config.mode == "diagnose" else "start"
     state = checkpoint.state
-    return DataRecord(
-        "evaluate" if config.mode == "evaluate" else purpose,
-        state.data_listing,
-        state.skipped_files,
-    )
+    purpose = "evaluate" if config.mode == "evaluate" else purpose
+    root = (checkpoint.config.get("data") or {}).get("root")
+    is_other_data = not root or (purpose == "start" and root != config.data.get("root"))
+    listing = state.data_listing or (None if is_other_data else "")
+    return DataRecord(purpose, listing, state.skipped_files)
 
 
 def start(task: Task, config: RunConfig, checkpoint: Checkpoint | None) -> RunState:

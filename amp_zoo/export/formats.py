@@ -41,6 +41,7 @@ def serialise(
     shapes = (tuple(sides for _ in example),) if any_size else None
     with _exporters_quiet(), sizes_may_be_one():
         program = torch.export.export(module, tuple(example), dynamic_shapes=shapes, strict=False)
+        _remove_stack_traces(program)
         if format == "onnx":
             return _as_onnx(program, inputs, outputs)
         program.example_inputs = None
@@ -49,6 +50,13 @@ def serialise(
     if any_size:
         _warn_of_smallest_side(program)
     return content.getvalue()
+
+
+def _remove_stack_traces(program: torch.export.ExportedProgram) -> None:
+    """Remove where each op was called, as that holds paths of this machine."""
+    for module in program.graph_module.modules():  # a branch or loop has a graph of its own
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
 
 
 def _warn_of_smallest_side(program: torch.export.ExportedProgram) -> None:
@@ -69,7 +77,7 @@ def _as_onnx(
     assert converted is not None
     model = converted.model_proto
     for node in model.graph.node:
-        del node.metadata_props[:]  # stack traces, which hold local paths
+        del node.metadata_props[:]  # the exporter's notes, as large as a small network
     for image in model.graph.input:
         for side, name in zip(image.type.tensor_type.shape.dim[1:], ("H", "W"), strict=True):
             if side.dim_param:

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from amp_zoo.cli.arguments import literal, quote
-from amp_zoo.cli.jobs import build_task
 from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.inference import Inference
 from amp_zoo.engine.resume import start
@@ -126,7 +125,7 @@ def load(
             raise UserError(_in_pythons_words(str(error))) from None
         policy, checkpoint = build_policy(job.config), Checkpoint.load(absolute(path))
         with generators_restored(policy.device):
-            task = build_task(job, checkpoint)
+            task = job.build_task(checkpoint)
             state = start(task, job.config, checkpoint)
     return TrainedModel(task, policy, job.config, state)
 

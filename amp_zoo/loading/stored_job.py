@@ -11,15 +11,16 @@ from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from hydra.version import VersionBase
 
-from amp_zoo.cli.arguments import path_override
+from amp_zoo.cli.arguments import Arguments, path_override
 from amp_zoo.cli.compose import Job, load_job
-from amp_zoo.cli.configs import hydra_initialised
+from amp_zoo.cli.configs import config_folders, hydra_initialised
 from amp_zoo.cli.stored import STORED_GROUP
 
 
 def stored_job(checkpoint: Path, overrides: Sequence[str], config_dir: Path | None) -> Job:
     """Return the job of `mode=evaluate checkpoint=...`. That checks whether its code is trusted."""
-    with _running_hydra_set_aside(), hydra_initialised(config_dir):
+    folders = config_folders(Arguments.parse([f"--config-dir={config_dir}"] if config_dir else []))
+    with _running_hydra_set_aside(), hydra_initialised(folders):
         return load_job(["mode=evaluate", path_override("checkpoint", checkpoint), *overrides])
 
 

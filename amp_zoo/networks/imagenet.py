@@ -1,6 +1,7 @@
 """Helpers for ImageNet-trained networks: normalisation, published weights, frozen BatchNorm."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +20,21 @@ class Normalise(nn.Module):
 
     def __init__(self, mean: Sequence[float] = MEAN, std: Sequence[float] = STD) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.tensor(mean).float().view(3, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(std).float().view(3, 1, 1), persistent=False)
+        self._use(mean, std)
+
+    def _use(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        self._values = {"mean": list(mean), "std": list(std)}
+        for name, values in self._values.items():
+            self.register_buffer(name, torch.tensor(values).float().view(3, 1, 1), persistent=False)
+
+    def facts(self) -> dict[str, Any]:
+        """Return what a checkpoint must keep of it. ImageNet's goes without saying."""
+        is_imagenets = self._values == {"mean": list(MEAN), "std": list(STD)}
+        return {} if is_imagenets else {"normalisation": self._values}
+
+    def restore_facts(self, facts: Mapping[str, Any]) -> None:
+        """Normalise as the checkpoint with these `facts` was trained."""
+        self._use(**facts.get("normalisation", {"mean": MEAN, "std": STD}))
 
     def forward(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std

@@ -4,16 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 import segmentation_models_pytorch as smp
+import timm
+from timm.data import constants
 
 from amp_zoo.errors import UserError, first_line, nearest, not_a_choice
 from amp_zoo.networks import timm_models
-from amp_zoo.networks.imagenet import timm_source
+from amp_zoo.networks.imagenet import Normalise, timm_source
 from amp_zoo.networks.timm_models import TIMM_PREFIX
 from amp_zoo.networks.weights import HUB, find_weights
 from amp_zoo.settings.schema import WEIGHTS_WORDS
 
 STRIDE = 32  # an image's sides must be multiples of this
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
+# By the start of its name, each encoder of smp's own that was not trained with ImageNet's mean and
+# standard deviation. smp has them only on the hub, which a run may be unable to reach.
+_NORMALISATIONS = {
+    ("dpn",): (constants.IMAGENET_DPN_MEAN, constants.IMAGENET_DPN_STD),
+    ("inception", "xception", "timm-tf_efficientnet_lite"): ((0.5,) * 3, (0.5,) * 3),
+}
 
 
 def create_model(
@@ -30,6 +38,16 @@ def create_model(
             f"task.model.architecture={architecture} cannot take "
             f"task.model.encoder={encoder}: {first_line(error)}."
         ) from error
+
+
+def normalise_for(encoder: str) -> Normalise:
+    """Return the normalisation that an encoder's published weights were trained with."""
+    _require_known_encoder(encoder)
+    if encoder.startswith(TIMM_PREFIX):
+        published = timm.models.get_pretrained_cfg(encoder.removeprefix(TIMM_PREFIX))
+        return Normalise(published.mean, published.std) if published else Normalise()
+    values = (x for starts, x in _NORMALISATIONS.items() if encoder.startswith(starts))
+    return Normalise(*next(values, ()))
 
 
 def load_encoder(

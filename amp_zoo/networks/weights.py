@@ -1,7 +1,7 @@
 """Find and load pretrained weights.
 
-A weights key is `pretrained` (download, or fail), `auto` (download, or warn and stay random),
-`random`, or a file's path.
+A weights key is `pretrained` (download, or refuse), `random`, or a file's path. `auto` (download,
+or warn and stay random) is no key's default, as the result would depend on the network.
 """
 
 import dataclasses
@@ -72,7 +72,10 @@ def find_weights(setting: str, key: str, *published: str) -> Weights:
             problems.append(f"{source} ({type(error).__name__})")
     reason = f"cannot fetch {' or '.join(problems)}" if problems else "none are published"
     if setting == "pretrained":
-        raise UserError(f"{key}=pretrained: {reason}. Give a file's path, or `random`.")
+        raise UserError(
+            f"{key}=pretrained: {reason}. Give {key}=FILE, or train from random weights with "
+            f"{key}=random."
+        )
     log.warning("%s=auto: %s. USING RANDOM WEIGHTS; expect worse results.", key, reason)
     return Weights("random (pretrained weights could not be had)")
 

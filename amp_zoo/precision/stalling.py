@@ -10,6 +10,9 @@ from amp_zoo.precision.loss_scale import SCALE_FLOOR
 
 MAX_SKIPS_IN_A_ROW = 32
 _USUAL_SCALE = 65536.0
+# The scale's first descent may go on until so many steps are applied. The very first can pass at
+# any scale: a last layer that starts at zero gives the layers before it no gradient.
+_SEARCH = 10
 _SINKING = 32  # the factor by which the scale has fallen
 _WINDOW, _FEWEST_SKIPS = 100, 4  # steps
 _HIGHEST_NORMAL_RATE = 0.1  # a settled scale skips about one step in `growth_interval`
@@ -26,23 +29,23 @@ def why_stalled(scale: float, skips_in_a_row: int, has_no_step_left: bool = Fals
 
 
 class StepHistory:
-    """Follows one optimiser's steps. `is_searching` is false if one was applied earlier."""
+    """Follows one optimiser's steps. `applied` counts those applied before, in a resumed run."""
 
-    def __init__(self, is_searching: bool = True) -> None:
-        self.skips_in_a_row = 0
-        self._is_searching = is_searching
+    def __init__(self, applied: int = 0) -> None:
+        self.skips_in_a_row, self._applied = 0, applied
         self._scale = self._highest = self._highest_since_suspicion = 0.0  # of the applied steps
         self._recent: deque[tuple[bool, bool]] = deque(maxlen=_WINDOW)
         self._has_warned = False
 
     def add(self, scale: float, is_applied: bool, has_finite_loss: bool = True) -> None:
-        self._scale, self._is_searching = scale, self._is_searching and not is_applied
+        self._scale, self._applied = scale, self._applied + is_applied
+        is_searching = self._applied < _SEARCH
         self.skips_in_a_row = 0 if is_applied else self.skips_in_a_row + 1
         if is_applied:
             usual = min(scale, _USUAL_SCALE)
-            self._highest = max(self._highest, usual)
+            self._highest = usual if is_searching else max(self._highest, usual)
             self._highest_since_suspicion = max(self._highest_since_suspicion, usual)
-        if not (self._is_searching and has_finite_loss):
+        if is_applied or not (is_searching and has_finite_loss):
             self._recent.append((is_applied, has_finite_loss))
 
     def why_stalled(self) -> str | None:
@@ -51,7 +54,7 @@ class StepHistory:
     def is_suspect(self) -> bool:
         """Return whether the latest skip is one of so many that its cause is worth a diagnosis."""
         has_sunk = self._scale * _SINKING / 2 <= self._highest_since_suspicion
-        is_streak = self.skips_in_a_row in _SUSPECT_STREAKS[self._is_searching :]
+        is_streak = self.skips_in_a_row in _SUSPECT_STREAKS[not self._applied :]
         if not (self.skips_in_a_row and (has_sunk or is_streak)):
             return False
         self._highest_since_suspicion = min(self._highest_since_suspicion, self._scale)
@@ -59,7 +62,8 @@ class StepHistory:
 
     def sinking_warning(self) -> str | None:
         """Return a warning, once, if the scale has sunk far below where steps were applied."""
-        if self._has_warned or self._scale * _SINKING > self._highest:
+        is_searching = self._applied < _SEARCH and self._scale >= 1
+        if self._has_warned or is_searching or self._scale * _SINKING > self._highest:
             return None
         self._has_warned = True
         return (

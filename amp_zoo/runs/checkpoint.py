@@ -46,12 +46,13 @@ class Checkpoint:
     state: RunState
     # The tensors that the averages replace in `model`, and from which training goes on.
     raw_weights: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    path: Path | None = None  # the file that it was read from; not stored
 
     def save(self, path: Path) -> None:
         """Write the file atomically, with all tensors on the CPU so that it opens without a GPU."""
         content = {
             "format": CHECKPOINT_FORMAT,
-            **vars(self),
+            **{name: value for name, value in vars(self).items() if name != "path"},
             "state": {name: getattr(self.state, name) for name in _STATE_FIELDS},
             "optional_state": {name: getattr(self.state, name) for name in _OPTIONAL_STATE_FIELDS},
         }
@@ -91,7 +92,7 @@ class Checkpoint:
                 f"{path} is damaged, or no amp_zoo checkpoint ({type(error).__name__})."
             ) from error
         content = require_format(content, CHECKPOINT_FORMAT, path, "checkpoint")
-        content.setdefault("raw_weights", {})
+        content = {"raw_weights": {}, **content, "path": path}
         try:
             fields = {field.name: content[field.name] for field in dataclasses.fields(cls)}
             state = {name: content["state"][name] for name in _STATE_FIELDS}

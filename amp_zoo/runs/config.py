@@ -70,10 +70,14 @@ class RunConfig(Settings):
     removed_keys: tuple[str, ...] = ()
     # By dotted key, the added values that no schema has. `to_dict` puts each in its place.
     outside_schema: dict[str, Any] = Field(default_factory=dict)
+    # By dotted key, the `${...}` that is stored in place of a value from the environment.
+    unresolved: dict[str, Any] = Field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the config as it is stored: nested sections of JSON values."""
         values = self.model_dump(mode="json")
-        for key, value in values.pop("outside_schema").items():
-            assign(values, key, value)
+        for name in ("outside_schema", "unresolved"):
+            for key, value in values.pop(name).items():
+                assign(values, key, value)
+        values["unresolved_keys"] = list(self.unresolved)
         return {key: value for key, value in values.items() if value or key not in KEY_LISTS}

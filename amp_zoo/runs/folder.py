@@ -1,7 +1,6 @@
 """A run's folder: the names of its files, its config and summary, and its lock."""
 
 import contextlib
-import fcntl
 import itertools
 import json
 import math
@@ -9,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import yaml
 
 from amp_zoo.distributed import ranks
@@ -50,6 +50,11 @@ class RunFolder:
 
     def export_file(self, format: str) -> Path:
         return self.weights_file if format == "state_dict" else self.path / f"model.{format}"
+
+    def start_time(self) -> float:
+        """Return when training first began, by the name of TensorBoard's file, or else 0."""
+        stamps = (file.name.split(".")[3] for file in self.path.glob(_EVENT_FILES))
+        return min((int(stamp) for stamp in stamps if stamp.isdecimal()), default=0)
 
     def keep_last_as_previous(self) -> None:
         if self.last_checkpoint.exists():
@@ -171,15 +176,12 @@ class RunFolder:
     def _locked(self) -> Iterator[None]:
         make_folder(self.path)
         try:
-            file = self._lock_file.open("a")
+            lock = filelock.FileLock(self._lock_file).acquire(blocking=False)
+        except filelock.Timeout:
+            raise UserError(f"Another process is running in {self.path}.") from None
         except OSError as error:
             raise write_error(f"write to {self.path}", error) from error
-        with file:
-            try:
-                # Unlike flock, this lock is not inherited by workers that outlive a killed run.
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                raise UserError(f"Another process is running in {self.path}.") from None
+        with lock:
             yield
 
     def _refuse_foreign_files(self) -> None:
@@ -207,7 +209,9 @@ class RunFolder:
 
     def _remove_refused_run(self, earlier_events: set[Path]) -> None:
         """Remove the files of a run that was refused, so that the corrected command can run."""
-        _remove(self.config_file, self.log_file, self._lock_file, self.best_checkpoint)
+        _remove(self.config_file, self.log_file, self.best_checkpoint)
+        with contextlib.suppress(PermissionError):  # Windows removes no open file
+            _remove(self._lock_file)
         _remove(self.metrics_file, *set(self.path.glob(_EVENT_FILES)) - earlier_events)
         for folder in (self.best_checkpoint.parent, self.path):
             with contextlib.suppress(OSError):  # it holds something else
@@ -218,13 +222,15 @@ class RunFolder:
 def opened_for_all_ranks(
     choose: Callable[[], Path], config: RunConfig, may_change_config: bool, steps_back: bool = False
 ) -> Iterator[tuple[RunFolder, dict[str, Any] | None]]:
-    """Open the folder that `choose` names on rank 0. Yield it, and its `finished_summary`."""
+    """Open the folder that `choose` names on rank 0. Yield it, and its summary if it is done."""
     with ranks.process_group(config.device), contextlib.ExitStack() as stack:
 
         def open_folder() -> tuple[RunFolder, dict[str, Any] | None]:
             folder = RunFolder(choose(), steps_back)
             stack.enter_context(folder.opened(config, may_change_config))
-            return folder, folder.finished_summary(config)
+            finished = folder.finished_summary(config)
+            goes_on = finished and may_change_config and finished.get("stopped_early")
+            return folder, None if goes_on else finished
 
         folder, finished = ranks.on_main(open_folder)
         if not all(ranks.gather(folder.config_file.exists)):

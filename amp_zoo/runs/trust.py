@@ -21,7 +21,7 @@ def code_in(config: Mapping[str, Any]) -> dict[str, Any]:
     """
     return {
         key: value
-        for key, value in _leaves(config, "")
+        for key, value in leaves(config)
         if any(name in key for name in _CODE_KEYS) or (isinstance(value, str) and "${" in value)
     }
 
@@ -76,9 +76,10 @@ def require_trust(
     return config
 
 
-def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each plain value with its dotted key. A list's items are keyed by their index."""
     if isinstance(value, Mapping | list | tuple):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{key}.{name}" if key else str(name))
+            yield from leaves(item, f"{key}.{name}" if key else str(name))
     else:
         yield key, value

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-KEY_LISTS = ("added_keys", "removed_keys")  # in a run's config: what `+` and `~` did
+# In a stored config: what `+` and `~` did, and which keys hold a `${...}` in place of a secret.
+KEY_LISTS = ("added_keys", "removed_keys", "unresolved_keys")
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -57,4 +58,5 @@ def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tu
         key: (before.get(key), after.get(key))
         for key in [*before, *added]
         if before.get(key) != after.get(key) and key not in KEY_LISTS
+        if (before.get(key), after.get(key)) != ("auto", "pretrained")  # stored runs' default
     }

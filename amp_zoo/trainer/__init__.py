@@ -1,5 +1,1 @@
-"""`Trainer`, which Python programs and the command line both call, with its modes and summary."""
-
-from amp_zoo.trainer.trainer import Trainer
-
-__all__ = ["Trainer"]
+"""`Trainer`, and the five modes and the summary, which it shares with the command line."""

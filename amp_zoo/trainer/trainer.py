@@ -1,22 +1,20 @@
-"""`amp_zoo.Trainer`. torch is imported only once the run's folder is open."""
+"""`amp_zoo.Trainer`: train a task from Python, without Hydra."""
 
 import logging
 import os
 import signal
 from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from amp_zoo.engine.callback import Callback
+from amp_zoo.engine.task import Task
 from amp_zoo.errors import UserError
+from amp_zoo.runs.checkpoint import load_weights
 from amp_zoo.runs.config import RunConfig
-from amp_zoo.runs.folder import opened_for_all_ranks
+from amp_zoo.runs.folder import RunFolder, opened_for_all_ranks
 from amp_zoo.runs.terminal import printing_log
 from amp_zoo.settings.schema import absolute, parse
-
-if TYPE_CHECKING:
-    from amp_zoo.engine.callback import Callback
-    from amp_zoo.engine.task import Task
-    from amp_zoo.runs.checkpoint import Checkpoint
+from amp_zoo.trainer.modes import find_checkpoint, run_mode
 
 log = logging.getLogger(__name__)
 
@@ -50,20 +48,20 @@ class Trainer:
 
     def __init__(
         self,
-        task: "Task",
+        task: Task,
         output_dir: str | os.PathLike[str],
         *,
         precision: str | Mapping[str, Any] = "amp",
         seed: int = 0,
         device: str = "auto",
-        callbacks: Iterable["Callback"] = (),
+        callbacks: Iterable[Callback] = (),
         logger: str | Mapping[str, Any] = "tensorboard",
         **options: Any,
     ) -> None:
         if "steps" in options and options.get("epochs") is not None:
             raise UserError("Give steps or epochs, not both.")
         self._task, self._path = task, absolute(output_dir)
-        self._callbacks, self._steps_back = list(callbacks), False
+        self._callbacks = list(callbacks)
         values = {
             "task": {"name": type(task).__name__},
             "precision": {"name": precision} if isinstance(precision, str) else precision,
@@ -90,15 +88,12 @@ class Trainer:
         Raises:
             UserError: If the run cannot start: a wrong device, folder or data set, say.
         """
-        config = self._config
-        opened = opened_for_all_ranks(self._choose_path, config, resume, self._steps_back)
-        with printing_log(), opened as (self._folder, finished):
-            goes_on = finished and resume and finished.get("stopped_early")
-            if finished and not goes_on and self._reuse_finished_run():
+        config, task = self._config, self._task
+        opened = opened_for_all_ranks(lambda: self._path, config, resume)
+        with printing_log(), opened as (folder, finished):
+            if finished and self._load_finished_run(folder):
                 return finished
-            from amp_zoo.trainer.modes import run_mode
-
-            summary, error = run_mode(config, self._folder, self._build_task, self._callbacks)
+            summary, error = run_mode(config, folder, lambda checkpoint: task, self._callbacks)
         if error is not None and raise_on_failure:
             raise error
         if summary["signal"] and raise_on_failure:
@@ -106,25 +101,14 @@ class Trainer:
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
         return summary
 
-    # The command line overrides these three.
-
-    def _choose_path(self) -> Path:
-        return self._path
-
-    def _build_task(self, checkpoint: "Checkpoint | None") -> "Task":
-        return self._task
-
-    def _reuse_finished_run(self) -> bool:
+    def _load_finished_run(self, folder: RunFolder) -> bool:
         """Load a finished run's weights into the task. Return False if they are gone."""
-        from amp_zoo.runs.checkpoint import load_weights
-        from amp_zoo.trainer.modes import find_checkpoint
-
-        if (checkpoint := find_checkpoint(self._config, self._folder)) is None:
+        if (checkpoint := find_checkpoint(self._config, folder)) is None:
             return False
         log.warning(
             "%s holds a finished run, so its weights are loaded and nothing is trained. "
             "If the task has changed, choose another output_dir.",
-            self._folder.path,
+            folder.path,
         )
-        load_weights(self._task, checkpoint.model, f"The run in {self._folder.path}")
+        load_weights(self._task, checkpoint.model, f"The run in {folder.path}")
         return True

@@ -9,7 +9,6 @@ task:
     weights: pretrained
   loss:
     network: resnet18
-    weights: pretrained  # fail without them, since random features would be another experiment
     feature_weight: 1.0
 
 data:

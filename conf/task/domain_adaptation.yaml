@@ -23,7 +23,7 @@ task:
     name: resnet18         # or resnet101, deeplabv2 (the paper's), dinov2_small, _base, _large, or smp
     architecture: null     # smp: any of segmentation-models-pytorch's, like fpn or segformer
     encoder: null          # smp: any of its encoders, like resnet34 or tu-convnext_tiny
-    weights: auto          # of the backbone: auto, pretrained, random or a file
+    weights: pretrained  # of the backbone: pretrained, random or a file
     weights_tag: a1_in1k   # which of timm's ResNets; tv_in1k are torchvision's
     restart_weights: null  # distil1 starts a new student from these; null goes on with the old
     discriminator: light   # at ¼ resolution; or reference: at full resolution, and with ReLU

@@ -46,7 +46,7 @@ task:
       keep_fp32: []
     raft_small:
       iterations: 12
-      weights: random  # the published ones were trained on true flow; or pretrained, auto, a file
+      weights: random  # the published ones were trained on true flow; or pretrained, or a file
       keep_fp32:
         - model.raft.corr_block  # sums 128 products before it scales them down
 

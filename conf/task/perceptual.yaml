@@ -18,11 +18,11 @@ task:
     architecture: unet
     encoder: resnet18   # any of segmentation-models-pytorch's, or tu-<a timm model>
     decoder: [32, 32, 32, 32, 16]  # widths, for the first three architectures
-    weights: auto       # of the encoder: auto, pretrained, random or a file
+    weights: pretrained  # of the encoder: pretrained, random or a file
 
   loss:
     network: vgg16  # vgg16, vgg19, resnet18, resnet34 or resnet50; always frozen
-    weights: auto   # auto, pretrained, random or a file
+    weights: pretrained  # pretrained, random or a file
     layers: null    # like [relu1_2, relu3_3] or [relu, layer2]; null is the usual four
     resize: null    # the side at which the network sees both images; null leaves them
     distance: l1    # l1 or smooth_l1, for all three terms

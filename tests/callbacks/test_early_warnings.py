@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -42,16 +43,29 @@ def test_a_healthy_run_gets_no_warning_and_keeps_no_hook():
     assert not any(module._forward_hooks for module in task.modules())
 
 
-def test_a_scale_is_sinking_only_after_it_has_worked_higher_up():
-    def warned_at(is_applied):
-        history, exponents = StepHistory(), []
-        for n in range(16, 0, -1):
-            history.add(2.0**n, is_applied(n))
-            exponents += [n] * bool(history.sinking_warning())
-        return exponents
+def warnings_over(steps):
+    """Follow a loss scale from 65536 through steps that are applied (.) or skipped (x)."""
+    history, scale, warnings = StepHistory(), 2.0**16, []
+    for step in steps:
+        history.add(scale, step == ".")
+        warnings += filter(None, [history.sinking_warning(), history.skipping_warning()])
+        scale /= 1 if step == "." else 2
+    return " ".join(warnings)
 
-    assert warned_at(lambda n: n < 3) == []
-    assert warned_at(lambda n: n == 16) == [11]
+
+@pytest.mark.parametrize("start", ["xxxxxxxxxxxxxx", ".xxxx", ".xxxxxxxx", "..xx.xxx..x.x...x"])
+def test_the_first_descent_is_no_warning_though_steps_in_it_are_applied(start):
+    assert warnings_over(start + "." * 30) == ""
+
+
+def test_a_scale_is_sinking_only_after_it_has_worked_higher_up():
+    assert "sunk" not in warnings_over("." * 10 + "x" * 5)
+    assert "sunk from 65536 to 2048" in warnings_over("." * 10 + "x" * 6)
+    assert "sunk from 65536 to 0.5" in warnings_over("." + "x" * 18)
+
+
+def test_skips_that_go_on_after_the_first_descent_are_a_warning():
+    assert "4 of the last 17 steps were skipped" in warnings_over(".x" * 13)
 
 
 def test_a_large_output_that_does_not_grow_and_a_mask_are_no_warning():

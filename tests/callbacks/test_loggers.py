@@ -116,6 +116,19 @@ def test_mlflow_gets_one_run_over_a_crash_and_a_resume(mlflow_client):
         assert [(x.step, x.value) for x in history] == curve(read_metrics("run"), tag)
 
 
+def test_mlflow_gets_every_value_whatever_it_is_called(mlflow_client):
+    names = ["n/a/", "a//b", "../up", "a/./b", ".", "", "x" * 300, "x" * 301, "a (1)", "a [1]", "a"]
+    task = Classifier()
+    task.after_step = lambda progress: [task.log(name, n) for n, name in enumerate(names)]
+    fit(task, logger="mlflow", precision="fp32", steps=1)
+    (run,) = mlflow_client.search_runs(
+        [x.experiment_id for x in mlflow_client.search_experiments()]
+    )
+    values = [value for name, value in run.data.metrics.items() if name.startswith("task")]
+    assert sorted(values) == list(range(len(names)))
+    assert "loss/total" in run.data.metrics
+
+
 def test_a_tracker_that_fails_refuses_a_start_but_ends_no_run(mlflow_client, monkeypatch, caplog):
     def fail(*args):
         raise ConnectionError("no answer")

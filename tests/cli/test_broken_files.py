@@ -135,7 +135,9 @@ def test_an_instance_map_without_exact_ids_is_named_before_training(name, mode, 
     write_png(Path("d/PNGImages/1.png"), torch.rand(3, 8, 8))
     Path("d/PedMasks").mkdir()
     Image.new(mode, (8, 8)).save(f"d/PedMasks/{name}")
-    assert name in refusal(capsys, "experiment=penn_fudan", "data.root=d")
+    assert name in refusal(
+        capsys, "experiment=penn_fudan", "task.model.backbone_weights=random", "data.root=d"
+    )
 
 
 def test_no_pair_spans_a_missing_sintel_frame(caplog):

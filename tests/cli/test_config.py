@@ -8,7 +8,7 @@ import yaml
 
 from amp_zoo.cli.configs import ConfigFiles, hydra_initialised
 from amp_zoo.cli.main import main
-from amp_zoo.cli.yaml_files import GROUPS
+from amp_zoo.cli.plugins import GROUPS
 from amp_zoo.runs.config import PrecisionConfig, TrainerConfig
 from tests.helpers import refusal
 

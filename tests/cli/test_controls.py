@@ -90,14 +90,14 @@ def test_model_encoder_is_each_tasks_encoder(choice, real):
 
 
 def test_turning_a_control_on_is_a_change_for_a_run_that_predates_it():
-    shutil.copytree(STORED[0] / "optic_flow-amp-seed0", "run")
+    shutil.copytree(STORED / "0.1.0" / "optic_flow-amp-seed0", "run")
     resumed = run("resume=run", "trainer.ema=0.9", folder="run")
     assert [x["key"] for x in resumed["config_changes"]] == ["trainer.ema"]
 
 
 def test_a_logger_is_kept_on_resume_but_not_inherited_from_a_checkpoint():
     assert job("logger=wandb", "logger.project=flow").config.logger.name == "wandb"
-    shutil.copytree(STORED[0] / "optic_flow-amp-seed0", "run")
+    shutil.copytree(STORED / "0.1.0" / "optic_flow-amp-seed0", "run")
     with Path("run/config.yaml").open("a") as file:
         file.write("logger: {name: wandb, project: flow}\n")
     content = read_checkpoint("run")

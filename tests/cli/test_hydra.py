@@ -67,7 +67,8 @@ def test_glob_sweeps_a_group(capsys):
 
 
 def test_plus_adds_a_key_and_tilde_removes_one(capsys):
-    config = shown_config(capsys, "task=perceptual", *NETWORK, "~trainer.clip_norm", "+seed=2")
+    config = shown_config(capsys, "task=perceptual", *NETWORK, "~trainer.clip_norm", "++seed=2")
+    assert "Leave out the +" in refusal(capsys, "+seed=2")
     assert config["task"]["network"] == {"_target_": "mine.build", "width": 8}
     assert (config["trainer"]["clip_norm"], config["seed"]) == (None, 2)
 
@@ -231,6 +232,23 @@ def test_optuna_optimises_the_metric_in_its_direction_past_failed_trials(
     output = capsys.readouterr()
     assert "Best: task.aim=2.5" in output.out
     assert "1 of 3 trials have no score" in output.err
+
+
+def test_with_patience_a_search_gets_the_score_of_the_best_weights():
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    search = ["-m", "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "task.aim=8,9"]
+    patient = ["trainer.steps=3", "trainer.patience=1", "trainer.eval_every=1", "precision=fp32"]
+    assert main([*OWN, *search, *patient, "output_dir=search"]) == 0
+    results = yaml.safe_load(Path("search/optimization_results.yaml").read_text())
+    assert results["best_value"] == 3  # that of step 0; the last weights are 5 or 6 off
+
+
+def test_a_folder_in_hydras_search_path_is_read_as_any_other(capsys):
+    Path("more/experiment").mkdir(parents=True)
+    Path("more/experiment/x.yml").write_text("seed: 5\n", encoding="utf-8-sig")
+    assert shown_config(capsys, "hydra.searchpath=[file://more]", "experiment=x")["seed"] == 5
+    Path("my conf/a.yaml").write_text("defaults: [config, _self_]\nhydra: {searchpath: [more]}\n")
+    assert shown_config(capsys, *OWN[:2], "-cn", "a", "experiment=x")["seed"] == 5
 
 
 def test_a_search_in_which_every_trial_fails_is_a_failure():

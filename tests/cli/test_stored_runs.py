@@ -6,14 +6,17 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import time
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 
 from amp_zoo.cli.main import main
 from amp_zoo.compare.__main__ import main as compare
-from tests.helpers import read_checkpoint, read_summary, refusal, run
+from amp_zoo.data.images import write_png
+from tests.helpers import build_task, read_checkpoint, read_summary, refusal, run
 
 STORED = Path(__file__).parent.parent / "stored"
 # Of the large tasks, the default suite opens only the oldest runs.
@@ -124,3 +127,51 @@ def test_stepping_back_loses_nothing_also_when_refused_or_repeated(folder, capsy
         assert main([back, "trainer.steps=5"]) == 0
     kept = [path.read_bytes() for path in folder.glob("checkpoints/set-aside-*.pt")]
     assert before[folder / "checkpoints/last.pt"] in kept
+
+
+def test_a_run_that_lists_no_files_is_scored_only_on_a_proved_split(capsys, monkeypatch):
+    for number in range(10):
+        write_png(Path(f"photos/{number}.png"), torch.rand(3, 32, 32) * (number + 1) / 10)
+    tiny = ["+task.network._target_=torch.nn.Conv2d", "+task.network._args_=[3,3,1]"]
+    data = ["data=images", "data.root=photos", "data.crop=[32,32]", "data.val_share=0.2"]
+    options = ["task.loss.feature_weight=0", "precision=fp32", "trainer.steps=1"]
+    trained = run("task=perceptual", *tiny, *data, *options, folder="old")
+    monkeypatch.setattr("amp_zoo.cli.compose.require_trust", lambda *_: None)
+    content = read_checkpoint("old")
+    del content["optional_state"]  # as release 0.1.0 wrote it
+    torch.save(content, "old/checkpoints/last.pt")
+    evaluate = ("mode=evaluate", "checkpoint=old")
+
+    def begin_at(seconds):
+        (events,) = Path("old").glob("events.*")
+        events.rename(f"old/events.out.tfevents.{int(seconds)}.host")
+
+    begin_at(0)  # only the score can prove it, also where the files have moved
+    shutil.copytree("photos", "more")
+    write_png(Path("more/00.png"), torch.rand(3, 32, 32))
+    assert run(*evaluate, "data.root=more")["metrics"] == trained["metrics"]
+    Path("photos").rename("moved")
+    assert run(*evaluate, "data.root=moved")["metrics"] == trained["metrics"]
+    Path("more").rename("photos")
+    for opening in (evaluate, ("resume=old", "trainer.steps=2"), ("checkpoint=old",)):
+        assert "could be scored on images" in refusal(capsys, *opening)
+    run(*evaluate, "data.val_root=moved")
+
+    Path("photos/00.png").unlink()
+    content["state"]["metrics"] = dict.fromkeys(trained["metrics"], 0.0)
+    torch.save(content, "old/checkpoints/last.pt")
+    assert "could be scored on images" in refusal(capsys, *evaluate)
+    begin_at(time.time() + 2)  # now the files' times prove it
+    assert run(*evaluate)["metrics"] == trained["metrics"]
+
+
+def test_a_stored_run_keeps_its_normalisation_and_a_new_one_has_its_encoders():
+    overrides = ("task=perceptual", "task.model.encoder=tu-tf_efficientnet_lite0")
+    task = build_task(*overrides, "task.loss.feature_weight=0")
+    published = timm.get_pretrained_cfg("tf_efficientnet_lite0")
+    assert task.facts() == {"normalisation": {"mean": [*published.mean], "std": [*published.std]}}
+    white = torch.ones(3, 1, 1)
+    for facts, expected in ((task.facts(), [1, 1, 1]), ({}, [2.249, 2.429, 2.64])):
+        restored = type(task).restore(task.config, facts)
+        assert restored.model.normalise(white).flatten().tolist() == pytest.approx(expected, 1e-3)
+        assert restored.facts() == facts

@@ -72,6 +72,17 @@ def test_runs_that_patience_ended_apart_pair_if_their_batches_agree_that_far():
     assert "numbers of steps (seed 1: 50 against fp32's 100)" in found["notes"][1]
 
 
+@pytest.mark.parametrize(("patience", "scores"), [(None, [2.0, 3.0]), (2, [0.5, 1.0])])
+def test_with_patience_runs_are_ranked_by_the_best_weights(patience, scores, capsys):
+    for seed, (last, best) in enumerate([(2.0, 1.0), (3.0, 0.5)]):
+        config = {"trainer": {"patience": patience}}
+        write_run("amp", seed, last, config=config, best={"step": 5, "value": best})
+    compare()
+    (ranking,) = json.loads(Path("out/comparison.json").read_text())["rankings"]
+    assert [entry["score"] for entry in ranking["entries"]] == scores
+    assert ("amp-1/checkpoints/best.pt" if patience else "amp-0\n") in capsys.readouterr().out
+
+
 def test_the_check_fails_when_nothing_is_compared():
     write_run("fp32", 0, 1.0)
     assert compare("--check", code=1) == []

@@ -3,6 +3,7 @@
 import importlib.util
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -53,7 +54,17 @@ def open_file(path):
     return call
 
 
+def assert_holds_no_path(path):
+    contents = [path.read_bytes()]
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            contents = [archive.read(name) for name in archive.namelist()]
+    for folder in (Path(amp_zoo.__file__).parents[1], Path(torch.__file__).parent, Path.cwd()):
+        assert not any(bytes(folder) in content for content in contents), folder
+
+
 def assert_predicts_as_loaded(path, checkpoint, sizes, count=1):
+    assert_holds_no_path(path)
     model, exported = amp_zoo.load(checkpoint, device="cpu", precision="fp32"), open_file(path)
     for size in sizes:
         images = photo_frames(size, count)

@@ -20,7 +20,7 @@ from amp_zoo.data.photos import sample_photos
 from amp_zoo.precision.tf32 import tf32_allowed
 from amp_zoo.tasks.optic_flow.data.formats import read_flow
 from tests.cli.own_task import OWN, write_own_task
-from tests.helpers import DEVICES, assert_identical, read_checkpoint, run
+from tests.helpers import DEVICES, assert_identical, build_task, read_checkpoint, run
 from tests.stored_runs import stored_run
 
 SIZE = (75, 101)
@@ -213,3 +213,15 @@ def test_the_manuals_example_runs():
     page = (Path(__file__).parents[2] / "docs/using.md").read_text()
     exec(page.split("```py\n")[1].split("```")[0], names := {})
     assert names["flow"].shape == (2, *SIZE)
+
+
+@pytest.mark.parametrize(
+    "overrides", [("task=perceptual", "task.loss.feature_weight=0"), ("task=domain_adaptation",)]
+)
+def test_a_prediction_that_is_not_finite_is_refused_and_not_written(overrides):
+    task, nan = build_task(*overrides), torch.full((1, 3, 8, 8), torch.nan)
+    write_png(Path("a.png"), torch.rand(3, 8, 8))
+    output = nan if "task=perceptual" in overrides else {"student": nan}
+    with pytest.raises(amp_zoo.UserError, match=r"a\.png is not finite"):
+        task.predict(Path("a.png"), Path("predictions"), lambda batch: output)
+    assert not Path("predictions").exists()

@@ -2,14 +2,19 @@ import functools
 import http.server
 import socket
 import threading
+from pathlib import Path
 
 import pytest
 import safetensors.torch
+import timm
 import torch
 from torch import nn
+from torchvision.transforms.functional import normalize
 
+from amp_zoo.cli.main import main
 from amp_zoo.errors import UserError
 from amp_zoo.networks import weights
+from amp_zoo.networks.smp_models import normalise_for
 from amp_zoo.networks.weights import find_weights
 from tests.helpers import assert_identical
 
@@ -71,3 +76,28 @@ def test_tensors_without_names_are_refused():
     torch.save({1: torch.ones(1)}, "numbered.pt")
     with pytest.raises(UserError, match="not a state_dict"):
         find_weights("numbered.pt", "key")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key"),
+    [
+        ("task=perceptual", "task.model.weights"),
+        ("task=perceptual task.model.weights=random", "task.loss.weights"),
+        ("task=mask_rcnn", "task.model.backbone_weights"),
+        ("task=domain_adaptation", "task.model.weights"),
+    ],
+)
+def test_without_a_hub_a_default_run_is_refused_with_the_key_for_random_weights(
+    overrides, key, capsys
+):
+    assert main([*overrides.split(), "trainer.steps=4"]) == 2
+    assert f"{key}=random" in capsys.readouterr().err
+    assert not list(Path("outputs").iterdir())
+
+
+@pytest.mark.parametrize("encoder", ["resnet18", "dpn68", "xception", "tu-vit_tiny_patch16_224"])
+def test_an_encoder_is_normalised_as_timm_says_it_was_trained(encoder):
+    name = {"xception": "legacy_xception"}.get(encoder, encoder.removeprefix("tu-"))
+    published, image = timm.get_pretrained_cfg(name), torch.rand(3, 2, 2)
+    expected = normalize(image, published.mean, published.std)
+    torch.testing.assert_close(normalise_for(encoder)(image), expected)

@@ -1,4 +1,5 @@
 import errno
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -71,9 +72,7 @@ def test_a_users_own_files_are_not_overwritten(name):
 
 def test_two_processes_cannot_share_a_folder_and_the_lock_dies_with_its_process():
     Path("run").mkdir()
-    holder = (
-        "import fcntl; fcntl.lockf(f := open('run/.lock', 'w'), fcntl.LOCK_EX); print(); input()"
-    )
+    holder = "import filelock; (x := filelock.FileLock('run/.lock')).acquire(); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-uc", holder], **pipes) as process:
         process.stdout.readline()
@@ -81,6 +80,22 @@ def test_two_processes_cannot_share_a_folder_and_the_lock_dies_with_its_process(
             fit(Classifier())
         process.kill()
     assert fit(Classifier())["status"] == "finished"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_worker_that_outlives_a_killed_run_does_not_keep_its_lock():
+    script = (
+        "import os, pathlib; from amp_zoo.runs.folder import RunFolder\n"
+        "with RunFolder(pathlib.Path('run'))._locked():\n"
+        "    if not os.fork(): print()\n"
+        "    input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-uc", script], **pipes) as process:
+        process.stdout.readline()
+        process.kill()
+        process.wait()
+        assert fit(Classifier())["status"] == "finished"
 
 
 def test_one_flipped_bit_is_noticed():

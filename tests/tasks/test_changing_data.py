@@ -160,14 +160,20 @@ def test_a_split_that_cannot_be_kept_is_refused_and_another_one_is_warned_of(lay
     assert "some that it was trained on are now scored" in caplog.text
 
 
-def test_a_run_of_the_release_keeps_its_split_when_a_listed_image_is_gone(load, caplog):
+def test_the_split_of_an_unlisted_run_is_made_again_when_a_listed_image_is_gone(load):
     lay_out(EVERY)
-    held_out = [3, 7, 12, 15]  # as the release splits 20 images
+    held_out = [3, 7, 12, 15]  # as release 0.1.0 splits 20 images
     assert load("coco")[1] == held_out
     Path("d/images/0.png").unlink()
-    assert load("coco", purpose="resume", stored="", may_skip=True)[1] == held_out
-    assert load("coco", purpose="evaluate", stored="")[1] == held_out
-    assert "does not list its files" in caplog.text
+    stored = load("coco", purpose="recover", stored="")[2].without_leaks()
+    assert load("coco", purpose="resume", stored=stored, may_skip=True)[1] == held_out
+
+
+@pytest.mark.parametrize("layout", SPLIT)
+def test_an_unlisted_run_is_not_split_without_proof(layout, load):
+    lay_out(EVERY)
+    with pytest.raises(UserError, match="could be scored on images that it was trained on"):
+        load(layout, purpose="evaluate", stored="")
 
 
 def test_a_video_is_cut_where_it_was_when_it_grows_or_shrinks(load):

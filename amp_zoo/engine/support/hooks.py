@@ -104,5 +104,11 @@ def predictor_of(task: Task, purpose: str, instead: str) -> Predictor:
     return predictor
 
 
+def require_finite(prediction: Tensor, name: object) -> None:
+    """Refuse a prediction with an inf or a NaN, which would be written as black or as class 0."""
+    if not torch.compiler.is_exporting() and not prediction.isfinite().all():
+        raise UserError(f"The result for {name} is not finite. Try precision=fp32.")
+
+
 def _kind(value: object) -> str:
     return "None" if value is None else f"a {type(value).__name__}"

@@ -1,14 +1,13 @@
 """Segment a user's images: in memory, or as files for `mode=predict`."""
 
-import logging
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.data.images import to_float, write_png
 from amp_zoo.data.reader import ImageReader
+from amp_zoo.engine.support.hooks import require_finite
 from amp_zoo.engine.task_types import Infer
 from amp_zoo.networks.any_size import is_symbolic, larger, resize_antialiased, scale_side
 from amp_zoo.tasks.domain_adaptation.config import DataConfig
@@ -16,16 +15,13 @@ from amp_zoo.tasks.domain_adaptation.data.datasets import network_image
 from amp_zoo.tasks.domain_adaptation.segmentation import predicted_classes
 from amp_zoo.tasks.domain_adaptation.visualise import overlay, write_labels
 
-log = logging.getLogger(__name__)
-
 
 def predict_classes(
     image: Tensor, infer: Infer, config: DataConfig, name: object = "the image"
 ) -> Tensor:
-    """Return the class ids (H, W) of an image (3, H, W). `name` is for a warning."""
+    """Return the class ids (H, W) of an image (3, H, W). `name` is for an error."""
     logits = infer({"pixels": _network_batch(image, config)})["student"]
-    if not torch.compiler.is_exporting() and not logits.isfinite().all():
-        log.warning("The scores for %s are not finite everywhere.", name)
+    require_finite(logits, name)
     return predicted_classes(logits, image.shape[1:])
 
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from amp_zoo.networks import smp_models
-from amp_zoo.networks.imagenet import Normalise
 from amp_zoo.tasks.domain_adaptation.config import DataConfig, ModelConfig
 from amp_zoo.tasks.domain_adaptation.own_parts import check_network
 from amp_zoo.tasks.domain_adaptation.segmentation import (
@@ -28,7 +27,7 @@ class SmpSegmenter(SegmentationNetwork):
             str(config.encoder),
             classes=class_count,
         )
-        self.normalise = Normalise()
+        self.normalise = smp_models.normalise_for(str(config.encoder))
         self.net = self._create()
         # Without its last layers, smp's network returns the decoder's output.
         self.classifier, self.net.segmentation_head = self.net.segmentation_head, nn.Identity()

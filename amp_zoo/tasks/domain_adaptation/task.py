@@ -5,7 +5,7 @@ import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from amp_zoo.tasks.domain_adaptation.model import Segmenter, build_model
 from amp_zoo.tasks.domain_adaptation.own_parts import OwnSegmenter
 from amp_zoo.tasks.domain_adaptation.predict import predict_classes, predict_files
 from amp_zoo.tasks.domain_adaptation.segmentation import predicted_classes, resize_map
+from amp_zoo.tasks.domain_adaptation.smp_network import SmpSegmenter
 from amp_zoo.tasks.domain_adaptation.stages import Batch, TrainedStages
 from amp_zoo.tasks.domain_adaptation.visualise import label_colours, tensorboard_images
 
@@ -276,7 +277,19 @@ class DomainAdaptation(TrainedStages):
             self.restart_origin = {"setting": str(config.restart_weights), "source": source}
 
     def facts(self) -> dict[str, Any]:
-        return {"class_names": self.class_names, "restart": self.restart_origin}
+        facts = self.student.normalise.facts() if isinstance(self.student, SmpSegmenter) else {}
+        return {"class_names": self.class_names, "restart": self.restart_origin, **facts}
+
+    def restore_facts(self, facts: Mapping[str, Any]) -> None:
+        for network in self.children():  # the student, and its copies
+            if isinstance(network, SmpSegmenter):
+                network.normalise.restore_facts(facts)
+
+    @classmethod
+    def restore(cls, config: AdaptationConfig, facts: Mapping[str, Any]) -> Self:
+        task = cls(config)
+        task.restore_facts(facts)
+        return task
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"prepared": self.prepared, **self.facts()}

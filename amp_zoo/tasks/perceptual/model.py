@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from amp_zoo.networks import smp_models, timm_models
 from amp_zoo.networks.any_size import pad_to_multiple
-from amp_zoo.networks.imagenet import Normalise
 from amp_zoo.networks.timm_models import TIMM_PREFIX
 from amp_zoo.tasks.own_parts.building import dummy_images, trial_run
 from amp_zoo.tasks.perceptual.config import ModelConfig, PerceptualConfig
@@ -30,7 +29,7 @@ class Restorer(nn.Module):
         super().__init__()
         self.config = config
         self._smallest_side = _SMALLEST_SIDES.get(config.architecture, 1)
-        self.normalise = Normalise()
+        self.normalise = smp_models.normalise_for(config.encoder)
         self.net = self._build(encoder_weights=None).to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -21,7 +21,7 @@ from amp_zoo.tasks.perceptual.data.datasets import PerceptualData, load_data
 from amp_zoo.tasks.perceptual.data.transfer import finish_batch
 from amp_zoo.tasks.perceptual.losses import PerceptualLoss
 from amp_zoo.tasks.perceptual.metrics import psnr, score_image, ssim
-from amp_zoo.tasks.perceptual.model import BUILT_IN_FP32_SET, build_model
+from amp_zoo.tasks.perceptual.model import BUILT_IN_FP32_SET, Restorer, build_model
 from amp_zoo.tasks.perceptual.own_parts import CropAugmentation, build_extra_losses
 from amp_zoo.tasks.perceptual.predict import predict_files, predict_image
 from amp_zoo.tasks.perceptual.visualise import tensorboard_images
@@ -129,3 +129,16 @@ class Perceptual(Task):
         if self.loss.features is not None:
             sources["features"] = self.loss.features.load_pretrained()
         return sources
+
+    def facts(self) -> dict[str, Any]:
+        return self.model.normalise.facts() if isinstance(self.model, Restorer) else {}
+
+    def restore_facts(self, facts: Mapping[str, Any]) -> None:
+        if isinstance(self.model, Restorer):
+            self.model.normalise.restore_facts(facts)
+
+    @classmethod
+    def restore(cls, config: PerceptualConfig, facts: Mapping[str, Any]) -> Self:
+        task = cls(config)
+        task.restore_facts(facts)
+        return task

@@ -3,7 +3,7 @@
 task:
   model:
     backbone: resnet18      # torchvision's resnet18, 34, 50 or 101; or any of timm's, like convnext_tiny
-    backbone_weights: auto  # ImageNet: auto, pretrained, random or a file
+    backbone_weights: pretrained  # ImageNet: pretrained, random or a file
     backbone_tag: a1_in1k   # which weights those four get; tv_in1k are torchvision's. For others: NAME.TAG
     weights: random         # the whole model; pretrained is torchvision's on COCO, at its sizes
     trainable_stages: 3     # of a pretrained backbone, from the top; a random one trains whole

@@ -38,13 +38,12 @@ def data_config(*overrides):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("precision", ["fp32", "amp", "amp_bf16", "amp_naive", "half"])
-def test_each_precision_steps_offline(precision, device, capsys):
+def test_each_precision_steps_offline(precision, device):
     options = [f"precision={precision}", f"device={device}", "task.loss.style_weight=1"]
     summary = run(*BRIEF, *options, "data.crop=[32,32]", "trainer.steps=1")
     assert summary["skipped_steps"] == 0
     assert summary["metrics"]["psnr"] != summary["initial_metrics"]["psnr"]
     assert all(source.startswith("random") for source in summary["pretrained"].values())
-    assert "USING RANDOM WEIGHTS" in capsys.readouterr().err
     assert "protected nothing" not in (summary["folder"] / "run.log").read_text()
     tags = read_board(summary["folder"]).Tags()
     assert {"loss/feature", "loss/style", "loss/pixel"} < set(tags["scalars"])
@@ -84,7 +83,10 @@ def test_encoder_weights_load_from_a_file(encoder, stock):
     tensors = stock().state_dict()
     torch.save(tensors, "encoder.pth")
     task = build_task(
-        "task=perceptual", f"task.model.encoder={encoder}", "task.model.weights=encoder.pth"
+        "task=perceptual",
+        f"task.model.encoder={encoder}",
+        "task.model.weights=encoder.pth",
+        "task.loss.weights=random",
     )
     task.load_pretrained()
     assert torch.equal(next(task.model.net.encoder.parameters()), tensors["conv1.weight"])

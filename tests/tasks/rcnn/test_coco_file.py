@@ -12,6 +12,7 @@ import torch
 from pycocotools.coco import COCO
 
 from amp_zoo.data.record import DataRecord
+from amp_zoo.engine.task import records_of
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.rcnn.data.coco_file import read_coco
 from amp_zoo.tasks.rcnn.data.scenes import decode_mask, encode_mask
@@ -47,6 +48,7 @@ def test_each_annotation_is_what_pycocotools_reads(head, kind, real_data):
 def test_coordinates_are_kept_to_the_last_bit(last):
     content = small_coco()
     content["annotations"][0]["segmentation"] = [[0.07, 5, 30.29, 5, 30, last], [1, 2]]
+    content["annotations"][0]["bbox"] = [0, 0, 31, 40]
     LABELS.write_text(json.dumps(content))
     outline = read_coco(LABELS, "mask").instances(0)[0].outline
     assert outline == [[0.07, 5, 30.29, 5, 30, float(last)]]
@@ -129,7 +131,7 @@ def test_training_goes_on_with_each_name_under_its_old_label(caplog):
 
     def resumed():
         task = build_task(*tiny, *write_coco(content))
-        task.data_record = DataRecord("resume")
+        records_of(task).data = DataRecord("resume")
         task.restore_facts(trained.facts())
         return task
 
@@ -141,3 +143,45 @@ def test_training_goes_on_with_each_name_under_its_old_label(caplog):
     content["categories"][1]["name"] = "perch"
     with pytest.raises(UserError, match=r"no category 1 \(perch\)"):
         resumed()
+
+
+EMPTY_MASKS = {
+    "in 0..1": {"segmentation": [[0.2, 0.1, 0.5, 0.1, 0.5, 0.4, 0.2, 0.4]]},
+    "relative to the box": {"segmentation": [[0, 0, 9, 0, 9, 9, 0, 9]]},
+    "a line": {"segmentation": [[10, 5, 20, 10, 30, 15]]},
+    "around the box": {"segmentation": [[0, 0, 50, 0, 50, 3, 3, 3, 3, 30, 0, 30]]},
+    "no run": {"segmentation": {"size": [40, 60], "counts": [2400]}},
+    "runs elsewhere": {"segmentation": {"size": [40, 60], "counts": [2000, 200, 200]}},
+    "box in 0..1": {"bbox": [0.2, 0.1, 0.3, 0.3]},
+}
+
+
+@pytest.mark.parametrize("kind", EMPTY_MASKS)
+def test_a_rare_empty_mask_is_left_out_and_many_are_refused(kind, caplog):
+    content = small_coco()
+    good = content["annotations"][0]
+    content["annotations"] = [good] * 30 + [good | EMPTY_MASKS[kind]]
+    LABELS.write_text(json.dumps(content))
+    assert [x.area for x in read_coco(LABELS, "mask").instances(0)] == [200] * 30
+    assert "left out 1 annotations with a mask that has no pixel" in caplog.text
+    content["annotations"] += content["annotations"][-1:] * 9
+    LABELS.write_text(json.dumps(content))
+    with pytest.raises(UserError, match=r"10 of its 40 .* no pixel .* annotations\[30\]"):
+        read_coco(LABELS, "mask")
+
+
+def test_an_empty_mask_past_those_checked_at_the_start_is_left_out(monkeypatch):
+    monkeypatch.setattr("amp_zoo.tasks.rcnn.data.outlines.CHECKED_AT_THE_START", 0)
+    content = small_coco()
+    content["annotations"][3]["segmentation"] = encode_mask(np.zeros((40, 60)))
+    LABELS.write_text(json.dumps(content))
+    assert read_coco(LABELS, "mask").instances(1) == []
+
+
+def test_keypoints_in_0_to_1_are_refused():
+    content = small_coco()
+    for entry in content["annotations"]:
+        entry["keypoints"] = [0.3, 0.15, 2, 0.45, 0.35, 1, 0, 0, 0]
+    LABELS.write_text(json.dumps(content))
+    with pytest.raises(UserError, match="4 of its 4 annotations with keypoints have none inside"):
+        read_coco(LABELS, "keypoint")

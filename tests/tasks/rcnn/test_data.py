@@ -142,6 +142,7 @@ def test_an_exif_rotated_image_is_read_the_way_it_was_labelled(labelled_upright)
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(arrays(bool, (40, 60)))
 def test_compressed_run_lengths_are_read_as_pycocotools_wrote_them(mask):
+    mask[5, 10] = True  # inside its box
     content = small_coco()
     content["annotations"][0]["segmentation"] = encode_mask(mask)
     Path("labels.json").write_text(json.dumps(content))

@@ -212,9 +212,9 @@ def test_a_timm_model_of_one_size_sees_resized_images_with_a_warning(caplog):
 
 @pytest.mark.learning
 def test_timms_published_resnet_downloads_and_equals_the_built_in_one():
-    bodies = []
+    bodies, auto = [], "task.model.backbone_weights=auto"
     for name in ("resnet18", "resnet18.a1_in1k"):
-        task = build_task(TASKS["mask"], f"task.model.backbone={name}")
+        task = build_task(TASKS["mask"], f"task.model.backbone={name}", auto)
         if task.load_pretrained()["backbone"] != "hf://timm/resnet18.a1_in1k":
             pytest.skip("timm/resnet18.a1_in1k cannot be downloaded")
         bodies.append(task.eval().model.backbone.body)

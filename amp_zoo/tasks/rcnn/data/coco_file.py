@@ -7,7 +7,7 @@ import json
 import logging
 import math
 from array import array
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -19,13 +19,17 @@ from pycocotools import mask as coco_mask
 from amp_zoo.data.raster import require_pixel_limit
 from amp_zoo.errors import UserError, first_few
 from amp_zoo.tasks.rcnn.data.categories import id_text, match_labels, plain_id, read_classes
-from amp_zoo.tasks.rcnn.data.outlines import OutlineCollector, Outlines, Unusable
+from amp_zoo.tasks.rcnn.data.outlines import OutlineCollector, Outlines, Unusable, is_empty_within
 from amp_zoo.tasks.rcnn.data.packed import Texts, release_freed_memory
 from amp_zoo.tasks.rcnn.data.scenes import Classes, Head, Instance
 
 log = logging.getLogger(__name__)
 
 MAX_JSON_BYTES = 4 * 2**30  # COCO's largest has 0.44 GiB. Parsing takes several times as much.
+# Of the annotations. Slips of the hand are rarer than this, and a wrong export is not.
+_MOST_EMPTY_MASKS = 0.05
+_EMPTY_MASK = "a mask that has no pixel inside its box"
+_IN_PIXELS = "Both must be in pixels of the whole image, and not in 0..1 or per cent."
 _MALFORMED = (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError)
 # One annotation. An area of 0 is not stated.
 _ANNOTATION = np.dtype(
@@ -69,6 +73,10 @@ class CocoFile:
             _, label, is_crowd, number, area, box = row.item()
             with _naming_errors(self.path, lambda: f"an annotation of {self.file_names[image]}"):
                 outline = self.outlines.get(number, size) if self.outlines else None
+            # Of very many run-length masks, only the first were checked at the start.
+            if isinstance(outline, dict) and is_empty_within(outline, box):
+                log.warning("%s: left out %s.", self.file_names[image], _EMPTY_MASK)
+                continue
             instance = Instance(
                 label, tuple(box.tolist()), area, is_crowd, outline, keypoints.tolist()
             )
@@ -129,6 +137,7 @@ def _read(path: Path, head: Head) -> CocoFile:
         )
     if not len(annotations):
         raise UserError(f"{path} has no usable {head} annotation.")
+    _require_keypoints_in_boxes(path, annotations["box"], keypoints)
     order = annotations["image"].argsort(kind="stable")
     annotations = annotations[order]
     return CocoFile(
@@ -217,20 +226,27 @@ def _read_annotations(
     """Return the usable annotations as `_ANNOTATION`s, and their keypoints."""
     labels = {id_text(id_): label for label, id_ in enumerate(classes.ids, 1)}
     rows, keypoints, keypoint_values = array("d"), array("d"), 3 * len(classes.keypoints)
-    left_out: Counter[str] = Counter()
+    left_out: defaultdict[str, list[int]] = defaultdict(list)  # their places, by reason
     index = 0
     with _naming_errors(images.path, lambda: f"annotations[{index}]"):
-        for index, entry in enumerate(entries):  # noqa: B007
+        for index, entry in enumerate(entries):
             try:
                 rows.extend(_read_row(entry, images, labels, outlines))
             except Unusable as reason:
-                left_out[f"annotations with {reason}"] += 1
+                left_out[str(reason)].append(index)
                 continue
             if keypoint_values:
                 keypoints.fromlist(_read_keypoints(entry, keypoint_values))
-    left_out["polygons of under three points"] = outlines.short_polygons if outlines else 0
-    for reason_text, count in (+left_out).items():
-        log.warning("%s: left out %d %s.", images.path, count, reason_text)
+    empty = left_out.get(_EMPTY_MASK, [])
+    if len(empty) > max(1, _MOST_EMPTY_MASKS * len(entries)):
+        raise UserError(
+            f"{images.path}: {len(empty)} of its {len(entries)} annotations have {_EMPTY_MASK}, "
+            f"first annotations[{empty[0]}]. {_IN_PIXELS}"
+        )
+    for cause, places in left_out.items():
+        log.warning("%s: left out %d annotations with %s.", images.path, len(places), cause)
+    if outlines and (count := outlines.short_polygons):
+        log.warning("%s: left out %d polygons of under three points.", images.path, count)
     annotations = unstructured_to_structured(np.asarray(rows).reshape(-1, 9), _ANNOTATION)
     return annotations, np.asarray(keypoints).reshape(len(annotations), keypoint_values)
 
@@ -264,8 +280,25 @@ def _read_row(
     is_inside = x < width and y < height and x + box_width > 0 and y + box_height > 0
     if not (is_inside and x + box_width > x and y + box_height > y):
         raise Unusable("a box that is empty or outside the image")
+    if outlines and outlines.misses(outline, size, (x, y, box_width, box_height)):
+        raise Unusable(_EMPTY_MASK)
     is_crowd = int(entry.get("iscrowd") or 0) != 0
     return image, label, is_crowd, outline, area, x, y, box_width, box_height
+
+
+def _require_keypoints_in_boxes(path: Path, boxes: np.ndarray, keypoints: np.ndarray) -> None:
+    """Refuse keypoints that mostly miss their boxes: the loss ignores each that lies outside."""
+    is_labelled = keypoints[:, 2::3] > 0
+    is_inside = is_labelled.copy()
+    for axis in (0, 1):
+        offsets = keypoints[:, axis::3] - boxes[:, axis, None]
+        is_inside &= (offsets >= 0) & (offsets <= boxes[:, axis + 2, None])
+    labelled, hit = is_labelled.any(axis=1).sum(), is_inside.any(axis=1).sum()
+    if 2 * hit < labelled:
+        raise UserError(
+            f"{path}: {labelled - hit} of its {labelled} annotations with keypoints have none "
+            f"inside their box. {_IN_PIXELS}"
+        )
 
 
 def _read_keypoints(entry: dict[str, Any], count: int) -> list[float]:

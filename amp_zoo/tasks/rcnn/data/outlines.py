@@ -6,6 +6,7 @@ They are checked in full before pycocotools sees them, since it trusts its input
 import dataclasses
 import math
 from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from amp_zoo.tasks.rcnn.data.packed import Decimals, Texts
 from amp_zoo.tasks.rcnn.data.scenes import Rle
 
 Outline = list[list[float]] | Rle
+Box = Sequence[float]  # x, y, width and height
 
 _LONGEST_OUTLINE = 10**7  # pixels; pycocotools allocates for each
 _MEASURED_AT_ONCE = 20_000  # polygons
@@ -84,23 +86,31 @@ class OutlineCollector:
         return len(self._outline_starts) - 2, short
 
     def measure(self) -> None:
-        """Find each outline's largest coordinate and its length, once the file is parsed."""
+        """Find each outline's bounds, length and thickness, once the file is parsed."""
         coordinates, starts = np.asarray(self._coordinates), np.asarray(self._polygon_starts)
-        reaches, lengths = np.zeros(len(starts) - 1), np.zeros(len(starts) - 1)
+        lengths, areas = np.zeros((2, len(starts) - 1))
+        lows, highs = np.zeros((2, len(lengths), 2))
         with np.errstate(invalid="ignore", over="ignore"):
-            for first in range(0, len(reaches), _MEASURED_AT_ONCE):
+            for first in range(0, len(lengths), _MEASURED_AT_ONCE):
                 some = slice(first, first + _MEASURED_AT_ONCE)
                 bounds = starts[first : first + _MEASURED_AT_ONCE + 1]
                 points = coordinates[bounds[0] : bounds[-1]].reshape(-1, 2)
                 corners = (bounds - bounds[0]) // 2
                 before = np.roll(points, 1, axis=0)
                 before[corners[:-1]] = points[corners[1:] - 1]  # each polygon is closed
-                reaches[some] = np.maximum.reduceat(np.abs(points).ravel(), 2 * corners[:-1])
+                lows[some] = np.minimum.reduceat(points, corners[:-1])
+                highs[some] = np.maximum.reduceat(points, corners[:-1])
                 lengths[some] = np.add.reduceat(np.abs(points - before).ravel(), 2 * corners[:-1])
+                crossed = before[:, 0] * points[:, 1] - before[:, 1] * points[:, 0]
+                areas[some] = np.abs(np.add.reduceat(crossed, corners[:-1])) / 2
             firsts = np.asarray(self._outline_starts)[:-1]
+            extents = [np.minimum.reduceat(lows, firsts), np.maximum.reduceat(highs, firsts)]
             # As memoryviews, which give single floats faster than arrays do.
-            self._reaches = np.maximum.reduceat(reaches, firsts).data
+            self._bounds = np.hstack(extents).ravel().data  # left, top, right, bottom
+            self._reaches = np.abs(extents).max(axis=(0, 2)).data
             self._lengths = np.add.reduceat(lengths, firsts).data
+            # A shape whose area exceeds its circumference covers the centre of some pixel.
+            self._is_thick = np.logical_or.reduceat(areas > lengths, firsts).data
 
     def check(self, segmentation: Any, size: tuple[int, int]) -> int:
         """Check an annotation's outline against its image, and return the outline's number."""
@@ -132,14 +142,33 @@ class OutlineCollector:
 
     def box(self, number: int, size: tuple[int, int]) -> list[float]:
         """Return the box around a checked outline."""
+        return coco_mask.toBbox(self._mask(number, size)).tolist()
+
+    def misses(self, number: int, size: tuple[int, int], box: Box) -> bool:
+        """Return whether a checked outline is known to have no pixel inside its box."""
+        if ~number >= CHECKED_AT_THE_START:
+            return False
+        if number >= 0 and self._is_thick[number]:  # drawing each polygon would take minutes
+            left, top, right, bottom = self._bounds[4 * number : 4 * number + 4]
+            x, y, width, height = box
+            if (
+                max(x, 0) - 1 <= left
+                and max(y, 0) - 1 <= top
+                and right <= min(x + width, size[1]) + 1
+                and bottom <= min(y + height, size[0]) + 1
+            ):
+                return False
+        return is_empty_within(self._mask(number, size), box)
+
+    def _mask(self, number: int, size: tuple[int, int]) -> Rle:
         if number < 0:
-            return coco_mask.toBbox(_checked_mask(self._masks[~number], size)).tolist()
+            return _checked_mask(self._masks[~number], size)
         starts = self._polygon_starts
         polygons = [
             self._coordinates[starts[x] : starts[x + 1]].tolist()
             for x in range(*self._outline_starts[number : number + 2])
         ]
-        return coco_mask.toBbox(coco_mask.merge(coco_mask.frPyObjects(polygons, *size))).tolist()
+        return coco_mask.merge(coco_mask.frPyObjects(polygons, *size))
 
     def finish(self) -> Outlines:
         return Outlines(
@@ -148,6 +177,16 @@ class OutlineCollector:
             np.array(self._outline_starts),
             Texts(self._masks),
         )
+
+
+def is_empty_within(mask: Rle, box: Box) -> bool:
+    """Return whether a mask has no pixel among those that a box touches."""
+    (x, y, box_width, box_height), (height, width) = box, mask["size"]
+    left, top = math.floor(max(x, 0)), math.floor(max(y, 0))
+    right, bottom = math.ceil(min(x + box_width, width)), math.ceil(min(y + box_height, height))
+    corners = [left, top, right, top, right, bottom, left, bottom]
+    (inside,) = coco_mask.frPyObjects([corners], height, width)
+    return not coco_mask.area(coco_mask.merge([mask, inside], intersect=True))
 
 
 def _checked_mask(counts: Any, size: tuple[int, int]) -> Rle:
