@@ -61,6 +61,7 @@ class Layers:
     homes: Sequence[tuple[str, Line]]
     names: list[str]
     paths: list[str]
+    has_matmuls: bool
     has_half_weights: bool
     tied_weights: list[str]
     cast_back_to: torch.dtype | None
@@ -205,7 +206,8 @@ def layers_of(variable: Variable, patterns: Sequence[str], recording: Recording)
     needs_half = any(x.call.makes_half and not x.in_autocast for x in later_layers)
     paths = [_path_to(variable.module, x) for x in names]
     cast_back_to = recording.dtype if needs_half else None
-    return Layers(variable.homes, names, paths, bool(half), tied, cast_back_to)
+    has_matmuls = any(x.call.flops and is_kept(x) for x in recording.entries)
+    return Layers(variable.homes, names, paths, has_matmuls, bool(half), tied, cast_back_to)
 
 
 def backward_of(function: type) -> Line:

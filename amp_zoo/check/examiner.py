@@ -286,12 +286,16 @@ class Examiner:
         if not (is_evaluated or (is_trained and is_fatal)):
             return None
         cast = next(filter(None, map(self.casts.get, variable.module.modules())), None)
-        lead = f"{variable.expression} has {dtype_name(weights[0].dtype)} weights"
+        name = (
+            type(variable.module).__name__ if variable.expression == "self" else variable.expression
+        )
+        lead = f"{name} has {dtype_name(weights[0].dtype)} weights"
         lead += f", cast at {cast}" * bool(cast) + ", and no autocast" * is_evaluated
+        location = cast if cast and not (is_evaluated or cast.is_in_library) else place
         return FindingWithClues.at(
-            cast if cast and not (is_evaluated or cast.is_in_library) else place,
+            location,
             "half_model_in_evaluation" if is_evaluated else "half_weights",
-            f"{lead}. At {place}: {finding.detail}",
+            f"{lead}. " + f"At {place}: " * (location != place) + finding.detail,
             wording.float_cure(variable.expression, weights[0].dtype, is_trained),
             finding.module,
             op=finding.op,

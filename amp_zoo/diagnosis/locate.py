@@ -185,8 +185,8 @@ def _damage(trials: Trials, trial: Trial, calls: list[Call], kind: str, what: st
     op, when = _op_name(forward, all_calls), "In backward, " if call.in_backward else ""
     if call.in_backward and trials.scales_loss:
         when = f"In backward, at a loss scale of {2.0**trial.setup.exponent:g}, "
-    cast = f"{'the' if when else 'The'} cast for {op}"
-    subject = cast if call.is_cast and op != "to" else call.friendly_op
+    cast = f"{'the' if when else 'The'} cast" + f" for {op}" * (op != "to")
+    subject = cast if call.is_cast else call.friendly_op
     cause = f"{when}{subject} {what}."
     if kind == "rounding" and _feeds_itself(calls):
         cause += f" It runs {len(calls)} times on its own result, so the errors add up."

@@ -30,6 +30,7 @@ _CALLS_ON_THE_TAPE = 16  # of outermost modules, before those that no backward a
 _MOST_ITEMS = 200_000  # likewise, for code that calls no module
 _MOST_BYTES = 1 << 26  # likewise, while weights are being loaded and cast
 _TESTS_OF_A_NUMBER = ("_local_scalar_dense", "isnan", "isinf", "eq", "ne")
+_DECISIONS = ("multinomial", "gt", "ge", "lt", "le", "argmax", "argmin", "topk", "sort", "nms")
 
 
 @dataclasses.dataclass(eq=False)
@@ -194,9 +195,7 @@ class Recorder(SwitchedMode):
         if is_recorded:
             if facts.name in _TESTS_OF_A_NUMBER and args[0].numel() == 1:
                 self.see_read(args[0], leaves_torch=facts.name == "_local_scalar_dense")
-            elif (
-                facts.name == "multinomial" or kwargs.get("dtype") == torch.uint8
-            ):  # as for an image
+            elif facts.name in _DECISIONS or kwargs.get("dtype") == torch.uint8:  # as for an image
                 self.see_read(args[0]) if args and isinstance(args[0], Tensor) else None
             waiting.append(self.guarded(self.writer.before, op, facts, args, kwargs))
         try:

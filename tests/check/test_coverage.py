@@ -376,3 +376,34 @@ def test_a_fault_is_found_in_a_thread_that_trains():
         thread.start()
         thread.join()
     """)
+
+
+def test_a_nan_that_only_a_comparison_reads_is_found():
+    code = """
+        with torch.no_grad():
+            side = 300 + model.half()(x.half())
+            area = side * side  # here
+            kept = [i for i in range(4) if area[i] / area[0] > 0.5]
+    """
+    assert faults_of(code, check_script).findings[0].op == "mul"
+
+
+@pytest.mark.parametrize("samples_in_half", [True, False])
+def test_a_gaussian_policy_that_samples_in_half_and_trains_in_fp32(samples_in_half):
+    code = f"""
+        def log_prob(mean, action):
+            return torch.distributions.Normal(mean.float(), 1e-3).log_prob(action).sum(-1)
+        for _ in range(3):
+            with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
+                preview = model(x)
+                with torch.autocast("cuda", torch.bfloat16, enabled={samples_in_half}):
+                    mean = model(x)
+            action = mean + 1e-3 * torch.randn(32, 1)
+            old = log_prob(mean, action)
+            ratio = (log_prob(model(x), action) - old).exp(){"  # here" * samples_in_half}
+            optimizer.zero_grad()
+            (1e-6 * ratio * y[:, 0]).mean().backward()
+            optimizer.step()
+    """
+    kinds = [x.kind for x in faults_of(code, check_script).findings]
+    assert kinds == ["sampler_mismatch"] * samples_in_half

@@ -23,7 +23,8 @@ model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whi
 seconds = numpy.arange(32000) / 16000
 chirp = 0.1 * numpy.sin(2 * numpy.pi * (200 + 150 * seconds) * seconds)
 features = processor(chirp, sampling_rate=16000, return_tensors="pt").input_features
-tokens = model.to("cuda", dtype).generate(features.to("cuda", dtype), max_new_tokens=4, language="en")
+model, features = model.to("cuda", dtype), features.to("cuda", dtype)
+tokens = model.generate(features, max_new_tokens=4, language="en")
 print(processor.batch_decode(tokens))
 """
 # Its weights are random.

@@ -42,7 +42,7 @@ _OF_THE_LOOP: dict[str, list[Maker]] = {
     "scaler_rebuilt": [scaler.build_once],
     "forward_outside_autocast": [dtypes.run_under_autocast],
     "nothing_in_half": [dtypes.enable_autocast, dtypes.use_fp32_not_float64],
-    "sampler_mismatch": [dtypes.use_fp16],
+    "sampler_mismatch": [dtypes.sample_in_fp32, dtypes.use_fp16],
     "half_weights_with_scaler": _HALF_WEIGHTS,
     "half_weights_lose_updates": _HALF_WEIGHTS,
     "half_optimizer_state": _HALF_WEIGHTS,
@@ -88,11 +88,14 @@ def _makers(kind: str, clues: Clues) -> list[Maker]:
         return [*map(given, casts), ops, islands.widen_the_input, islands.call_in_fp32, layers]
     is_of_range = (clues.damage or kind) in _OF_RANGE
     other_dtype = dtypes.use_bf16 if is_of_range else dtypes.use_fp16
-    # What is out of fp16's range mostly still is when it is cast back.
-    is_small = clues.is_cheap and not (is_of_range and any(x.cast_back_to for x in clues.layers))
+    # What a matmul gives out of fp16's range still is so when it is cast back. A norm's is not.
+    stays_out = is_of_range and any(x.cast_back_to and x.has_matmuls for x in clues.layers)
+    is_small = clues.is_cheap and not stays_out
     small = [ops] * clues.ops_suffice + [layers] * is_small
     if all(x.is_layer for x in clues.ops):  # many layers may share such a line
         small = [layers] * is_small
+    if any(x.is_cast for x in clues.ops):
+        small.insert(0, dtypes.keep_the_inputs)
     whole = [dtypes.fp32_weights_under_autocast, dtypes.fp32_weights] if clues.model else []
     whole = [given(x, model=clues.model) for x in whole]
     untried = [function, ops] if clues.layers else [function, ops, islands.call_in_fp32]

@@ -139,6 +139,26 @@ def enable_autocast(script: Landmarks, line: Line) -> Edits:
         yield source.set_keyword(call, "dtype", str(script.dtype))
 
 
+def sample_in_fp32(script: Landmarks, line: Line) -> Edits:
+    """Sample in fp32, as the trainer computes."""
+    calls = [(k[0], x) for k, x in script.model_calls.items()]
+    if any(x.has_half_weights or (x.has_graph and x.in_autocast) for _, x in calls):
+        raise CannotEdit
+    for place in (place for place, x in calls if x.in_autocast):
+        source = script.source(place)
+        blocks = (x for x in source.parents(source.statement_at(place)) if isinstance(x, ast.With))
+        call = first(y for x in blocks for item in x.items for y in source.calls("autocast", item))
+        yield source.set_keyword(call, "enabled", "False")
+
+
+def keep_the_inputs(script: Landmarks, line: Line) -> Edits:
+    """Let FSDP's policy leave the inputs in fp32. The model must cast them where it can."""
+    if not any(place == line for place, _ in script.model_calls):
+        raise CannotEdit
+    for source, call in script.calls("MixedPrecisionPolicy") or fail():
+        yield source.set_keyword(call, "cast_forward_inputs", "False")
+
+
 def use_fp32_not_float64(script: Landmarks, line: Line) -> Edits:
     """Use fp32 in the place of float64."""
     names = dict.fromkeys(["torch.float64", "torch.double"], "torch.float32")

@@ -19,12 +19,12 @@ from amp_zoo.probe.events import Forward
 from amp_zoo.probe.frames import Line, running_lines, users_line
 from amp_zoo.probe.recording import Recording
 
-WITHOUT_GRADIENTS = "In a pass without gradients: "
+WITHOUT_GRADIENTS = "This is a pass without gradients. "
 _MOST_KINDS = 64  # of calls and reads that are compared with fp32
 _CALLS, _CALLS_IF_LIGHT = 32, 2  # of each kind
 _CHEAP_FLOPS = 1e10  # up to which a value that has no twin is diagnosed all the same
 _MANY_LAYERS, _FEW_BATCHES = 10, 30
-_NOTABLE_ERROR = 0.1
+_NOTABLE_ERROR = 0.05
 _AGREE = (
     "Inference and evaluation: their first calls, and what is read of them, are as near to fp32 as "
     "ordinary rounding allows."
@@ -126,7 +126,7 @@ class ForwardPasses(Rule):
     def _compare(
         self, kind: Any, recording: Recording, line: Line, lead: str
     ) -> Examination | None:
-        """Compare a result. It is diagnosed only if it is far worse than an earlier one of its kind."""
+        """Compare a result. It is diagnosed unless an earlier one of its kind was as far off."""
         self._counts[kind] += 1
         if recording.dtype is None and not recording.unseen:
             return None

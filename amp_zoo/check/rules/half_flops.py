@@ -38,13 +38,21 @@ class HalfFlops(Rule):
         self._fp32: collections.Counter[tuple[Line, bool]] = collections.Counter()
         self._layers: dict[str, torch.dtype] = {}  # each layer's output dtype
         self._disabled_block: Line | None = None
+        self._block: Line | None = None
+        self._has_gradients: dict[Line, bool] = {}  # for each autocast block
         self._is_inference = True
+
+    def on_autocast(self, line: Line) -> None:
+        self._block = line
+        self._has_gradients.setdefault(line, torch.is_grad_enabled())
 
     def on_autocast_disabled(self, line: Line) -> None:
         self._disabled_block = self._disabled_block or line
 
     def after_forward(self, forward: Forward) -> Results:
         """Until the first backward pass, the figures are those of inference."""
+        if forward.call.in_autocast and not forward.grad_enabled and self._block:
+            self._has_gradients[self._block] = False
         is_new = self._is_inference and forward.call.line not in self._counted
         if is_new and forward.recording and forward.is_half and not forward.has_graph:
             self._counted.add(forward.call.line)
@@ -101,6 +109,10 @@ class HalfFlops(Rule):
         ran = f"{share:.0%} of the FLOPs ran in half"
         if not (loop.uses_autocast or loop.uses_scaler):
             yield Note("half_flops", f"The script enters no enabled autocast block: {ran}.")
+        elif not (self._is_inference or loop.uses_scaler or any(self._has_gradients.values())):
+            yield Note(
+                "half_flops", f"Autocast is on only without gradients, so in training {ran}."
+            )
         elif share < _NO_GAIN and not (had_autocast or self._is_inference):
             device = self.recorder.device_type
             is_other_device = loop.uses_autocast and device not in self.recorder.autocast_devices

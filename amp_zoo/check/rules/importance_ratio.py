@@ -22,6 +22,7 @@ from amp_zoo.probe.tape import Block, Entry, Mark, entries_in, needed_for
 
 _CLIP = 0.2  # PPO's usual range, outside which a sample teaches nothing
 _HARMFUL_FRACTION = 0.1
+_MASKING = ("sum", "mean", "clamp", "mul", "div", "where", "masked_fill", "_to_copy")
 
 
 class ImportanceRatio(Rule):
@@ -51,6 +52,8 @@ class ImportanceRatio(Rule):
         except Obstacle as why:
             yield Gap(line, f"the importance ratio at {line} was not measured, as {why}.")
             return
+        if errors is None:
+            return
         fraction = float((errors.abs() > math.log1p(_CLIP)).float().mean())
         if fraction < _HARMFUL_FRACTION:
             yield Covered(line, f"The importance ratios at {line} agree with fp32's.")
@@ -72,8 +75,8 @@ class ImportanceRatio(Rule):
 
 
 def _ratio_in(recording: Recording) -> Entry | None:
-    """Return the `exp` of a log-probability that is trained, minus one that is not."""
-    trained: set[Block] = set()  # log-probabilities, and what is computed from them
+    """Return the `exp` of a value that is trained, minus a like one that is not."""
+    trained: set[Block] = set()
     differences: set[Block] = set()
     for entry in entries_in(recording.items):
         op, reads = entry.call.op, entry.reads
@@ -81,21 +84,21 @@ def _ratio_in(recording: Recording) -> Entry | None:
             continue
         if op == "exp" and reads[0] in differences:
             return entry
-        is_difference = (
-            op == "sub" and len(reads) == 2 and (reads[0] in trained) != (reads[1] in trained)
-        )
-        if is_difference or not differences.isdisjoint(reads):  # it may be masked or clamped first
+        if op == "sub" and len(reads) == 2 and (reads[0] in trained) != (reads[1] in trained):
+            first, second = entry.views()
+            is_alike = first.shape == second.shape and first.shape.numel() > 1
+            differences.update(entry.writes if is_alike else ())
+        elif op in _MASKING and not differences.isdisjoint(reads):
             differences.update(entry.writes)
-        if op in ("_log_softmax", "logsumexp") or not trained.isdisjoint(reads):
-            trained.update(entry.writes)
-        if is_difference and entry.views()[0].shape != entry.views()[1].shape:
-            differences.difference_update(entry.writes)  # it only normalises logits
+        trained.update(entry.writes)
     return None
 
 
-def _errors(playback: Playback) -> Tensor:
+def _errors(playback: Playback) -> Tensor | None:
     values: list[Tensor] = []
     playback.see_output = lambda _, tensor: values.append(tensor.float().clone())
     playback.as_recorded()
     playback.run(None)
-    return (values[0] - values[1]).nan_to_num(0)
+    # Two things that differ in fp32 too are no sampler and trainer, or are no longer on-policy.
+    is_on_policy = values[1].abs().nan_to_num(math.inf).median() < 1
+    return (values[0] - values[1]).nan_to_num(0) if is_on_policy else None

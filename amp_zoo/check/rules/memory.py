@@ -13,7 +13,7 @@ from amp_zoo.check.rules.rule import Context, Rule
 from amp_zoo.diagnosis.finding import Note
 from amp_zoo.precision.tensors import tensors_in
 from amp_zoo.probe.events import Backward, Forward, Update, parameters_of
-from amp_zoo.probe.frames import Line
+from amp_zoo.probe.frames import UNKNOWN, Line
 from amp_zoo.probe.memory import live_bytes
 from amp_zoo.probe.names import homes_of
 from amp_zoo.probe.tape import Entry
@@ -25,6 +25,7 @@ _MEASURED_PASSES = 3  # of each kind; the optimiser's state is there from the se
 class MemoryOwners(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        self._block = UNKNOWN
         self._passes: dict[Any, int] = {}
         self._owners: dict[str, int] = {}
         self._before_backward: dict[str, int] | None = None
@@ -33,6 +34,9 @@ class MemoryOwners(Rule):
         # The models that have not run since another came, with their names and the line of that.
         self._idle: weakref.WeakKeyDictionary[nn.Module, tuple[str, Line]]
         self._idle = weakref.WeakKeyDictionary()
+
+    def on_autocast(self, line: Line) -> None:
+        self._block = line
 
     def on_optimizer_built(self, optimizer: Optimizer, line: Line) -> None:
         self._see_newcomer()
@@ -72,10 +76,12 @@ class MemoryOwners(Rule):
             return
         text = f"Of the memory that is read at {line}, activations and data are "
         text += f"{self._owners[_ACTIVATIONS] / total:.1%}. AMP shrinks only those"
-        copies = self._owners.get(_COPIES)
-        text += f", and adds {in_megabytes(copies)} of half weights." if copies else "."
+        copies = self._owners[_COPIES]
+        added = f", and the autocast at {self._block} adds {in_megabytes(copies)} of half weights."
+        text += added if copies else "."
         if copies and copies > self._owners[_ACTIVATIONS]:
-            text += " So it saves memory only with a larger batch."
+            text += " So it saves memory only with a larger batch"
+            text += "." if self._has_trained else ", or if you cast the model itself."
         for model, (name, place) in self._idle.items():
             size = live_bytes.size_of(self._held_by(model))
             text += (

@@ -15,6 +15,7 @@ from amp_zoo.probe.frames import Line, error_text
 from amp_zoo.probe.recording import Recording
 
 _MOST_KINDS = 32  # of passes: a GAN has two, and a lazy penalty makes a third
+_FAR_OFF = 0.1
 _MOST_TRIES = 3  # for a pass that is recorded and cannot be measured
 _LONGEST_WAIT = 100  # steps that are recorded, for a pass that was missed to come again
 _STEPS_TO_SETTLE, _FEWEST_TO_SETTLE = 16, 4  # after which a weight's lost gradient is a fault
@@ -138,6 +139,11 @@ def _gap(kind: Any, line: Line, why: str) -> Gap:
 
 
 def _agreement(line: Line, result: Any) -> str:
+    if (result.gradient_error or 0) > _FAR_OFF:
+        return (
+            f"The model: on the first batch at {line}, the gradient is {result.gradient_error:.0%} "
+            "off fp32's. No op is to blame, as rounding the weights alone moves it about as far."
+        )
     return (
         f"The model: on the first batch at {line}, the loss, the outputs and the gradients agree "
         f"with fp32's (the gradient to {result.gradient_error or 0:.2%})."
