@@ -124,7 +124,7 @@ class Record:
     def add(self, result: Result, step: int) -> str | None:
         """Take in a result. Return its text if the user should hear of it at once."""
         match result:
-            case Finding() if all(x.identity != result.identity for x in self.findings):
+            case Finding() if not any(_covers(x, result) for x in self.findings):
                 self._notes.pop(result.kind, None)
                 step = step if result.step is None else result.step
                 self._as_found[result.identity] = dataclasses.replace(result, step=step)
@@ -182,3 +182,9 @@ class Record:
         for reason in reversed(dict.fromkeys(self._gaps.values())):
             report = report.with_gap(reason)
         return report
+
+
+def _covers(known: Finding, new: Finding) -> bool:
+    """Return whether a new finding is a known one, or only the diagnosis of a known sum."""
+    is_its_sum = known.kind == "half_running_sum" and new.op is not None
+    return known.identity == new.identity or (is_its_sum and known.location == new.location)

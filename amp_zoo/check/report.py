@@ -123,6 +123,8 @@ class Report(Verdict):
             sentences += [f"No fault showed in what was seen of {steps}."] * bool(self.steps)
         if self.half_flops_share is not None:
             sentences.append(f"{self.half_flops_share:.0%} of the FLOPs ran in half.")
+        if matmuls := self.dtypes.get("matmuls"):
+            sentences.append(f"The matmuls are {matmuls}.")
         if self.stopped:
             sentences.append(f"The script was stopped early: {self.stopped}.")
         return " ".join(sentences)

@@ -30,6 +30,7 @@ _CALLS_ON_THE_TAPE = 16  # of outermost modules, before those that no backward a
 _MOST_ITEMS = 200_000  # likewise, for code that calls no module
 _MOST_BYTES = 1 << 26  # likewise, while weights are being loaded and cast
 _TESTS_OF_A_NUMBER = ("_local_scalar_dense", "isnan", "isinf", "eq", "ne")
+_SUMS = ("sum", "linalg_vector_norm")
 _DECISIONS = ("multinomial", "gt", "ge", "lt", "le", "argmax", "argmin", "topk", "sort", "nms")
 
 
@@ -206,6 +207,8 @@ class Recorder(SwitchedMode):
             raise
         for see_result in filter(None, waiting):
             self.guarded(see_result, result)
+        if is_recorded and facts.name in _SUMS and result.dtype == torch.float16:
+            self.see_read(result)  # its overflow may vanish in a quotient before anything is read
         if self.always_records and (self._forward or live_bytes.holds_any(ops.op_tensors(args))):
             live_bytes.add(ops.op_tensors([result]))
         tape = self.writer.tape

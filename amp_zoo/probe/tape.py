@@ -39,6 +39,7 @@ class Block:
         is_gradient: Whether it follows from the gradient that `backward()` began with.
         is_stored_gradient: Whether it is the `.grad` of a weight.
         layer: If it is a matrix of weights, the name of the module that last used it, or "".
+        made_at: If it is fp32 and no op on the tape made it, the line that did.
         promoted_at: If it is fp32 only because half met fp32 outside any module, the line of that.
         unseen: If code that the probe cannot follow has computed it, a phrase that says so.
     """
@@ -57,6 +58,7 @@ class Block:
     is_stored_gradient: bool = False
     layer: str | None = None
     unseen: str | None = None
+    made_at: Line | None = None
     promoted_at: Line | None = None
 
     @classmethod
@@ -181,6 +183,7 @@ class Tape:
         self._blocks: weakref.WeakKeyDictionary[Any, Block] = weakref.WeakKeyDictionary()
         # By storage, the line at which half met fp32. Unlike a block, that outlasts the step.
         self.promotions: weakref.WeakKeyDictionary[Any, Line | None] = weakref.WeakKeyDictionary()
+        self.origins: weakref.WeakKeyDictionary[Any, Line] = weakref.WeakKeyDictionary()
         self.gradients: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages of `.grad`s
         self._sparse_blocks = WeakTensorKeyDictionary()
 
@@ -211,6 +214,7 @@ class Tape:
         self.input_bytes += block.size
         if is_dense(tensor):
             block.is_stored_gradient = tensor.untyped_storage() in self.gradients
+            block.made_at = self.origins.get(tensor.untyped_storage())
             block.promoted_at = self.promotions.get(tensor.untyped_storage())
         return block
 

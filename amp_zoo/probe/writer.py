@@ -80,7 +80,7 @@ class Writer:
         if not (is_needed and can_undo) or watching.is_running_leaf_node():
             if facts.namespace in _COLLECTIVES:  # some write into arguments without saying so
                 written = inputs
-            return self._as_given(written) if written else None
+            return self._as_given(written) if written else self._note_origin
         call = self.sites.describe(facts.name)
         if call.is_cast and ops.is_float8(kwargs.get("dtype")) and not call.in_backward:
             self.mark("output", f"what becomes float8 at {call.line}", args[0], True)  # twins end
@@ -278,6 +278,10 @@ class Writer:
             else next(filter(None, earlier), None)
         )
         promotions.update((x.untyped_storage(), line) for x in results if line and is_dense(x))
+
+    def _note_origin(self, result: Any) -> None:
+        if type(result) is Tensor and result.dtype == torch.float32 and is_dense(result):
+            self.tape.origins[result.untyped_storage()] = users_line()
 
     def _add_blank(self, result: Any) -> None:
         for tensor in ops.op_tensors([result]):

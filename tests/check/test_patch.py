@@ -62,6 +62,25 @@ MODELS = {
         INFERENCE.format("nn.ReLU()", "bfloat16", "x.bfloat16()").replace("tolist", "cpu().numpy"),
         ".cpu().float().numpy()",
     ),
+    "an_input_in_the_scripts_own_dtype": (
+        """
+        dtype = torch.float16
+        model.to("cuda", dtype)
+        batch = torch.randn(4, 8, device="cuda")
+        with torch.no_grad():
+            model(batch)
+        """,
+        'torch.randn(4, 8, device="cuda").to(dtype)',
+    ),
+    "a_cache": (
+        """
+        cache = torch.zeros(1, 4, 1, device="cuda")
+        with torch.no_grad():
+            query = model.bfloat16()(x.bfloat16())[None]
+            F.scaled_dot_product_attention(query, cache[:, :2], cache[:, :2])
+        """,
+        'torch.zeros(1, 4, 1, device="cuda").to(torch.bfloat16)',
+    ),
     "adapters_alone": (
         """
         model.half()[0].requires_grad_(False)
@@ -132,6 +151,25 @@ def test_the_cure_that_is_printed_for_a_model_is_small_and_leaves_no_fault(name)
     finding, after, draft = first_cure_applied(code)
     assert after.healthy and after.half_flops_share > 0.25, f"{draft.diff().decode()}\n{after}"
     assert expected in finding.cure and b"amp_zoo" not in draft.diff(), finding
+
+
+@pytest.mark.parametrize("change", ["boxes *= 1e6", "boxes[:, :1] *= 1e6", "boxes.mul_(1e6)"])
+def test_no_cure_loses_a_change_in_place(change):
+    path, _ = write(f"""
+        def rescale(boxes):
+            {change}
+        with torch.no_grad():
+            boxes = model.half()(x.half())
+            rescale(boxes)
+        largest = boxes.abs().max().item()
+    """)
+    cures = check_script(path)[0].findings[0].cures
+    assert cures
+    for draft in [Draft().edited(x.edits) for x in cures]:
+        assert (
+            b"run_in_fp32(rescale" not in draft.diff() and b"+    boxes = boxes" not in draft.diff()
+        )
+        assert change.encode() in draft.files[path]
 
 
 def test_a_fault_that_a_cure_uncovers_is_cured_next():

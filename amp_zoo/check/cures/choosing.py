@@ -59,7 +59,7 @@ def with_cures(finding: Finding, script: Landmarks) -> Finding:
         return plain
     line = Line(finding.path, finding.span[0], tuple(finding.span[1:]))
     clues = finding.clues if isinstance(finding, FindingWithClues) else Clues()
-    made = filter(None, (_made(x, script, line) for x in _makers(finding.kind, clues)))
+    made = filter(None, (_made(x, script, line) for x in _makers(finding.kind, finding.op, clues)))
     by_edits: dict[Any, Cure] = {}
     if not (cures := [x for x in made if by_edits.setdefault(x.edits, x) is x]):
         return plain
@@ -68,7 +68,7 @@ def with_cures(finding: Finding, script: Landmarks) -> Finding:
     )
 
 
-def _makers(kind: str, clues: Clues) -> list[Maker]:
+def _makers(kind: str, op: str | None, clues: Clues) -> list[Maker]:
     def given(maker: Maker, **arguments: Any) -> Maker:
         return functools.wraps(maker)(functools.partial(maker, **arguments or {"clues": clues}))
 
@@ -94,7 +94,7 @@ def _makers(kind: str, clues: Clues) -> list[Maker]:
     small = [ops] * clues.ops_suffice + [layers] * is_small
     if all(x.is_layer for x in clues.ops):  # many layers may share such a line
         small = [layers] * is_small
-    if any(x.is_cast for x in clues.ops):
+    if op == "to":
         small.insert(0, dtypes.keep_the_inputs)
     whole = [dtypes.fp32_weights_under_autocast, dtypes.fp32_weights] if clues.model else []
     whole = [given(x, model=clues.model) for x in whole]

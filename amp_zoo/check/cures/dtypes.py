@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from amp_zoo.check.cures.scaler import scale_the_loss
 from amp_zoo.check.cures.source import CannotEdit, Source, called_name, fail, first, keyword_of
 from amp_zoo.diagnosis.finding import Edit
 from amp_zoo.diagnosis.values import dtype_name
+from amp_zoo.precision.tensors import HALF_DTYPES
 from amp_zoo.probe.frames import Line
 
 Edits = Iterator[Edit]
@@ -45,7 +47,9 @@ def use_fp16(script: Landmarks, line: Line) -> Edits:
     strings = {} if script.framework else {x: name for name, x in _STRINGS.items()}
     for source in script.sources():
         yield from _respell(source, names, strings, {"bfloat16": ".half()"})
-    if script.backwards and not script.scalers:
+    calls = script.model_calls.values()
+    trains_in_half = any(x.has_graph and (x.in_autocast or x.has_half_weights) for x in calls)
+    if script.backwards and trains_in_half and not script.scalers:
         yield from scale_the_loss(script)
 
 
@@ -164,6 +168,23 @@ def use_fp32_not_float64(script: Landmarks, line: Line) -> Edits:
     names = dict.fromkeys(["torch.float64", "torch.double"], "torch.float32")
     for source in script.sources():
         yield from _respell(source, names, {}, {"double": ".float()"})
+
+
+def code_for(script: Landmarks, source: Source, place: Any, dtype: torch.dtype) -> str:
+    """Return the script's own variable for its half dtype, if one can be seen there."""
+    casts = [x for x in script.examiner.casts.values() if x.file == source.path]
+    for line in dict.fromkeys(casts if dtype in HALF_DTYPES else ()):
+        call = source.expression_at(line)
+        given = (
+            keyword_of(call, "dtype") or next(reversed(call.args), None)
+            if called_name(call)
+            else None
+        )
+        is_variable = isinstance(given, ast.Name | ast.Attribute) and "type" in source.text(given)
+        scope = source.scope_of(call)
+        if is_variable and (scope is source.scope_of(place) or scope is source.tree):
+            return source.text(given)
+    return str(dtype)
 
 
 def place_for_setup(source: Source, running: Line, expression: str) -> ast.stmt:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from amp_zoo.check.clues import Clues, FaultyOp, Layers
-from amp_zoo.check.cures.dtypes import CASTS, place_for_setup, without_cast
+from amp_zoo.check.cures.dtypes import CASTS, code_for, place_for_setup, without_cast
 from amp_zoo.check.cures.landmarks import Landmarks
 from amp_zoo.check.cures.source import (
     FUNCTIONS,
@@ -68,7 +68,11 @@ def function_in_fp32(script: Landmarks, line: Line, clues: Clues) -> Edits:
     source = script.source(op.line)
     function = source.scope_of(source.statement_at(op.line))
     is_plain = isinstance(function, FUNCTIONS) and first(source.parents(function)) is source.tree
-    if not is_plain or source.calls(r"\w*backward|step", function):
+    if (
+        not is_plain
+        or source.calls(r"\w*backward|step", function)
+        or _may_change_in_place(source, function)
+    ):
         raise CannotEdit
     yield from with_helper(script, source)
     for call in source.calls(function.name) or fail():
@@ -78,14 +82,13 @@ def function_in_fp32(script: Landmarks, line: Line, clues: Clues) -> Edits:
 def call_in_fp32(script: Landmarks, line: Line) -> Edits:
     """Make this call in fp32."""
     source = script.source(line)
-    call = source.expression_at(line)
+    call = source.call_at(line)
+    own = (x for x in source.nodes(FUNCTIONS) if x.name == called_name(call))
+    changes_arguments = any(_may_change_in_place(source, x) for x in own)
+    has_no_result = isinstance(first(source.parents(call)), ast.Expr)
     is_model = any(place == line for place, _ in script.model_calls)
-    is_model |= getattr(source.scope_of(call), "name", "") == "run_in_fp32"
-    if (
-        is_model
-        or not isinstance(call, ast.Call)
-        or called_name(call) in ("backward", "fit", "train")
-    ):
+    is_ours = getattr(source.scope_of(call), "name", "") == "run_in_fp32"
+    if changes_arguments or has_no_result or is_model or is_ours or called_name(call).endswith("_"):
         raise CannotEdit
     yield from (*with_helper(script, source), *through_helper(source, call))
 
@@ -102,10 +105,11 @@ def layers_in_fp32(script: Landmarks, line: Line, clues: Clues) -> Edits:
 
 def cast_the_odd_tensor(script: Landmarks, line: Line, clues: Clues) -> Edits:
     """Cast it to the dtype of the others."""
-    source, dtype = script.source(line), clues.wanted_dtype or fail()
+    source, wanted = script.source(line), clues.wanted_dtype or fail()
     node = source.expression_at(line)
     if line == clues.raised_at or not isinstance(node, ast.expr):
         raise CannotEdit
+    dtype = code_for(script, source, node, wanted)
     yield from source.imports("torch")
     if isinstance(node, ast.Call) and called_name(node) in ("float", "half", "bfloat16"):
         yield source.replace_method(node, f".to({dtype})")
@@ -126,8 +130,8 @@ def cast_the_arguments(script: Landmarks, line: Line, clues: Clues) -> Edits:
     place, dtype = clues.raised_at or fail(), clues.wanted_dtype or first(())
     source = script.source(place)
     yield from source.imports("torch")
-    for operand in _operands(source, source.expression_at(place), count=2):
-        yield from source.append(operand, f".to({dtype})")
+    for operand in _operands(source, source.expression_at(place), count=3):
+        yield from source.append(operand, f".to({code_for(script, source, operand, dtype)})")
 
 
 def widen_the_input(script: Landmarks, line: Line) -> Edits:
@@ -208,6 +212,20 @@ def _updated_by(statement: ast.stmt) -> Any:
     return node
 
 
+def _may_change_in_place(source: Source, function: Any) -> bool:
+    """Return whether a function may write into an argument, which must then not be a copy."""
+    stores = [x for x in source.nodes(ast.Subscript, function) if isinstance(x.ctx, ast.Store)]
+    has_out = any(
+        keyword_of(x, "out") or keyword_of(x, "inplace") for x in source.calls(".*", function)
+    )
+    return bool(
+        stores
+        or has_out
+        or source.nodes(ast.AugAssign, function)
+        or source.calls(r"[a-z]\w*_", function)
+    )
+
+
 def _terms(node: Any) -> list[Any]:
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
         return [*_terms(node.left), *_terms(node.right)]
@@ -232,11 +250,8 @@ def _as_fp32(source: Source, node: Any) -> list[Edit]:
 def _widened(source: Source, node: Any, op: FaultyOp) -> Edits:
     if op.inputs == 0 or (op.is_cast and called_name(node) in CASTS):
         yield from _as_fp32(source, node)
-    elif isinstance(node, ast.AugAssign):
-        target, symbol = source.text(node.target), ast.unparse(node).split()[1].removesuffix("=")
-        yield source.replace(
-            node, f"{target} = {target}.float() {symbol} ({source.text(node.value)})"
-        )
+    elif isinstance(node, ast.AugAssign) or called_name(node).endswith("_"):
+        raise CannotEdit  # in fp32 it would change a copy, and others may hold the tensor
     else:
         for operand in _operands(source, node, op.inputs):
             is_view = isinstance(operand, ast.Call) and called_name(operand) in CASTS

@@ -1,12 +1,17 @@
 """Explain an error that half or mixed dtypes cause."""
 
+import ast
+import contextlib
 import dis
 import re
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from amp_zoo.check.clues import Clues, FindingWithClues
+from amp_zoo.check.cures.source import CannotEdit, Source
 from amp_zoo.check.examiner import Examination
 from amp_zoo.check.record import Explained, Results
 from amp_zoo.check.rules.model_kinds import MODEL_KINDS
@@ -18,6 +23,7 @@ from amp_zoo.diagnosis.values import dtype_name
 from amp_zoo.precision.torch_private.watching import is_plain
 from amp_zoo.probe import frames
 from amp_zoo.probe.frames import UNKNOWN, Line, Owner, error_text
+from amp_zoo.probe.objects import attributes_of
 from amp_zoo.probe.recording import Recording
 from amp_zoo.probe.tape import Block, Entry, Mark, entries_in
 
@@ -72,15 +78,15 @@ class DtypeErrors(Rule):
                 "# Drop the sigmoid, and use binary_cross_entropy_with_logits or BCEWithLogitsLoss."
             )
             return Finding.at(line, "dtype_error", _raises(error), cure)
-        tape, variables = self.recorder.writer.tape, stack[0][0].f_locals
+        variables, layer = frames.variables_in(stack[0][0]), None
         if frames.owner_of(stack[0][0].f_code.co_filename) is Owner.TORCH:
-            layer = variables.get("self")
-            weights = layer.parameters(recurse=False) if isinstance(layer, nn.Module) else ()
-            tensors = filter(is_plain, (*variables.values(), *weights))
-            blocks = [self._block_of(x) for x in tensors]
-            if odd := odd_tensor(blocks, False, list(entries_in(tape.items))):
-                name = self.names[layer] if isinstance(layer, nn.Module) else None
-                return _of_odd_tensor(odd, error, line, name)
+            layer = x if isinstance(x := variables.get("self"), nn.Module) else None
+            values = [*variables.values(), *(() if layer is None else layer.parameters(False))]
+        else:
+            values = list(_arguments_at(inner or line, stack[0][0].f_globals | variables))
+        blocks = [self._block_of(x) for x in filter(is_plain, values)]
+        if odd := odd_tensor(blocks, False, list(entries_in(self.recorder.writer.tape.items))):
+            return _of_odd_tensor(odd, error, line, None if layer is None else self.names[layer])
         cure = "# Call .float() on its half inputs, and keep it out of autocast."
         return Finding.at(line, "dtype_error", _raises(error), cure)
 
@@ -88,6 +94,21 @@ class DtypeErrors(Rule):
         block = self.recorder.writer.tape.view_of(tensor).block
         block.is_weight = isinstance(tensor, nn.Parameter)
         return block
+
+
+def _arguments_at(line: Line, variables: dict[str, Any]) -> Iterator[Any]:
+    """Yield the arguments of a built-in function that are variables, attributes or their slices."""
+
+    def value_of(node: Any) -> Any:
+        if isinstance(node, ast.Attribute):
+            held = attributes_of(value_of(node.value))
+            return (held | held.get("_buffers", {}) | held.get("_parameters", {})).get(node.attr)
+        if isinstance(node, ast.Subscript):
+            return value_of(node.value)
+        return variables.get(getattr(node, "id", ""))
+
+    with contextlib.suppress(CannotEdit):
+        yield from map(value_of, Source(line.file).call_at(line).args)
 
 
 def _is_torchs_about_half(error: BaseException) -> bool:

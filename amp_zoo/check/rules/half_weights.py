@@ -136,7 +136,7 @@ class HalfWeights(Rule):
             state = _state_of(parameter, optimizer)
             errors = {key: x - twins.start(x) for key, x in state.items()}
             self._sample.append(
-                _Weight(parameter, twins.start(local_values(parameter)).clone(), errors)
+                _Weight(parameter, twins.start(local_values(parameter)).detach().clone(), errors)
             )
         self._twins, self.recorder.shows_optimizer = twins, True
 
@@ -155,7 +155,7 @@ class HalfWeights(Rule):
         if twins is None:
             return
         pairs = [(x, twins.get(local_values(x.parameter))) for x in sample]
-        known = [(x, after) for x, after in pairs if after is not None]
+        known = [(x, after.detach()) for x, after in pairs if after is not None]
         if not known or not math.isfinite(total_norm(after for _, after in known)):
             return
         trial, broken = self._trials[optimizer], 0

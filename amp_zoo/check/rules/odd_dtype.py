@@ -60,4 +60,4 @@ def _origin_of(block: Block, entries: Sequence[Entry]) -> Line | None:
             if not floats or any(x.dtype != block.dtype for x in floats):
                 break
             block = floats[0]
-    return line
+    return line or (None if block.is_weight else block.made_at)

@@ -9,7 +9,7 @@ import re
 import tokenize
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from amp_zoo.check.cures.edits import applied, lines_of
 from amp_zoo.diagnosis.finding import Edit
@@ -65,7 +65,12 @@ def _in_python(content: bytes, edits: Sequence[Edit]) -> bytes:
 
 
 def _in_notebook(content: bytes, number: int, edits: Sequence[Edit]) -> bytes:
-    notebook = json.loads(content)
+    notebook, old = json.loads(content), content.decode("utf-8-sig")
+    # Jupyter, Colab and VS Code each save in their own way, which the diff must not change.
+    styles: Any = ({"indent": x, "ensure_ascii": y} for x in (1, 2, None) for y in (False, True))
+    style: Any = next(
+        (x for x in styles if json.dumps(notebook, **x) == old.rstrip()), {"indent": 1}
+    )
     cell = [x for x in notebook["cells"] if x["cell_type"] == "code"][number - 1]
     cell["source"] = lines_of(applied("".join(cell["source"]), edits))
-    return f"{json.dumps(notebook, indent=1, ensure_ascii=False)}\n".encode()  # as Jupyter does
+    return (json.dumps(notebook, **style) + old[len(old.rstrip()) :]).encode()

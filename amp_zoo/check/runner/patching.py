@@ -61,13 +61,14 @@ def find_patch(
 
 def patched(report: Report, file: Path, run: Run) -> Report:
     """Write the patch if one works, and return the report with what came of that."""
+    nothing = f"No patch was written to {file.name}" + ", which is an older file" * file.exists()
     if not report.findings:
-        return _with_note(report, f"No patch was written to {file.name}, as no fault was found.")
+        return _with_note(report, f"{nothing}. There was no finding to cure.")
     attempt, failures = find_patch(report, run)
     if attempt is None:
         why = "No cure gave a run with no fault." if failures else "No cure could be run as edits."
         tried = [f"Tried: {x}" for x in failures]
-        return _with_note(report, f"No patch was written to {file.name}. {why}", *tried)
+        return _with_note(report, f"{nothing}. {why}", *tried)
     file.write_bytes(attempt.draft.diff())
     first = attempt.cures[0][0]
     findings = [
@@ -104,7 +105,8 @@ def _shortfall(result: Report, original: Report) -> str | None:
 
 def _essence(finding: Finding) -> tuple[str, str | None, str]:
     """Return what a fault keeps when edits move its line."""
-    return finding.kind, finding.module, "" if finding.module else finding.source
+    is_the_modules = finding.module and finding.kind != "dtype_error"
+    return finding.kind, finding.module, "" if is_the_modules else finding.source
 
 
 def _with_note(report: Report, *notes: str) -> Report:

@@ -67,6 +67,8 @@ def check(options: Options) -> int:
         if report.forecast and report.steps:
             command = port_command(options, recommended(report.forecast))
             report = dataclasses.replace(report, port_command=command)
+    if ranks and any(x.cures for x in report.findings):
+        earlier.append("`--patch` can try the cures only in a run without torchrun.")
     report = dataclasses.replace(report, notes=list(dict.fromkeys(report.notes + earlier)))
     output.write(1, f"\n{report}\n")
     if options.json and (ranks is None or int(os.environ.get("RANK", 0)) == 0):

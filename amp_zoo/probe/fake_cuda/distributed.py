@@ -42,7 +42,7 @@ def _group_on_gloo(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _mesh_on_cpu(
-    stock: Callable[..., Any], mesh: Any, device_type: str, *args: Any, **kwargs: Any
+    stock: Callable[..., Any], mesh: Any, /, device_type: str, *args: Any, **kwargs: Any
 ) -> None:
     stock(mesh, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
 

@@ -58,6 +58,11 @@ if __name__ == "__main__":
     if not sys.flags.safe_path:
         del sys.path[0]  # this file's folder
     install_hooks(sys.argv[1])  # `python -I` has skipped sitecustomize.py
-    from amp_zoo.check.runner.inside import watched
+    try:
+        from amp_zoo.check.runner.inside import watched
+    except (ImportError, OSError, AttributeError) as error:
+        from amp_zoo.check.runner.inside import link
 
+        link.ask("gap", reason=f"the torch of {sys.executable} cannot be used: {error!r}.")
+        sys.exit(2)
     watched.main()
