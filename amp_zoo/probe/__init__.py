@@ -7,6 +7,7 @@
     fake_cuda/   lets a script that insists on CUDA run on the CPU, under the emulation
 
 `calls`, `frames` and `names` say where an op comes from: its module, its line, and what the script
-calls that module. `ops` and `attention` know how to run an op in fp32. `steps` counts
+calls that module. `ops` and `attention` know how to run an op in fp32, and `reads` which ops
+look at a result. `steps` counts
 the steps, and `memory` the bytes.
 """

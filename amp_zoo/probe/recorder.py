@@ -14,12 +14,13 @@ from amp_zoo.precision.tensors import HALF_DTYPES, is_dense, map_tensors, named_
 from amp_zoo.precision.torch_private import watching
 from amp_zoo.precision.torch_private.ops import facts_of, is_capturing_graph
 from amp_zoo.precision.torch_private.watching import is_plain
-from amp_zoo.probe import ops
+from amp_zoo.probe import ops, reads
 from amp_zoo.probe.calls import CallSites
 from amp_zoo.probe.events import Audience, Forward
 from amp_zoo.probe.frames import UNKNOWN, running_lines
 from amp_zoo.probe.memory import live_bytes
 from amp_zoo.probe.mode import SwitchedMode
+from amp_zoo.probe.module_facts import ModuleFacts
 from amp_zoo.probe.names import ModuleNames
 from amp_zoo.probe.recording import Recording
 from amp_zoo.probe.steps import Loop
@@ -29,9 +30,6 @@ from amp_zoo.probe.writer import Writer
 _CALLS_ON_THE_TAPE = 16  # of outermost modules, before those that no backward awaits are dropped
 _MOST_ITEMS = 200_000  # likewise, for code that calls no module
 _MOST_BYTES = 1 << 26  # likewise, while weights are being loaded and cast
-_TESTS_OF_A_NUMBER = ("_local_scalar_dense", "isnan", "isinf", "eq", "ne")
-_SUMS = ("sum", "linalg_vector_norm")
-_DECISIONS = ("multinomial", "gt", "ge", "lt", "le", "argmax", "argmin", "topk", "sort", "nms")
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,28 +42,6 @@ class _Awaited:
 
     def see_backward(self, gradients: Any) -> None:
         self.is_done = not getattr(self.recorder(), "retains_graph", False)
-
-
-@dataclasses.dataclass(frozen=True)
-class _ModuleFacts:
-    """What is needed at each call of an outermost module, and would be slow to find each time."""
-
-    device_type: str | None  # None if it has no weights
-    signature: tuple[str, int, int]
-    has_half_weights: bool
-    has_half_buffers: bool  # which may be averages that its forward updates
-
-    @classmethod
-    def of(cls, module: nn.Module) -> "_ModuleFacts":
-        weights = list(module.parameters())
-        shapes = [x.shape for x in weights if not nn.parameter.is_lazy(x)]
-        layers = hash((*(type(x).__name__ for x in module.modules()), *shapes))
-        return cls(
-            weights[0].device.type if weights and not weights[0].is_meta else None,
-            (type(module).__name__, len(weights), layers),
-            any(x.dtype in HALF_DTYPES for x in weights),
-            any(x.dtype in HALF_DTYPES for x in module.buffers()),
-        )
 
 
 class Recorder(SwitchedMode):
@@ -102,11 +78,11 @@ class Recorder(SwitchedMode):
         self.has_seen_a_model = False
         self._audience, self._loop = audience, loop
         self._forward: Forward | None = None  # the one that is running
-        self._facts: weakref.WeakKeyDictionary[nn.Module, _ModuleFacts]
+        self._facts: weakref.WeakKeyDictionary[nn.Module, ModuleFacts]
         self._facts = weakref.WeakKeyDictionary()
         self._awaited: weakref.WeakSet[_Awaited] = weakref.WeakSet()
         self._looks_inside = self._skips_modules = False
-        self._calls, self._most_calls, self._first_node = 0, _CALLS_ON_THE_TAPE, 0
+        self._calls, self._most_calls = 0, _CALLS_ON_THE_TAPE
 
     # What is recorded
 
@@ -189,15 +165,14 @@ class Recorder(SwitchedMode):
             return op(*args, **kwargs)
         if is_capturing_graph():
             return op(*args, **kwargs)
+        is_training = self._loop.has_built_optimizer
         is_between = self._forward is None or self._looks_inside
         is_shown = self.shows_optimizer if self.in_optimizer else self.shows_ops and is_between
         if is_shown and not torch_private.IN_BACKWARD:
             waiting += self._audience.before_op(op, facts, args, kwargs)
         if is_recorded:
-            if facts.name in _TESTS_OF_A_NUMBER and args[0].numel() == 1:
+            if reads.reads_its_argument(facts.name, args, kwargs, is_training):
                 self.see_read(args[0], leaves_torch=facts.name == "_local_scalar_dense")
-            elif facts.name in _DECISIONS or kwargs.get("dtype") == torch.uint8:  # as for an image
-                self.see_read(args[0]) if args and isinstance(args[0], Tensor) else None
             waiting.append(self.guarded(self.writer.before, op, facts, args, kwargs))
         try:
             result = self._run(op, args, kwargs)
@@ -207,8 +182,8 @@ class Recorder(SwitchedMode):
             raise
         for see_result in filter(None, waiting):
             self.guarded(see_result, result)
-        if is_recorded and facts.name in _SUMS and result.dtype == torch.float16:
-            self.see_read(result)  # its overflow may vanish in a quotient before anything is read
+        if is_recorded and reads.may_hide_an_overflow(facts.name, args, result, is_training):
+            self.see_read(result)
         if self.always_records and (self._forward or live_bytes.holds_any(ops.op_tensors(args))):
             live_bytes.add(ops.op_tensors([result]))
         tape = self.writer.tape
@@ -302,7 +277,7 @@ class Recorder(SwitchedMode):
     def _begin_forward(self, module: nn.Module, inputs: list[Tensor]) -> Forward:
         name, self.in_optimizer = self.names.learn(module), False  # one that raised never ended
         if (facts := self._facts.get(module)) is None:
-            facts = self._facts[module] = _ModuleFacts.of(module)
+            facts = self._facts[module] = ModuleFacts.of(module)
             # Their loading is no part of a pass.
             for weight in filter(is_plain, module.parameters()):
                 self.writer.tape.forget(weight)

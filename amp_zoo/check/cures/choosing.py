@@ -80,7 +80,6 @@ def _makers(kind: str, op: str | None, clues: Clues) -> list[Maker]:
     function = given(islands.function_in_fp32)
     if kind == "dtype_error":
         casts = (
-            islands.widen_for_numpy,
             islands.cast_the_odd_tensor,
             islands.cast_the_arguments,
             islands.decorate_the_function,

@@ -117,17 +117,9 @@ def cast_the_odd_tensor(script: Landmarks, line: Line, clues: Clues) -> Edits:
         yield from source.append(node, f".to({dtype})")
 
 
-def widen_for_numpy(script: Landmarks, line: Line, clues: Clues) -> Edits:
-    """Cast it to fp32 for NumPy, which has no bf16."""
-    source = script.source(line)
-    if called_name(source.expression_at(line)) != "numpy":
-        raise CannotEdit
-    yield source.replace_method(source.expression_at(line), ".float().numpy()")
-
-
 def cast_the_arguments(script: Landmarks, line: Line, clues: Clues) -> Edits:
     """Cast the inputs of this call to one dtype."""
-    place, dtype = clues.raised_at or fail(), clues.wanted_dtype or first(())
+    place, dtype = clues.raised_at or fail(), clues.wanted_dtype or fail()
     source = script.source(place)
     yield from source.imports("torch")
     for operand in _operands(source, source.expression_at(place), count=3):
