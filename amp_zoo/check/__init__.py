@@ -4,5 +4,7 @@ runner/      the parent process: starts the script, protects its files, and alwa
 watcher      in the script's process, sets `amp_zoo.probe` and the rules to work
 rules/       follow the probe's events, and return findings, notes and gaps
 examiner     compares a recorded pass with fp32, by means of `amp_zoo.diagnosis`
+cures/       turns a finding and its `clues` into edits of the script
+port/        forecasts AMP for an fp32 script, and adds it
 record       keeps what the rules return, and decides the status of the `report`
 """

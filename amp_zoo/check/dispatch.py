@@ -18,6 +18,8 @@ from amp_zoo.probe.mode import SwitchedMode
 from amp_zoo.probe.recorder import Recorder
 from amp_zoo.probe.steps import Loop
 
+_IN_EACH_STEP = ("before_forward", "after_forward", "before_backward", "after_backward")
+
 
 class Dispatcher:
     """The probe's audience.
@@ -62,8 +64,10 @@ class Dispatcher:
         self._busy_threads.add(thread := threading.get_ident())
         try:
             with self.recorder.paused():
-                for rule in list(self._listeners[event]):
-                    self._take(rule, getattr(rule, event), *args)
+                rests = event in _IN_EACH_STEP and not self.recorder.is_recording
+                for rule in self._listeners[event]:
+                    if not (rests and rule.needs_a_recording):
+                        self._take(rule, getattr(rule, event), *args)
         finally:
             self._busy_threads.discard(thread)
         while self._unannounced:  # only now, as a warning may be turned into an error

@@ -8,6 +8,5 @@
 
 `calls`, `frames` and `names` say where an op comes from: its module, its line, and what the script
 calls that module. `ops` and `attention` know how to run an op in fp32, and `reads` which ops
-look at a result. `steps` counts
-the steps, and `memory` the bytes.
+look at a result. `steps` counts the steps, and `memory` the bytes.
 """

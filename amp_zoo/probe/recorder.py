@@ -111,6 +111,7 @@ class Recorder(SwitchedMode):
         if self.is_recording and not self.always_records:
             self.is_recording = False
             self.writer.tape.keep_only(set(), set())
+            self.sites.forget_nodes(before=torch_private.newest_node())
         self.refresh()
 
     def show_ops(self, shows: bool) -> None:
@@ -127,6 +128,9 @@ class Recorder(SwitchedMode):
 
         What stays is, for example, a GAN's fakes after the critic's step.
         """
+        if not (self.is_recording or self.writer.tape.items):  # as in most steps of a long job
+            self._calls = 0
+            return False
         tape, awaited = self.writer.tape, {x.call for x in self._awaited if not x.is_done}
         needed: set[Any] = set()
         for entry in entries_in(tape.items if awaited or keeps_graphs else ()):

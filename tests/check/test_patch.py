@@ -50,7 +50,7 @@ MODELS = {
         "network[0].forward = ",
     ),
     "the_other_dtype": (
-        NORM + INFERENCE.format("Norm(), nn.Identity()", "half", "(1e3 * x).half()"),
+        INFERENCE.format("nn.LayerNorm(16)", "half", "(6e4 * x.sign()).half()"),
         ".bfloat16()",
     ),
     "one_cast": (

@@ -21,6 +21,8 @@ _NOTABLE = 0.4  # of the bytes that a forward pass writes
 
 
 class Casts(Rule):
+    needs_a_recording = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._block = UNKNOWN

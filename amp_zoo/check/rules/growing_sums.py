@@ -15,6 +15,8 @@ _NOTABLE_HEADROOM = 256  # an image 16 times as wide and as high
 
 
 class GrowingSums(Rule):
+    needs_a_recording = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._highest = _LIMIT / _NOTABLE_HEADROOM

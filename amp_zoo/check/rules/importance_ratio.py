@@ -26,6 +26,7 @@ _MASKING = ("sum", "mean", "clamp", "mul", "div", "where", "masked_fill", "_to_c
 
 
 class ImportanceRatio(Rule):
+    needs_a_recording = True
     kinds = {
         "sampler_mismatch": Kind(
             "A sampler's and a trainer's probabilities differ by rounding",

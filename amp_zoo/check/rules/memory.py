@@ -23,6 +23,8 @@ _MEASURED_PASSES = 3  # of each kind; the optimiser's state is there from the se
 
 
 class MemoryOwners(Rule):
+    needs_a_recording = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._block = UNKNOWN

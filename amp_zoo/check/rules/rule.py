@@ -57,6 +57,7 @@ class Rule(Listener):
     """
 
     kinds: ClassVar[dict[str, Kind]] = {}
+    needs_a_recording: ClassVar[bool] = False  # so it is spared the passes that have none
 
     def __init__(self, context: Context) -> None:
         self.context, self.loop, self.recorder = context, context.loop, context.recorder
