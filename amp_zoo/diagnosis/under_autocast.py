@@ -59,6 +59,11 @@ def under_autocast(
     return _Rewriter(recording, dtype, is_kept).rewrite()
 
 
+def is_sparse_product(entry: Entry) -> bool:
+    """Return whether an op multiplies by a sparse matrix, which CUDA mostly cannot do in half."""
+    return entry.call.op.endswith(("mm", "mv")) and any(x.stride is None for x in entry.views())
+
+
 class _Rewriter:
     def __init__(
         self, recording: Recording, half: torch.dtype, is_kept: Callable[[Call], bool]
@@ -138,7 +143,7 @@ class _Rewriter:
         """Return the dtype in which an op would take its fp32 arguments."""
         call, views = entry.call, [x for x in entry.views() if x.dtype == FP32]
         rule = _RULES.get(call.op, Rule.HALF if "_attention" in call.op else None)
-        if rule is Rule.BANNED:
+        if rule is Rule.BANNED or (is_sparse_product(entry) and not call.in_backward):
             self._raising.append(call)
         if written := [x for x in views if x.block in entry.writes and "batch_norm" not in call.op]:
             dtype = self._view(written[0]).dtype

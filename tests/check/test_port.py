@@ -244,6 +244,40 @@ def test_bf16_has_no_scaler_and_lines_with_several_statements_are_split():
         assert run_script("train.py")["out"].dtype == torch.bfloat16
 
 
+def test_a_loss_that_is_yielded_or_handed_to_a_helper_gets_a_name():
+    write(
+        """
+        def losses():
+            yield (model(x) - y).pow(2).mean()
+            yield model(-x).abs().mean()
+        def update(loss):
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        for step in range(6):
+            for part in losses():
+                part.backward()
+            update(nn.functional.l1_loss(model(x), y))
+        """
+    )
+    text = apply(port())
+    assert text.count("with torch.autocast") == 3
+    assert not any(re.search("losses|update|backward", x) for x in calls_under_autocast(text))
+
+
+def test_a_sparse_product_stays_in_fp32_and_sampling_stays_outside():
+    write(
+        "model.insert(1, nn.BatchNorm1d(16).cuda())\ngraph = torch.eye(32).to_sparse().cuda()"
+        + LOOP.replace("model(x)", "(product := torch.spmm(graph, model(x)))")
+        + "    sample = model(-x)\n"
+    )
+    assert [x["op"] for x in forecasts()[0]["fp16"].problems] == ["mm"]
+    apply(port("bf16"))
+    with fake_cuda():
+        script = run_script("train.py")
+    assert script["product"].dtype == script["sample"].dtype == torch.float32
+
+
 def test_an_overflow_gets_an_island_and_not_the_other_dtype():
     write(
         LOOP.replace("(model(x) - y).pow(2).mean()", "gram(1000 * model(x)).log().mean()").replace(
@@ -298,6 +332,25 @@ def test_a_port_that_trains_otherwise_is_not_called_checked():
     assert "not confirmed" in str(report) and "and checked" not in str(report)
 
 
+def test_fp32_with_the_same_steps_skipped_explains_a_late_start():
+    write(
+        """
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        for step in range(16):
+            optimizer.zero_grad()
+            (model(x) - y - 9).pow(2).mean().backward()
+            optimizer.step()
+            scheduler.step()
+        """
+    )
+    result = port().port
+    assert result.status == "checked", result
+    (measured,) = result.gaps.values()
+    assert result.skipped_steps > 2 and measured["verdict"] == "skipped_steps"
+    assert measured["beyond_skips"] < 0.01 < 0.2 < measured["port"]
+
+
 def test_a_script_that_fails_as_it_is_is_not_ported():
     write(LOOP + "1 / 0")
     report = port()
@@ -309,7 +362,7 @@ def test_a_script_that_fails_as_it_is_is_not_ported():
     [
         (lambda x: 1.002 * 0.9**x, 0, "within_rounding"),
         (lambda x: 1.02 * 0.9**x, 0, "negligible"),
-        (lambda x: 0.9 ** max(x - 5, 0), 5, "lags"),
+        (lambda x: 0.9 ** max(x - 5, 0), 5, "skipped_steps"),
         (lambda x: 0.9 ** max(x - 5, 0), 0, "apart"),
         (lambda x: 1.0, 5, "apart"),
     ],
@@ -317,7 +370,8 @@ def test_a_script_that_fails_as_it_is_is_not_ported():
 def test_a_gap_is_judged_by_rounding_and_skipped_steps(curve, skipped, verdict):
     fp32 = {x: 0.9**x for x in range(40)}
     rounded, half = {x: 1.001 * y for x, y in fp32.items()}, {x: curve(x) for x in fp32}
-    assert gap.judged(fp32, rounded, half, skipped)["verdict"] == verdict
+    skipping = {x: fp32[max(x - skipped, 0)] for x in fp32}
+    assert gap.judged(fp32, rounded, half, skipping)["verdict"] == verdict
 
 
 def test_port_takes_no_write(capsys):

@@ -66,6 +66,7 @@ class Source:
         exact = [x for x in ending if (x.lineno, x.col_offset) == (line.number, start)]
         # In a chain of several lines, Python lets a method's call begin at its name.
         calls = [x for x in ending if isinstance(x, ast.Call)]
+        calls = [x for x in calls if (x.lineno, x.col_offset) <= (line.number, start or 0)]
         return next(iter(exact or calls), None) or self.statement_at(line)
 
     def call_at(self, line: Line, pattern: str = ".*") -> ast.Call:

@@ -6,9 +6,9 @@ In the script's process:
     survey                      notes which statements compute the loss, and which train
     plan                        turns that into edits, with:
         layout                  the survey's lines as statements, each on a line of its own
-        autocast, bce           the blocks, and the one loss that raises inside them
+        autocast, refused_ops   the blocks, and the ops that would raise inside them
         scaling, checkpoints    the GradScaler and its state
-    curves, timing              the seed, the losses and the step times
+    curves, updates, timing     the seed and the losses, the skipped steps, the step times
 
 In the runner, whose `porting.py` starts the runs. These do not import torch:
     results, wording            the data, and its text

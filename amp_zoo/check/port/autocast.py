@@ -1,13 +1,15 @@
 """Edits that put autocast around the forward passes and the losses, and around nothing else."""
 
 import ast
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from amp_zoo.check.cures.landmarks import Landmarks
 from amp_zoo.check.cures.source import FUNCTIONS, LOOPS, Source, called_name
 from amp_zoo.check.port.layout import CannotPort, Layout
-from amp_zoo.check.port.survey import Seen, Stack
+from amp_zoo.check.port.survey import Seen
 from amp_zoo.diagnosis.finding import Edit
 from amp_zoo.probe.frames import Line
 
@@ -15,14 +17,23 @@ _TRAINING = r"backward|step|zero_grad|clip_grad_\w+"
 _NO_GRAD = "no_grad|inference_mode"
 
 
-def forward_lines(seen: Seen) -> list[Line]:
+def forward_lines(script: Landmarks, seen: Seen) -> list[Line]:
     """Return the outermost lines that compute for a loss, and that do not also train."""
     training = {x for stack in (*seen.backwards, *seen.steps) for x in stack}
 
-    def outermost(stack: Stack) -> Line | None:
-        return next((x for x in stack if x not in training), None)
+    @functools.cache
+    def trains(line: Line) -> bool:
+        if line in training:
+            return True
+        source = script.source(line)
+        loop = source.statement_of(source.expression_at(line))  # like `for loss in losses():`
+        rows = range(loop.lineno + 1, (loop.end_lineno or 0) + 1)
+        return hasattr(loop, "body") and any(
+            x.file == line.file and x.number in rows for x in training
+        )
 
-    return list(dict.fromkeys(filter(None, map(outermost, seen.forwards))))
+    outermost = (next((x for x in stack if not trains(x)), None) for stack in seen.forwards)
+    return list(dict.fromkeys(filter(None, outermost)))
 
 
 class Blocks:
@@ -37,23 +48,35 @@ class Blocks:
 
     def __init__(self, layout: Layout, seen: Seen, context: str) -> None:
         self._context = context
-        self._training = {layout.statement(x) for y in (*seen.backwards, *seen.steps) for x in y}
+        training = {x for stack in (*seen.backwards, *seen.steps) for x in stack}
+        self._training = set(map(layout.statement, training))
+        self._training_calls = {x for x in map(layout.expression, training) if called_name(x)}
+        self._arguments: dict[ast.expr, Source] = {}  # as in `update(criterion(model(x), y))`
         self._wrapped: dict[ast.stmt, Source] = {}
         self.one_liners: dict[ast.Call, Source] = {}
         modules = {line for line, _ in layout.script.model_calls}
-        for line in forward_lines(seen):
+        for line in forward_lines(layout.script, seen):
             source, statement = layout.source(line), layout.statement(line)
             around = [x for x in source.statements_around(statement) if isinstance(x, ast.With)]
             if any(source.calls("autocast", y) for x in around for y in x.items):
                 raise CannotPort(f"{line} is in an autocast block that is switched off")
-            if statement not in self._training:
+            is_yielded = isinstance(getattr(statement, "value", None), ast.Yield)
+            if not (statement in self._training or is_yielded):
                 self._wrapped[self._widened(source, statement)] = source
             elif line in modules or _may_be_heavy(layout.expression(line)):
-                self._add_one_liner(source, statement, line)
+                self._split(source, statement, layout.expression(line), line)
 
     def edits(self) -> Iterator[Edit]:
-        for source in dict.fromkeys([*self._wrapped.values(), *self.one_liners.values()]):
+        tables = self._wrapped, self.one_liners, self._arguments
+        for source in dict.fromkeys(x for table in tables for x in table.values()):
             yield from source.imports("torch")
+        for node, source in self._arguments.items():
+            statement, text = source.statement_of(node), source.text(node)
+            others = [x for x in self._arguments if x in ast.walk(statement)]
+            name = source.unused_name(f"loss{others.index(node) or ''}")
+            code = f"with {self._context}:\n    {name} = "
+            code += ast.unparse(node) if "\n" in text else text
+            yield from (source.before(statement, code), source.replace(node, name))
         for source, run in self._runs():
             owner = next(source.parents(run[0]))
             is_whole = isinstance(owner, ast.With) and run == owner.body
@@ -72,11 +95,22 @@ class Blocks:
             loss = f"{scaler}.scale({name})" if scaler else name
             yield from source.split_method_call(call, f"with {self._context}:\n    {name} = ", loss)
 
-    def _add_one_liner(self, source: Source, statement: ast.stmt, line: Line) -> None:
+    def _split(self, source: Source, statement: ast.stmt, node: Any, line: Line) -> None:
+        """Plan to take the loss out of a statement that also trains, or that yields it."""
         call: Any = getattr(statement, "value", None)
-        if not (isinstance(statement, ast.Expr) and called_name(call) == "backward") or call.args:
-            raise CannotPort(f"the statement at {line} both runs the model and trains it")
-        self.one_liners[call] = source
+        if isinstance(statement, ast.Expr) and called_name(call) == "backward" and not call.args:
+            self.one_liners[call] = source
+            return
+        chain = [node, *itertools.takewhile(lambda x: x is not statement, source.parents(node))]
+        for inner, outer in itertools.pairwise(chain):
+            if isinstance(outer, ast.Lambda | ast.IfExp | ast.BoolOp | ast.comprehension):
+                break
+            if isinstance(outer, ast.Yield) or (
+                outer in self._training_calls and inner in outer.args
+            ):
+                self._arguments[inner] = source
+                return
+        raise CannotPort(f"the statement at {line} both runs the model and trains it")
 
     def _widened(self, source: Source, statement: ast.stmt) -> ast.stmt:
         """Return the largest `if` or loop around a statement that only computes."""

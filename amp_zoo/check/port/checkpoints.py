@@ -19,16 +19,19 @@ class ScalerState:
 
     Attributes:
         name: What the loop calls it, like "scaler" or "self.scaler".
+        is_saved: Whether the edits have put it into a checkpoint.
         by_hand: The lines to write where an optimiser's state is not kept in a plain dict.
     """
 
     def __init__(self, layout: Layout, seen: Seen, scaling: Scaling, constructor: str) -> None:
         self._layout, self._seen, self._constructor = layout, seen, constructor
         self._optimizers = {x.optimizer.rpartition(".")[2] for x in scaling.steps}
+        self.is_saved = False
+        self._imports: dict[Source, Edit] = {}  # for the files that only save or restore it
         self.by_hand: list[str] = []
-        self.saves, self._loads = self._calls("state_dict"), self._calls("load_state_dict")
+        self._saves, self._loads = self._calls("state_dict"), self._calls("load_state_dict")
         self._uses = scaling.uses()
-        sources = {x for x, _ in (*self._uses, *self.saves, *self._loads)}
+        sources = {x for x, _ in (*self._uses, *self._saves, *self._loads)}
         taken = [x.unused_name("scaler") for x in sources]
         taken += ["amp_scaler"] * any(_has_attribute(x, "scaler") for x in sources)
         self.name = max(taken, key=len)
@@ -37,10 +40,11 @@ class ScalerState:
 
     def edits(self) -> Iterator[Edit]:
         yield from self._building
-        for source, call in _last_in_each_scope(self.saves):
-            yield from self._save(source, call)
-        for source, call in _last_in_each_scope(self._loads):
-            yield from self._restore(source, call)
+        for calls, edit in ((self._saves, self._save), (self._loads, self._restore)):
+            for source, call in _last_in_each_scope(calls):
+                if (edits := list(edit(source, call))) and source in self._imports:
+                    yield self._imports[source]
+                yield from edits
 
     def _calls(self, method: str) -> list[tuple[Source, ast.Call]]:
         """Return the optimisers' calls of a method. A short run does not reach most of them."""
@@ -59,7 +63,7 @@ class ScalerState:
         source = self._uses[0][0]
         statement = max(map(self._layout.statement, built), key=position)
         scope, uses = source.scope_of(statement), [x for _, x in self._uses]
-        others = [x for _, x in (*self.saves, *self._loads)]
+        others = [x for _, x in (*self._saves, *self._loads)]
         around = source.statements_around(statement)
         place = next(x for x in reversed(around) if not any(x in source.parents(y) for y in uses))
         owner = next(source.parents(scope), None)
@@ -86,20 +90,21 @@ class ScalerState:
         home, module = self._layout.source(deepest[-1]), self._seen.modules[deepest[-1].file]
         yield from (*home.imports("torch"), home.define(f"{self.name} = {self._constructor}"))
         needed = [x for x, _ in self._uses]
-        for source in dict.fromkeys([*needed, *(x for x, _ in (*self.saves, *self._loads))]):
+        for source in dict.fromkeys([*needed, *(x for x, _ in (*self._saves, *self._loads))]):
             if source is home:
                 continue
             is_its_caller = any(x.file == source.path for y in stacks for x in y)
             if module != "__main__" and (
                 is_its_caller or self._seen.modules.get(source.path) == "__main__"
             ):
-                yield source.define(f"from {module} import {self.name}")
+                self._imports[source] = source.define(f"from {module} import {self.name}")
+                yield from [self._imports[source]] * (source in needed)
             elif source in needed:
                 raise CannotPort("the loop is spread over cells or files that share no import")
             else:
-                for _, call in (x for x in (*self.saves, *self._loads) if x[0] is source):
+                for _, call in (x for x in (*self._saves, *self._loads) if x[0] is source):
                     self._leave(source, call)
-                self.saves = [x for x in self.saves if x[0] is not source]
+                self._saves = [x for x in self._saves if x[0] is not source]
                 self._loads = [x for x in self._loads if x[0] is not source]
 
     def _name_at(self, source: Source, call: ast.Call) -> str:
@@ -129,8 +134,9 @@ class ScalerState:
             else:
                 raise CannotEdit
         except CannotEdit:
-            self.saves.remove((source, call))
             self._leave(source, call)
+        else:
+            self.is_saved = True
 
     def _restore(self, source: Source, call: ast.Call) -> Iterator[Edit]:
         state = call.args[0] if call.args else None

@@ -57,14 +57,13 @@ class LossCurves(Rule):
 
     def before_backward(self, backward: Backward) -> None:
         steps = self._losses.setdefault(backward.line, {})
-        steps.setdefault(self.loop.step, []).append(backward.value)
+        if math.isfinite(backward.value):
+            steps.setdefault(self.loop.step, []).append(backward.value)
 
     def on_end(self) -> None:
+        end = self.loop.steps or math.inf  # a script is stopped after the next step's backward
         curves = [
-            [
-                str(line),
-                [[step, statistics.fmean(_finite(x))] for step, x in steps.items() if _finite(x)],
-            ]
+            [str(line), [[step, statistics.fmean(x)] for step, x in steps.items() if step < end]]
             for line, steps in self._losses.items()
         ]
         if curves:  # a process that only spawns the ranks has none
@@ -77,7 +76,3 @@ class LossCurves(Rule):
             if is_plain(weight) and weight.dtype == torch.float32:
                 fraction, exponent = torch.frexp(weight.data)
                 weight.data.copy_(torch.ldexp((fraction * grid).round() / grid, exponent))
-
-
-def _finite(values: list[float]) -> list[float]:
-    return list(filter(math.isfinite, values))

@@ -22,35 +22,29 @@ def mean_over(curve: Curve, steps: list[int]) -> float | None:
     return statistics.fmean(values) if values else None
 
 
-def judged(fp32: Curve, rounded: Curve, port: Curve, skipped_steps: int) -> dict[str, Any]:
-    """Return both distances from fp32, and the verdict on the port's.
+def judged(fp32: Curve, rounded: Curve, port: Curve, skipping: Curve | None) -> dict[str, Any]:
+    """Return the distances between the curves, and the verdict on the port's.
 
-    That is "within_rounding", "negligible", "lags" if the skipped steps account for it, or "apart".
+    That is "within_rounding", "negligible", "skipped_steps" if it is as near as either to the fp32
+    run that skips the same steps, or else "apart".
     """
     gap, rounding = _distance(fp32, port), _distance(fp32, rounded)
+    beyond = _distance(skipping, port) if skipping else None
     allowed = TIMES_ROUNDING * (rounding or 0)
-    if gap is None:
-        verdict = "apart"
-    elif gap <= max(allowed, NEGLIGIBLE):
+    verdict = "apart"
+    if gap is not None and gap <= max(allowed, NEGLIGIBLE):
         verdict = "within_rounding" if gap <= allowed else "negligible"
-    else:
-        late = {step: fp32.get(step - skipped_steps, fp32[min(fp32)]) for step in fp32}
-        beyond = _distance(fp32, port, late) or 0
-        verdict = "lags" if beyond <= max(allowed, NEGLIGIBLE) else "apart"
-    return {"port": gap, "rounding": rounding, "verdict": verdict}
+    elif beyond is not None and beyond <= max(allowed, NEGLIGIBLE):
+        verdict = "skipped_steps"
+    return {"port": gap, "rounding": rounding, "beyond_skips": beyond, "verdict": verdict}
 
 
-def _distance(fp32: Curve, other: Curve, late: Curve | None = None) -> float | None:
-    """Return the root mean square of the gaps between the windows' means, relative to the loss.
-
-    With `late`, a mean anywhere between that curve's and fp32's has no gap.
-    """
+def _distance(fp32: Curve, other: Curve) -> float | None:
+    """Return the root mean square of the gaps between the windows' means, relative to the loss."""
     squares = []
     for steps in windows(fp32):
-        shared = [x for x in steps if x in other]
-        if not shared:
+        if not (shared := [x for x in steps if x in other]):
             return None
-        mean, *ends = (mean_over(x, shared) or 0 for x in (other, fp32, late or fp32))
-        squares.append(max(min(ends) - mean, mean - max(ends), 0) ** 2)
+        squares.append(statistics.fmean(other[x] - fp32[x] for x in shared) ** 2)
     size = statistics.fmean(map(abs, fp32.values())) if fp32 else 0
     return math.sqrt(statistics.fmean(squares)) / size if size else None

@@ -9,11 +9,11 @@ from amp_zoo.check.cures.frameworks import set_mixed_precision
 from amp_zoo.check.cures.landmarks import Landmarks
 from amp_zoo.check.cures.source import CannotEdit, called_name, parsed
 from amp_zoo.check.port.autocast import Blocks, forward_lines
-from amp_zoo.check.port.bce import bce_in_fp32
 from amp_zoo.check.port.checkpoints import ScalerState
 from amp_zoo.check.port.curves import HandIn
 from amp_zoo.check.port.forecast import DTYPES
 from amp_zoo.check.port.layout import CannotPort, Layout
+from amp_zoo.check.port.refused_ops import bce_in_fp32, sparse_products_in_fp32
 from amp_zoo.check.port.results import Trial
 from amp_zoo.check.port.scaling import Scaling
 from amp_zoo.check.port.survey import Survey
@@ -78,7 +78,7 @@ class Planner(Survey):
             raise CannotPort("the script trains nothing, so it has no losses to compare")
         lines: list[Line] = []
         if not script.framework:
-            lines = [*forward_lines(seen), *script.backwards]
+            lines = [*forward_lines(script, seen), *script.backwards]
         if not script.framework and self._dtype == "fp16":
             training = {x for y in seen.steps for x in y}
             lines += [*script.steps, *script.schedulers]
@@ -95,6 +95,11 @@ class Planner(Survey):
         return [layout.edits, edits]
 
     def _islands(self, layout: Layout) -> Iterator[Edit]:
+        if lines := self.seen.sparse_products:
+            yield from sparse_products_in_fp32(layout, self.seen)
+            self._changes.append(
+                f"The sparse product at {_places(lines)} stays in fp32, as CUDA lacks it in half."
+            )
         if self.seen.bce:
             yield from bce_in_fp32(layout, self.seen)
             self._changes.append(
@@ -112,7 +117,8 @@ class Planner(Survey):
 
     def _loop(self, layout: Layout) -> Iterator[Edit]:
         blocks = Blocks(layout, self.seen, self._autocast)
-        if not (edits := list(blocks.edits())):
+        edits = list(blocks.edits())
+        if not (edits or blocks.one_liners):
             raise CannotPort("no statement of the script runs the forward pass alone")
         self._changes.append(
             "Autocast covers the forward passes and the losses. Evaluation stays in fp32."
@@ -136,8 +142,14 @@ class Planner(Survey):
             scaling.unscales
         )
         self._changes += ["The schedule waits out skipped steps."] * bool(scaling.waits)
-        self._changes += ["The checkpoint holds the scaler's state."] * bool(state.saves)
+        self._changes += ["The checkpoint holds the scaler's state."] * state.is_saved
         self._by_hand += state.by_hand
+        for source, use in scaling.updates_by_hand():
+            self._by_hand.append(
+                f"# {layout.place(source, use)} did not run. It uses the gradients in the place of "
+                "a step,\n# and they are now scaled. Give that branch an optimiser, and call:\n"
+                f"{state.name}.step(optimizer)\n{state.name}.update()"
+            )
         for source, call in scaling.left_out():
             code = f"{state.name}.step(optimizer)\n{state.name}.update()"
             self._by_hand.append(

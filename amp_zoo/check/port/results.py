@@ -43,18 +43,22 @@ class Trial:
     Attributes:
         plans: Whether it hands in the edits.
         rounds_weights: Whether the first weights are rounded as `dtype` would round them.
+        updates: The learning rates to use in each optimiser's step, in order. None skips it.
         is_timed: Whether it runs unwatched, and hands in only its step time.
     """
 
     dtype: str
     plans: bool = False
     rounds_weights: bool = False
+    updates: list[list[float] | None] = dataclasses.field(default_factory=list)
     is_timed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Port:
-    """What came of `--port`. The runs are called "fp32", "fp32_rounded", and by `dtype`.
+    """What came of `--port`.
+
+    The runs are called "fp32", "fp32_rounded", by `dtype`, and if it was needed "fp32_skipping".
 
     Attributes:
         status: "checked" if the patched script has no fault and its losses follow fp32's.
@@ -65,7 +69,8 @@ class Port:
         changes: What the diff does.
         by_hand: What is left to the user, as code with comments.
         losses: By run and by the line of each `backward()`, the loss in each step.
-        gaps: By that line, the `port`'s and the `rounding`'s distance from fp32, and the `verdict`.
+        gaps: By that line, the `port`'s and the `rounding`'s distance from fp32, the port's from
+            fp32_skipping (`beyond_skips`), and the `verdict`.
         skipped_steps: Those that the scaler skipped.
         memory: By run, the live bytes of tensors in the largest pass.
         step_seconds: By run, the median time of a step. It is measured only on a GPU.

@@ -8,6 +8,7 @@ from amp_zoo.check.port.curves import HandIn, LossCurves
 from amp_zoo.check.port.forecast import Forecaster
 from amp_zoo.check.port.plan import Planner
 from amp_zoo.check.port.results import Trial
+from amp_zoo.check.port.updates import Updates
 from amp_zoo.check.rules.rule import Context, Rule
 
 
@@ -16,5 +17,5 @@ def rules_for(settings: dict[str, Any] | None, hand_in: HandIn) -> list[Callable
     if settings is None:
         return [Forecaster]
     trial = Trial(**settings)
-    rules = [LossCurves, Planner] if trial.plans else [LossCurves]
+    rules: list[Any] = [LossCurves, Updates, *[Planner] * trial.plans]
     return [functools.partial(x, trial=trial, hand_in=hand_in) for x in rules]

@@ -96,6 +96,13 @@ class Scaling:
                 if is_step or called_name(call) == "backward":
                     yield source, call
 
+    def updates_by_hand(self) -> Iterator[tuple[Source, ast.Attribute]]:
+        """Yield a use of `.grad` in each branch that the script takes in the place of a step."""
+        for step in self.steps:
+            uses = step.source.nodes(ast.Attribute, step.source.scope_of(step.call))
+            uses = [x for x in uses if x.attr == "grad" and _excludes(step.source, x, step.call)]
+            yield from ((step.source, x) for x in uses[:1])
+
     def _call(self, line: Any, name: str) -> ast.Call:
         try:
             call = self._layout.call(line, name)

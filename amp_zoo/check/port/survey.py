@@ -7,6 +7,7 @@ from torch import Tensor
 
 from amp_zoo.check.clues import Layers, layers_of
 from amp_zoo.check.rules.rule import Context, Rule
+from amp_zoo.diagnosis.under_autocast import is_sparse_product
 from amp_zoo.precision.tensors import is_dense
 from amp_zoo.precision.torch_private.ops import OpFacts
 from amp_zoo.probe import ops
@@ -31,6 +32,7 @@ class Seen:
         readers: Where the script read or changed a gradient before a step, as to clip it.
         bce: The user's lines that compute a binary cross-entropy of probabilities.
         sigmoids: The lines of the sigmoids that give those, or their layers.
+        sparse_products: The lines that multiply by a sparse matrix.
         modules: The name under which each file was imported.
     """
 
@@ -40,6 +42,7 @@ class Seen:
     readers: dict[Stack, None] = dataclasses.field(default_factory=dict)
     bce: dict[Line, None] = dataclasses.field(default_factory=dict)
     sigmoids: dict[Line | str, Layers | None] = dataclasses.field(default_factory=dict)
+    sparse_products: dict[Line, None] = dataclasses.field(default_factory=dict)
     modules: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
@@ -75,11 +78,13 @@ class Survey(Rule):
         count = self._passes[backward.kind] = self._passes.get(backward.kind, 0) + 1
         if backward.recording and (count <= _PASSES_OF_A_KIND or self.loop.is_measured_step):
             recording = backward.recording()
-            for entry in (x for x in recording.entries if not x.call.in_backward):
+            for entry in _computing_the_loss(recording):
                 if stack := self._stacks.get(entry.outer or entry):
                     self.seen.forwards[stack] = None
                 if entry.call.op == "binary_cross_entropy":
                     self._see_bce(entry, recording)
+                elif is_sparse_product(entry) and entry.call.users_line:
+                    self.seen.sparse_products[entry.call.users_line] = None
 
     def after_step(self, update: Update) -> None:
         self.seen.steps[self._stack()] = None
@@ -111,3 +116,17 @@ class Survey(Rule):
         for frame in frames:
             self.seen.modules[frame.f_code.co_filename] = frame.f_globals.get("__name__", "")
         return tuple(filter(None, (calling_lines([x])[0] for x in places_of(reversed(frames)))))
+
+
+def _computing_the_loss(recording: Recording) -> list[Entry]:
+    """Leave out calls that reach it only through state, as sampling does through BatchNorm's."""
+    needed = {block for x in recording.marks("loss") for block in x.reads}
+    origins = {x.call.origin for x in recording.entries}  # these count, even behind a random draw
+    found = []
+    for entry in reversed(recording.entries):
+        is_state = entry.outer and not entry.is_choice  # if it writes what was there before
+        writes = [x for x in entry.writes if x.values is None or not is_state]
+        if entry.reads and (entry.call in origins or not needed.isdisjoint(writes)):
+            needed.update(entry.reads)
+            found.append(entry)
+    return found[::-1]

@@ -9,10 +9,10 @@ from amp_zoo.check.port.results import Forecast, Port
 from amp_zoo.diagnosis.finding import counted, filled
 
 _VERDICTS = {
-    "within_rounding": "Rounding explains that.",
-    "negligible": f"That is more than one rounding error gives, but under {gap.NEGLIGIBLE:.0%}.",
-    "lags": "The skipped steps explain that: the port is that many updates behind.",
-    "apart": "Neither rounding nor the skipped steps explain that.",
+    "within_rounding": "So rounding explains the gap.",
+    "negligible": f"The gap is more than that explains, but under {gap.NEGLIGIBLE:.0%}.",
+    "skipped_steps": "So the skipped steps explain the gap.",
+    "apart": "Neither rounding nor skipped steps explain the gap.",
 }
 _MOST_PROBLEMS = 4
 
@@ -86,10 +86,11 @@ def _curves(port: Port, line: str, is_emulated: bool) -> str:
         rows[name] = ["none" if x is None else f"{x:.5g}" for x in means]
     table = [f"  {name:16}" + "".join(f"{x:>12}" for x in row) for name, row in rows.items()]
     measured = port.gaps[line]
-    text = (
-        f"{port.dtype} is {_percent(measured['port'])} from fp32. Rounding fp32's first weights "
-        f"once moves it by {_percent(measured['rounding'])}. {_VERDICTS[measured['verdict']]}"
-    )
+    text = f"{port.dtype} is {_percent(measured['port'])} from fp32"
+    if measured["beyond_skips"] is not None:
+        text += f", and {_percent(measured['beyond_skips'])} from fp32 that skips the same steps"
+    text += f". Rounding fp32's first weights once moves it by {_percent(measured['rounding'])}. "
+    text += _VERDICTS[measured["verdict"]]
     return "\n".join([f"The mean loss at {line}, from the same seed:", *table, filled(text, "  ")])
 
 

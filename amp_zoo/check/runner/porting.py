@@ -128,13 +128,11 @@ class _Porting:
         text = "Running fp32 again with its first weights rounded, to see what rounding alone does."
         runs = {"fp32": self._fp32, "fp32_rounded": self._again(text, Draft(), rounds_weights=True)}
         runs[dtype] = half
-        lines = [line for line, _ in self._fp32.measured.get("losses", ())]
-        losses = {name: _curves(x, lines) for name, x in runs.items()}
-        fp32, rounded, port = losses.values()
-        gaps = {
-            line: gap.judged(x, rounded.get(line, {}), port.get(line, {}), report.skipped_steps)
-            for line, x in fp32.items()
-        }
+        losses, gaps = _judged(runs, dtype)
+        if report.skipped_steps and any(x["verdict"] == "apart" for x in gaps.values()):
+            text, updates = "Running fp32 with the same steps skipped.", half.measured["updates"]
+            runs["fp32_skipping"] = self._again(text, Draft(), updates=updates)
+            losses, gaps = _judged(runs, dtype)
         memory = {
             x: sum(runs[x].report.memory.values()) for x in ("fp32", dtype) if runs[x].report.memory
         }
@@ -163,6 +161,15 @@ class _Porting:
         else:
             is_near = folder.is_relative_to(Path.cwd())
             self._set(tensorboard=str(folder.relative_to(Path.cwd()) if is_near else folder))
+
+
+def _judged(runs: dict[str, Outcome], dtype: str) -> tuple[dict[str, Curves], dict[str, Any]]:
+    """Return each run's curves, and the verdict on each of the port's."""
+    lines = [line for line, _ in runs["fp32"].measured.get("losses", ())]
+    losses = {name: _curves(x, lines) for name, x in runs.items()}
+    others = [losses.get(x, {}) for x in ("fp32_rounded", dtype, "fp32_skipping")]
+    curves = {line: x for line, x in losses["fp32"].items() if x}
+    return losses, {k: gap.judged(x, *(y.get(k, {}) for y in others)) for k, x in curves.items()}
 
 
 def _curves(outcome: Outcome, lines: list[str]) -> Curves:

@@ -1,4 +1,4 @@
-"""Edits that keep a binary cross-entropy of probabilities in fp32, as autocast refuses it."""
+"""Edits that keep in fp32 what raises under CUDA's autocast: BCELoss and sparse products."""
 
 import ast
 from collections.abc import Iterator
@@ -10,6 +10,20 @@ from amp_zoo.check.port.layout import Layout
 from amp_zoo.check.port.survey import Seen
 from amp_zoo.diagnosis.finding import Edit
 from amp_zoo.probe.frames import Line
+
+
+def sparse_products_in_fp32(layout: Layout, seen: Seen) -> Iterator[Edit]:
+    """The CPU has half kernels for them, so an emulated run would not show the need."""
+    for line in seen.sparse_products:
+        source, node = layout.source(line), layout.expression(line)
+        yield from islands.with_helper(layout.script, source)
+        if isinstance(node, ast.BinOp):
+            operands = f"{source.text(node.left)}, {source.text(node.right)}"
+            yield source.replace(node, f"run_in_fp32(torch.matmul, {operands})")
+        elif isinstance(node, ast.Call):
+            yield from islands.through_helper(source, node)
+        else:
+            raise CannotEdit
 
 
 def bce_in_fp32(layout: Layout, seen: Seen) -> Iterator[Edit]:
