@@ -212,7 +212,8 @@ class Source:
         if line[:column].strip():
             owner = first(x for x in self.parents(statement) if hasattr(x, "col_offset"))
             header = self.lines[owner.lineno - 1]
-            indent, row = header[: len(header) - len(header.lstrip())] + self._one_indent, block
+            indent = header[: len(header) - len(header.lstrip())]
+            indent, row = indent + self._one_indent(indent), block
             start = number, len(line[:column].rstrip())
             yield Edit(self.path, start, (number, column), f"\n{indent}")
         for one, following in itertools.pairwise(row):
