@@ -149,7 +149,7 @@ class _Rewriter:
             dtype = self._view(written[0]).dtype
         elif not views or self._is_kept(call) or self._needs_fp32(entry):
             dtype = FP32
-        elif call.origin in self._calls and not (call.flops and call.origin.in_backward):
+        elif call.origin in self._calls and (call.origin.flops or not call.flops):
             dtype = self._half if self._calls[call.origin].makes_half else FP32
         elif rule not in (None, Rule.WIDEST):
             dtype = self._half if rule is Rule.HALF else FP32

@@ -183,6 +183,17 @@ def test_a_failed_forecast_is_only_a_note():
 # The patch
 
 
+def test_the_troubleshooting_page_shows_the_real_diff():
+    shutil.copy(OWN / "self_training.py", "train.py")
+    apply(port())
+    page = (Path(__file__).parents[2] / "docs/troubleshooting.md").read_text()
+    diff = Path("amp.patch").read_text().replace("/train.py", "/self_training.py")
+    assert f"```diff\n{diff}```" in page
+    with fake_cuda():
+        trainer = run_script("train.py")["trainer"]
+    assert trainer.prototypes.dtype == trainer.teacher[0].weight.dtype == torch.float32
+
+
 def test_accumulation_clipping_a_schedule_and_a_checkpoint():
     shutil.copy(OWN / "language_model.py", "train.py")
     text = apply(port())

@@ -81,6 +81,7 @@ def _makers(kind: str, clues: Clues) -> list[Maker]:
     if kind == "dtype_error":
         casts = (
             islands.widen_for_numpy,
+            islands.widen_the_arguments,
             islands.cast_the_odd_tensor,
             islands.cast_the_arguments,
             islands.decorate_the_function,

@@ -113,6 +113,20 @@ def cast_the_odd_tensor(script: Landmarks, line: Line, clues: Clues) -> Edits:
         yield from source.append(node, f".to({dtype})")
 
 
+def widen_the_arguments(script: Landmarks, line: Line, clues: Clues) -> Edits:
+    """Cast the inputs of this call to fp32, as they were before the port."""
+    place = clues.raised_at if script.keeps_dtype and clues.wanted_dtype else None
+    source = script.source(place or fail())
+    node = source.expression_at(place or fail())
+    if re.search("index|scatter|put|where", called_name(node)):  # they also take integers
+        raise CannotEdit
+    # A cast of the tensor that is written would take the result with it.
+    written = receiver_of(node) if called_name(node).endswith("_") else None
+    for operand in _operands(source, node, count=2):
+        if operand is not written:
+            yield from source.append(operand, ".float()")
+
+
 def widen_for_numpy(script: Landmarks, line: Line, clues: Clues) -> Edits:
     """Cast it to fp32 for NumPy, which has no bf16."""
     source = script.source(line)

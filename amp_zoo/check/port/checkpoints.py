@@ -91,7 +91,7 @@ class ScalerState:
         yield from (*home.imports("torch"), home.define(f"{self.name} = {self._constructor}"))
         needed = [x for x, _ in self._uses]
         for source in dict.fromkeys([*needed, *(x for x, _ in (*self._saves, *self._loads))]):
-            if source is home:
+            if self._seen.modules.get(source.path) == module:  # a notebook's cells share one
                 continue
             is_its_caller = any(x.file == source.path for y in stacks for x in y)
             if module != "__main__" and (
@@ -100,7 +100,7 @@ class ScalerState:
                 self._imports[source] = source.define(f"from {module} import {self.name}")
                 yield from [self._imports[source]] * (source in needed)
             elif source in needed:
-                raise CannotPort("the loop is spread over cells or files that share no import")
+                raise CannotPort("the loop is spread over files that share no import")
             else:
                 for _, call in (x for x in (*self._saves, *self._loads) if x[0] is source):
                     self._leave(source, call)
