@@ -23,7 +23,7 @@ GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
         ("palette.png", Image.fromarray(GREY).convert("P")),
         ("alpha.png", Image.fromarray(GREY).convert("RGBA")),
         ("deep.png", Image.fromarray(GREY.astype(np.uint16) * 257)),
-        ("deep.pgm", Image.fromarray(GREY.astype(np.uint16) * 257)),
+        ("deep.pgm", Image.fromarray(GREY.astype(np.int32) * 257)),
         ("float.tif", Image.fromarray(GREY.astype(np.float32) / 255)),
         ("cmyk.TIFF", Image.fromarray(GREY).convert("CMYK")),
         ("plain.bmp", Image.fromarray(GREY).convert("RGB")),
