@@ -117,6 +117,17 @@ def cast_the_odd_tensor(script: Landmarks, line: Line, clues: Clues) -> Edits:
         yield from source.append(node, f".to({dtype})")
 
 
+def widen_the_arguments(script: Landmarks, line: Line, clues: Clues) -> Edits:
+    """Cast the inputs of this call to fp32, as they were before the port."""
+    place = clues.raised_at if script.keeps_dtype and clues.wanted_dtype else None
+    source = script.source(place or fail())
+    node = source.expression_at(place or fail())
+    if re.search("index|scatter|put|where", called_name(node)):  # they also take integers
+        raise CannotEdit
+    for operand in _operands(source, node, count=1 if called_name(node).endswith("_") else 2):
+        yield from source.append(operand, ".float()")
+
+
 def cast_the_arguments(script: Landmarks, line: Line, clues: Clues) -> Edits:
     """Cast the inputs of this call to one dtype."""
     place, dtype = clues.raised_at or fail(), clues.wanted_dtype or fail()

@@ -66,6 +66,7 @@ class Source:
         exact = [x for x in ending if (x.lineno, x.col_offset) == (line.number, start)]
         # In a chain of several lines, Python lets a method's call begin at its name.
         calls = [x for x in ending if isinstance(x, ast.Call)]
+        calls = [x for x in calls if (x.lineno, x.col_offset) <= (line.number, start or 0)]
         return next(iter(exact or calls), None) or self.statement_at(line)
 
     def call_at(self, line: Line, pattern: str = ".*") -> ast.Call:
@@ -211,7 +212,8 @@ class Source:
         if line[:column].strip():
             owner = first(x for x in self.parents(statement) if hasattr(x, "col_offset"))
             header = self.lines[owner.lineno - 1]
-            indent, row = header[: len(header) - len(header.lstrip())] + self._one_indent, block
+            indent = header[: len(header) - len(header.lstrip())]
+            indent, row = indent + self._one_indent(indent), block
             start = number, len(line[:column].rstrip())
             yield Edit(self.path, start, (number, column), f"\n{indent}")
         for one, following in itertools.pairwise(row):
