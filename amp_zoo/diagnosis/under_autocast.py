@@ -108,8 +108,6 @@ class _Rewriter:
         ]
 
         def convert(value: Any) -> Any:
-            if call.makes_half and "fill" in call.op and self._is_too_large(value):
-                return math.copysign(torch.finfo(dtype).max, value)
             if not isinstance(value, View):
                 return value
             view = self._view(value)
@@ -120,6 +118,9 @@ class _Rewriter:
             return view
 
         args, kwargs = ops.map_arguments(convert, entry.args, entry.kwargs)
+        if call.makes_half and "fill" in call.op:
+            largest = torch.finfo(dtype).max
+            args = [math.copysign(largest, x) if self._is_too_large(x) else x for x in args]
         # Beside their result, these give statistics, or the gradients of fp32 weights.
         has_one_half = is_norm or ("attention" in facts.name and not call.in_backward)
         for view in entry.results[: 1 if has_one_half else None] if call.makes_half else ():

@@ -139,6 +139,15 @@ def test_the_forecast_names_the_module_that_overflows_in_fp16_alone():
     assert Report.from_dict(json.loads(json.dumps(report.to_dict()))) == report
 
 
+def test_the_forecast_names_a_mask_that_fp16_cannot_hold():
+    write(LOOP.replace("model(x)", "model(x).masked_fill(y > 0, -1e9).sigmoid()"))
+    by_dtype, _ = forecasts()
+    assert [(x["kind"], x["op"]) for x in by_dtype["fp16"].problems] == [
+        ("dtype_error", "masked_fill")
+    ]
+    assert by_dtype["bf16"].survives
+
+
 def test_the_forecast_has_the_bytes_that_autograd_saves_under_autocast():
     write("model.insert(1, nn.LayerNorm(16).cuda())" + LOOP)
     forecast = forecasts()[0]["fp16"]
@@ -255,6 +264,12 @@ def test_bf16_has_no_scaler_and_lines_with_several_statements_are_split():
         assert run_script("train.py")["out"].dtype == torch.bfloat16
 
 
+def test_a_late_log_gives_numpy_no_bf16():
+    log = "    if step == 99:\n        print(out.data.cpu().numpy(), out.argmax().cpu().numpy())\n"
+    write(LOOP.replace("loss = (model(x)", "out = model(x)\n    loss = (out") + log)
+    assert "(out.data.cpu().float().numpy(), out.argmax().cpu().numpy())" in apply(port("bf16"))
+
+
 def test_a_loss_that_is_yielded_or_handed_to_a_helper_gets_a_name():
     write(
         """
@@ -329,6 +344,115 @@ def test_what_did_not_run_is_ported_in_the_loop_and_named_elsewhere():
     report = port()
     assert "scaler.scale(y).backward()" in apply(report)
     assert ["train.py:16 did not run" in x for x in report.port.by_hand] == [True]
+
+
+CLIP = "norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)"
+
+
+def with_step(*lines):
+    return LOOP.replace("optimizer.step()", "\n    ".join(lines))
+
+
+def scaler_after_overflows(text):
+    """Run a patched script from a first scale that is too high, and return its variables."""
+    Path("train.py").write_text(text.replace('Scaler("cuda")', 'Scaler("cuda", 2.0**40)'))
+    with fake_cuda():
+        script = run_script("train.py")
+    assert script["scaler"].get_scale() == 2.0**34  # halved once in each step
+    return script
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        (CLIP, "if torch.isfinite(norm):", "    optimizer.step()"),
+        (CLIP, "is_bad = not norm < 1e3", "if is_bad:", "    continue", "optimizer.step()"),
+    ],
+)
+def test_the_scaler_is_updated_where_the_script_itself_skips_a_bad_step(lines):
+    write(with_step(*lines))
+    report = port()
+    assert not report.port.by_hand
+    scaler_after_overflows(apply(report))
+
+
+def test_a_branch_that_may_accumulate_after_clipping_is_named():
+    write(with_step(CLIP, "if step % 1 == 0:", "    optimizer.step()"))
+    report = port()
+    assert apply(report).count("update()") == 1
+    assert ["train.py:13 can pass over the step" in x for x in report.port.by_hand] == [True]
+
+
+def test_a_log_of_the_gradients_that_did_not_run_gets_them_unscaled():
+    write(with_step("if step == 99:", "    print(model[0].weight.grad)", "optimizer.step()"))
+    assert re.search(r"unscale_\(optimizer\)\s+print", apply(port()))
+
+
+def test_such_a_log_amid_accumulation_gets_no_unscaling():
+    log = ("for part in x.split(8):", "    model(part).mean().backward()", "    if step == 99:")
+    write(with_step(*log, "        print(model[0].weight.grad)", "optimizer.step()"))
+    assert "unscale_" not in apply(port())
+
+
+SECOND_PASS = ("model(x + {}).mean().backward()", "optimizer.step()")
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        (with_step(*SECOND_PASS).format("1e-9 * model[2].bias.grad"), "between two backward"),
+        (with_step(CLIP, "if step % 2:", "    optimizer.step()"), "between two backward"),
+        ("model[2].bias.register_hook(lambda x: x.clamp(-1, 1))" + LOOP, "hook at train.py:7"),
+        (
+            "other = torch.optim.SGD(model[2].parameters())\ndef take(x):\n    x.step()"
+            + with_step("take(optimizer)", "take(other)"),
+            "train.py:9 steps several optimisers",
+        ),
+    ],
+)
+def test_fp16_is_refused_where_the_scale_would_be_wrong(code, reason):
+    write(code)
+    result = port().port
+    assert result.status == "not_ported" and reason in result.reason, result
+
+
+def test_the_sign_of_a_gradient_needs_no_unscaling():
+    write(with_step(*SECOND_PASS).format("0.01 * model[2].bias.grad.sign()"))
+    assert "unscale_" not in apply(port())
+
+
+def test_optimisers_in_any_loop_share_one_update_and_a_checkpoint():
+    write(
+        "optimizers = [torch.optim.SGD(x.parameters(), lr=0.01) for x in model[::2]]\n"
+        "schedules = [torch.optim.lr_scheduler.ExponentialLR(x, 0.9) for x in optimizers]"
+        + with_step(
+            CLIP,
+            "for one, plan in zip(optimizers, schedules):",
+            "    one.step()",
+            "    plan.step()",
+        ).replace("optimizer.zero", "model.zero")
+        + 'saved = {"all": [one.state_dict() for one in optimizers]}\n'
+        'for one, state in zip(optimizers, saved["all"]):\n    one.load_state_dict(state)\n'
+    )
+    text = apply(port())
+    script = scaler_after_overflows(text)
+    assert [x.last_epoch for x in script["schedules"]] == [0, 0]
+    assert script["saved"]["scaler"] and 'scaler.load_state_dict(saved["scaler"])' in text
+
+
+def test_a_bce_that_is_handed_to_a_helper_stays_in_fp32():
+    write(
+        """
+        def update(loss):
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        bce = nn.BCELoss()
+        for step in range(6):
+            update(bce(model(x).sigmoid(), y.abs()) + bce(model(-x).sigmoid(), y.abs()))
+        """
+    )
+    assert apply(port()).count("run_in_fp32(bce, model(") == 2
 
 
 def test_a_port_that_trains_otherwise_is_not_called_checked():

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from amp_zoo.check.cures.edits import applied
 from amp_zoo.check.cures.landmarks import Landmarks
 from amp_zoo.check.cures.source import FUNCTIONS, LOOPS, Source, called_name
 from amp_zoo.check.port.layout import CannotPort, Layout
@@ -66,16 +67,17 @@ class Blocks:
             elif line in modules or _may_be_heavy(layout.expression(line)):
                 self._split(source, statement, layout.expression(line), line)
 
-    def edits(self) -> Iterator[Edit]:
+    def edits(self, islands: list[Edit]) -> Iterator[Edit]:
+        """Yield the edits. Those of `islands` inside a loss that moves are taken out, and made."""
         tables = self._wrapped, self.one_liners, self._arguments
         for source in dict.fromkeys(x for table in tables for x in table.values()):
             yield from source.imports("torch")
         for node, source in self._arguments.items():
-            statement, text = source.statement_of(node), source.text(node)
+            statement, text = source.statement_of(node), _take_edited(source, node, islands)
             others = [x for x in self._arguments if x in ast.walk(statement)]
             name = source.unused_name(f"loss{others.index(node) or ''}")
             code = f"with {self._context}:\n    {name} = "
-            code += ast.unparse(node) if "\n" in text else text
+            code += ast.unparse(ast.parse(f"({text})")) if "\n" in text else text
             yield from (source.before(statement, code), source.replace(node, name))
         for source, run in self._runs():
             owner = next(source.parents(run[0]))
@@ -147,6 +149,15 @@ class Blocks:
                 run = list(group)
                 if needed := [index for index, x in enumerate(run) if x in self._wrapped]:
                     yield source, run[needed[0] : needed[-1] + 1]
+
+
+def _take_edited(source: Source, node: ast.expr, edits: list[Edit]) -> str:
+    """Return an expression's text with the edits inside it made, and remove those from the list."""
+    start, end = source.surround(node, "\0", "\0")
+    own = (x for x in dict.fromkeys(edits) if x.path == source.path)
+    inside = [x for x in own if start.start <= x.start and x.end <= end.end]
+    edits[:] = [x for x in edits if x not in inside]
+    return applied("\n".join(source.lines), [start, *inside, end]).split("\0")[1]
 
 
 def _may_be_heavy(node: Any) -> bool:

@@ -12,6 +12,7 @@ from amp_zoo.check.port.survey import Seen
 from amp_zoo.diagnosis.finding import Edit
 
 _OPTIMIZER = re.compile(r"(?i)(^|[._])(optim\w*|opt|opt[_A-Z\d]\w*)$")
+_COLLECTIONS = (ast.List, ast.ListComp, ast.DictComp)
 
 
 class ScalerState:
@@ -117,17 +118,20 @@ class ScalerState:
         return source.text(optimizer.value) + self.name.removeprefix("self")
 
     def _save(self, source: Source, call: ast.Call) -> Iterator[Edit]:
-        parent, statement = next(source.parents(call)), source.statement_of(call)
+        value: ast.expr = call  # or the list with each optimiser's state
+        while isinstance(parent := next(source.parents(value)), _COLLECTIONS):
+            value = parent
+        statement = source.statement_of(call)
         try:
             state = f"{self._name_at(source, call)}.state_dict()"
             if isinstance(parent, ast.Dict):
-                key = parent.keys[parent.values.index(call)]
-                yield source.surround(call, "", f'{_separator(source, key)}"scaler": {state}')[1]
+                key = parent.keys[parent.values.index(value)]
+                yield source.surround(value, "", f'{_separator(source, key)}"scaler": {state}')[1]
             elif (
                 isinstance(parent, ast.keyword)
                 and called_name(next(source.parents(parent))) == "dict"
             ):
-                yield source.surround(call, "", f"{_separator(source, parent)}scaler={state}")[1]
+                yield source.surround(value, "", f"{_separator(source, parent)}scaler={state}")[1]
             elif isinstance(parent, ast.Assign) and isinstance(parent.targets[0], ast.Subscript):
                 table = source.text(parent.targets[0].value)
                 yield source.after(statement, f'{table}["scaler"] = {state}')
@@ -139,7 +143,10 @@ class ScalerState:
             self.is_saved = True
 
     def _restore(self, source: Source, call: ast.Call) -> Iterator[Edit]:
-        state = call.args[0] if call.args else None
+        state, statement = call.args[0] if call.args else None, source.statement_of(call)
+        loop = next(source.parents(statement))
+        if isinstance(state, ast.Name) and isinstance(loop, ast.For):  # over `checkpoint["all"]`
+            state, statement = next(iter(source.nodes(ast.Subscript, loop.iter)), None), loop
         try:
             if not (isinstance(state, ast.Subscript) and isinstance(state.value, ast.Name)):
                 raise CannotEdit
@@ -148,7 +155,7 @@ class ScalerState:
             table, scaler = state.value.id, self._name_at(source, call)
             # A checkpoint from before the port has none, and a scaler with no GPU saves nothing.
             code = f'if {table}.get("scaler"):\n    {scaler}.load_state_dict({table}["scaler"])'
-            yield source.after(source.statement_of(call), code)
+            yield source.after(statement, code)
         except CannotEdit:
             self._leave(source, call)
 

@@ -13,7 +13,7 @@ from amp_zoo.check.port.checkpoints import ScalerState
 from amp_zoo.check.port.curves import HandIn
 from amp_zoo.check.port.forecast import DTYPES
 from amp_zoo.check.port.layout import CannotPort, Layout
-from amp_zoo.check.port.refused_ops import bce_in_fp32, sparse_products_in_fp32
+from amp_zoo.check.port.refused_ops import bce_in_fp32, outputs_for_numpy, sparse_products_in_fp32
 from amp_zoo.check.port.results import Trial
 from amp_zoo.check.port.scaling import Scaling
 from amp_zoo.check.port.survey import Survey
@@ -86,7 +86,8 @@ class Planner(Survey):
             lines += [x.built_at for x in script.steps.values() if x.built_at]
         layout = Layout(script, lines)
         islands = list(self._islands(layout))
-        edits = [*islands, *(self._flag() if script.framework else self._loop(layout))]
+        edits = list(self._flag() if script.framework else self._loop(layout, islands))
+        edits = [*islands, *edits]
         # Of the edits at one place, those that add whole lines go before one that opens a call.
         edits = sorted(dict.fromkeys(edits), key=lambda x: x in islands and "\n" not in x.text)
         for path in {x.path for x in edits}:
@@ -115,9 +116,9 @@ class Planner(Survey):
             raise CannotPort(f"{name} runs the loop, and the script does not set it up") from None
         self._changes.append(f"{name} runs the loop, so the port is its flag.")
 
-    def _loop(self, layout: Layout) -> Iterator[Edit]:
+    def _loop(self, layout: Layout, islands: list[Edit]) -> Iterator[Edit]:
         blocks = Blocks(layout, self.seen, self._autocast)
-        edits = list(blocks.edits())
+        edits = list(blocks.edits(islands))
         if not (edits or blocks.one_liners):
             raise CannotPort("no statement of the script runs the forward pass alone")
         self._changes.append(
@@ -132,6 +133,7 @@ class Planner(Survey):
             self._describe(layout, scaling, state)
         else:
             self._changes.append("bf16 has fp32's range, so it needs no GradScaler.")
+            yield from outputs_for_numpy(layout, self.seen)
         yield from (*edits, *blocks.backward_calls(scaler))
         self._note_the_device(layout)
 
@@ -144,6 +146,12 @@ class Planner(Survey):
         self._changes += ["The schedule waits out skipped steps."] * bool(scaling.waits)
         self._changes += ["The checkpoint holds the scaler's state."] * state.is_saved
         self._by_hand += state.by_hand
+        for way, source in scaling.open_exits.items():
+            self._by_hand.append(
+                f"# {layout.place(source, way)} can pass over the step, though in this run it did "
+                "not.\n# To accumulate in that way, move `unscale_` and the code that reads the "
+                "gradients next to the step."
+            )
         for source, use in scaling.updates_by_hand():
             self._by_hand.append(
                 f"# {layout.place(source, use)} did not run. It uses the gradients in the place of "

@@ -1,6 +1,7 @@
-"""Edits that keep in fp32 what raises under CUDA's autocast: BCELoss and sparse products."""
+"""Edits that keep in fp32 what raises under CUDA's autocast: BCELoss, sparse products, NumPy."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from amp_zoo.check.cures import islands
@@ -10,6 +11,8 @@ from amp_zoo.check.port.layout import Layout
 from amp_zoo.check.port.survey import Seen
 from amp_zoo.diagnosis.finding import Edit
 from amp_zoo.probe.frames import Line
+
+_TO_NUMPY = re.compile(r"(\w+)(\.data|\.(detach|cpu|clone|squeeze|flatten)\(\)|\[[^]]*\])*\.numpy\(\)")
 
 
 def sparse_products_in_fp32(layout: Layout, seen: Seen) -> Iterator[Edit]:
@@ -24,6 +27,24 @@ def sparse_products_in_fp32(layout: Layout, seen: Seen) -> Iterator[Edit]:
             yield from islands.through_helper(source, node)
         else:
             raise CannotEdit
+
+
+def outputs_for_numpy(layout: Layout, seen: Seen) -> Iterator[Edit]:
+    """NumPy has no bf16. The check finds the calls that ran, but a log may come much later."""
+    for line, _ in layout.script.model_calls:
+        if line.is_in_library or not any(line in x for x in seen.forwards):
+            continue
+        source, statement = layout.source(line), layout.statement(line)
+        if not (isinstance(statement, ast.Assign) and statement.value is layout.expression(line)):
+            continue
+        names = {source.text(y) for x in statement.targets for y in getattr(x, "elts", [x])}
+        scope = source.scope_of(statement)
+        for call in source.calls("numpy", scope):
+            name = found[1] if (found := _TO_NUMPY.fullmatch(source.text(call))) else None
+            writes = [x for x in source.nodes(ast.Name, scope) if x.id == name]
+            is_output = sum(isinstance(x.ctx, ast.Store) for x in writes) == 1
+            if name in names and is_output:
+                yield from source.append(receiver_of(call), ".float()")
 
 
 def bce_in_fp32(layout: Layout, seen: Seen) -> Iterator[Edit]:

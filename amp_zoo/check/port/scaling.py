@@ -9,7 +9,15 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from amp_zoo.check.cures.scaler import CLIPS, outside_loop_over, scaled_backward
-from amp_zoo.check.cures.source import LOOPS, CannotEdit, Source, called_name, receiver_of
+from amp_zoo.check.cures.source import (
+    FUNCTIONS,
+    LOOPS,
+    CannotEdit,
+    Source,
+    called_name,
+    receiver_of,
+)
+from amp_zoo.check.port.exits import exits_between, on_exit
 from amp_zoo.check.port.layout import CannotPort, Layout, holder_in, position
 from amp_zoo.check.port.survey import Seen
 from amp_zoo.diagnosis.finding import Edit
@@ -39,6 +47,19 @@ class Step:
         statement = outside_loop_over(source, call, optimizer)
         return cls(source, call, optimizer, statement, shares_gradients)
 
+    def with_its_loop(self, line: Any) -> "Step":
+        """Return this step as the loop in which it takes several optimisers in turn."""
+        names = {x.id for x in self.source.nodes(ast.Name, receiver_of(self.call))}
+        for loop in self.source.statements_around(self.call):
+            if not isinstance(loop, ast.For) or self.source.calls("backward", loop):
+                continue
+            if any(x.id in names for x in self.source.nodes(ast.Name, loop.target)):
+                return dataclasses.replace(self, statement=loop)
+        raise CannotPort(
+            f"{line} steps several optimisers after one backward pass, and the scaler may be "
+            "updated only after the last"
+        )
+
 
 class Scaling:
     """The calls that train, also in those branches of their functions that did not run."""
@@ -55,6 +76,8 @@ class Scaling:
             if call.args or call.keywords:
                 raise CannotPort(f"the step at {line} takes a closure, which a GradScaler refuses")
             steps[call] = Step.of(layout.source(line), call, step.shares_gradients)
+            if line in seen.shared_steps and not isinstance(steps[call].statement, ast.For):
+                steps[call] = steps[call].with_its_loop(line)
         self._schedulers = [layout.expression(x) for x in script.schedulers if not x.is_in_library]
         known = {x.optimizer for x in steps.values()}
         for near, source in [*self.backwards.items(), *((x, y.source) for x, y in steps.items())]:
@@ -68,6 +91,7 @@ class Scaling:
                         steps[call] = Step.of(source, call)
         self.steps = sorted(steps.values(), key=lambda x: (x.source.path, position(x.call)))
         self.unscales = self.waits = 0
+        self.open_exits: dict[ast.stmt, Source] = {}  # that may leave the gradients unscaled
 
     def uses(self) -> list[tuple[Source, Any]]:
         backwards = [(source, x) for x, source in self.backwards.items()]
@@ -78,11 +102,15 @@ class Scaling:
             if call not in one_liners:
                 yield from scaled_backward(source, call, scaler)
         self._require_readers_near_steps()
-        for step in self.steps:
-            yield from self._unscale(step, scaler)
-            yield step.source.replace(step.call, f"{scaler}.step({step.optimizer})")
+        self._refuse_reads_of_scaled_gradients()
+        on_exits: list[Edit] = []
+        for group, last in self._groups():
+            for step in group:
+                yield from self._unscale(step, last, scaler, on_exits)
+                yield step.source.replace(step.call, f"{scaler}.step({step.optimizer})")
         for group, last in self._groups():
             yield from self._update(group, last, scaler)
+        yield from on_exits  # last, as a new `else` follows all that its `if` gains
 
     def left_out(self) -> Iterator[tuple[Source, ast.Call]]:
         """Yield the calls that seem to train, in functions that did not run."""
@@ -133,8 +161,32 @@ class Scaling:
                     "optimiser steps in another function"
                 )
 
-    def _unscale(self, step: Step, scaler: str) -> Iterator[Edit]:
-        """Unscale before the gradients are first read, between their last backward and the step."""
+    def _refuse_reads_of_scaled_gradients(self) -> None:
+        """`unscale_` may come only once, after a step's last backward pass."""
+        for stack in self._seen.early_readers:
+            raise CannotPort(
+                f"the gradients are read at {stack[-1]} between two backward passes, where they "
+                "would still be scaled. Divide what is read there by `scaler.get_scale()`"
+            )
+        for source in self._layout.sources():
+            for call in source.calls("register_(post_accumulate_grad_)?hook"):
+                names = {source.text(x).rpartition(".")[2] for x in call.args}
+                hooks = [*call.args, *(x for x in source.nodes(FUNCTIONS) if x.name in names)]
+                if any(source.calls(r"(clamp|clip)\w*", x) for x in hooks):
+                    raise CannotPort(
+                        f"the hook at {self._layout.place(source, call)} would clip gradients "
+                        "that are still scaled. Clip them after `unscale_`"
+                    )
+
+    def _unscale(
+        self, step: Step, last: ast.stmt, scaler: str, on_exits: list[Edit]
+    ) -> Iterator[Edit]:
+        """Unscale before the gradients are first read, between their last backward and the step.
+
+        Args:
+            last: The statement that the scaler's update follows.
+            on_exits: Gains an update for each way past it that bad gradients take.
+        """
         source, layout, scope = step.source, self._layout, step.source.scope_of(step.call)
 
         def before_step(nodes: list[Any]) -> list[Any]:
@@ -147,15 +199,27 @@ class Scaling:
         start = (passes[-1].end_lineno or 0) if passes else 0
         readers = [layout.statement(x) for y in self._seen.readers for x in y]
         readers = [x for x in before_step([*readers, *source.calls(CLIPS)]) if x.lineno > start]
-        if not readers:
+        calls = [x.call for x in self.steps]
+        uses = before_step([x for x in source.nodes(ast.Attribute, scope) if x.attr == "grad"])
+        # A log that did not run counts too, unless another backward pass may follow it.
+        repeated = [x for y in passes for x in source.parents(y) if isinstance(x, LOOPS)]
+        ends = [x.end_lineno or 0 for x in repeated if x not in source.parents(step.call)]
+        uses = [x for x in uses if passes and x.lineno > max([start, *ends])]
+        uses = [x for x in uses if all(exits_between(source, [x], last, calls).values())]
+        if not (readers := sorted([*readers, *uses], key=position)):
             return
+        exits = exits_between(source, readers, last, calls)
+        self.open_exits |= {x: source for x, is_guard in exits.items() if not is_guard}
+        guards = [x for x, is_guard in exits.items() if is_guard]
+        on_exits += [on_exit(source, x, last, f"{scaler}.update()") for x in guards]
+        readers += guards  # an update fails unless `unscale_` has run
         around = source.statements_around(readers[0])
         loops = [x for x in around if isinstance(x, LOOPS) and x not in source.parents(step.call)]
         places = around[around.index(loops[-1]) :] if loops else around
         place = next(x for x in places if _comes_before_all(source, x, readers))
         code = f"{scaler}.unscale_({step.optimizer})"
         if isinstance(loop := step.statement, ast.For) and loop not in source.parents(place):
-            code = f"for {step.optimizer} in {source.text(loop.iter)}:\n    {code}"
+            code = _in_a_loop_like(source, loop, code)
         self.unscales += 1
         yield source.before(place, code)
 
@@ -193,6 +257,11 @@ class Scaling:
         advances = [source.statement_of(x) for x in calls if holder_in(source, block, x)]
         early = [x for x in advances if x in block and x.lineno < last.lineno]
         late = [x for x in advances if x.lineno > (last.end_lineno or 0)]
+        codes = [source.code(x) for x in early]
+        if isinstance(last, ast.For):  # as in `for optimizer, scheduler in zip(...):`
+            paired = [x for x in advances if x in last.body]
+            codes += [_in_a_loop_like(source, last, source.code(x)) for x in paired]
+            early += paired
         if not (early or late):
             yield source.after(last, f"{scaler}.update()")
             return
@@ -200,13 +269,27 @@ class Scaling:
         scale = source.unused_name("scale_before")
         test = f"if {scaler}.get_scale() >= {scale}:  # a skipped step lowers the scale"
         lines = [f"{scale} = {scaler}.get_scale()", f"{scaler}.update()", *[test] * bool(early)]
-        lines += [textwrap.indent(source.code(x), "    ") for x in early]
-        yield from (source.after(last, "\n".join(lines)), *source.delete(early))
+        lines += [textwrap.indent(x, "    ") for x in codes]
+        yield source.after(last, "\n".join(lines))
+        yield from (_without_its_lines(source, x) for x in early)
         while late:
             own = source.block_of(late[0])
             run = list(itertools.takewhile(late.__contains__, own[own.index(late[0]) :]))
             yield from source.put_under(test, run)
             late = [x for x in late if x not in run]
+
+
+def _without_its_lines(source: Source, statement: ast.stmt) -> Edit:
+    """Delete from the end of the line before, so that code can still be added after it."""
+    start, end = statement.lineno - 1, statement.end_lineno or 0
+    return Edit(
+        source.path, (start, len(source.lines[start - 1])), (end, len(source.lines[end - 1])), ""
+    )
+
+
+def _in_a_loop_like(source: Source, loop: ast.For, code: str) -> str:
+    header = f"for {source.text(loop.target)} in {source.text(loop.iter)}:"
+    return f"{header}\n{textwrap.indent(code, '    ')}"
 
 
 def _calls_beside(source: Source, node: Any, pattern: str) -> list[ast.Call]:

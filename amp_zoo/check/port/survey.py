@@ -19,6 +19,7 @@ from amp_zoo.probe.tape import Entry
 Stack = tuple[Line, ...]  # the user's running lines, the outermost first
 
 _PASSES_OF_A_KIND = 8  # that are looked through; branches that they miss stay in fp32
+_SCALE_FREE = {"alias", "detach", "isinf", "isnan", "sign", "sign_", "zero_", "zeros_like"}
 
 
 @dataclasses.dataclass
@@ -30,6 +31,8 @@ class Seen:
         backwards: Where backward was called.
         steps: Where an optimiser stepped.
         readers: Where the script read or changed a gradient before a step, as to clip it.
+        early_readers: Those that need its true size, where a backward pass and no step came next.
+        shared_steps: The lines that step several optimisers after one backward pass.
         bce: The user's lines that compute a binary cross-entropy of probabilities.
         sigmoids: The lines of the sigmoids that give those, or their layers.
         sparse_products: The lines that multiply by a sparse matrix.
@@ -40,6 +43,8 @@ class Seen:
     backwards: dict[Stack, None] = dataclasses.field(default_factory=dict)
     steps: dict[Stack, None] = dataclasses.field(default_factory=dict)
     readers: dict[Stack, None] = dataclasses.field(default_factory=dict)
+    early_readers: dict[Stack, None] = dataclasses.field(default_factory=dict)
+    shared_steps: dict[Line, None] = dataclasses.field(default_factory=dict)
     bce: dict[Line, None] = dataclasses.field(default_factory=dict)
     sigmoids: dict[Line | str, Layers | None] = dataclasses.field(default_factory=dict)
     sparse_products: dict[Line, None] = dataclasses.field(default_factory=dict)
@@ -54,6 +59,8 @@ class Survey(Rule):
         self._stacks: dict[Any, Stack] = {}  # by the tape's entries and outermost calls
         self._passes: dict[Any, int] = {}
         self._has_gradients = False
+        self._stepped: dict[Line, int] = {}  # since the last backward pass, each line's optimiser
+        self._readers: dict[Stack, None] = {}  # likewise, until a step
 
     def before_forward(self, forward: Forward) -> None:
         self.has_half |= forward.is_half
@@ -65,7 +72,10 @@ class Survey(Rule):
         if self.recorder.in_optimizer or writer.outer:
             return None
         if self._has_gradients and any(map(self._is_gradient, ops.op_tensors(args))):
-            self.seen.readers[self._stack()] = None
+            stack = self._stack()
+            self.seen.readers[stack] = None
+            if not self._stepped and op.__name__.partition(".")[0] not in _SCALE_FREE:
+                self._readers[stack] = None
 
         def after(result: Any) -> None:
             if writer.newest:
@@ -75,6 +85,8 @@ class Survey(Rule):
 
     def after_backward(self, backward: Backward) -> None:
         self.seen.backwards[self._stack()], self._has_gradients = None, True
+        self.seen.early_readers |= self._readers
+        self._stepped, self._readers = {}, {}
         count = self._passes[backward.kind] = self._passes.get(backward.kind, 0) + 1
         if backward.recording and (count <= _PASSES_OF_A_KIND or self.loop.is_measured_step):
             recording = backward.recording()
@@ -87,7 +99,9 @@ class Survey(Rule):
                     self.seen.sparse_products[entry.call.users_line] = None
 
     def after_step(self, update: Update) -> None:
-        self.seen.steps[self._stack()] = None
+        self.seen.steps[self._stack()], self._readers = None, {}
+        if self._stepped.setdefault(update.line, id(update.optimizer)) != id(update.optimizer):
+            self.seen.shared_steps[update.line] = None
 
     def before_next_step(self) -> None:
         self._has_gradients = False
