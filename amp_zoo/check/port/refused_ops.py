@@ -12,7 +12,9 @@ from amp_zoo.check.port.survey import Seen
 from amp_zoo.diagnosis.finding import Edit
 from amp_zoo.probe.frames import Line
 
-_TO_NUMPY = re.compile(r"(\w+)(\.data|\.(detach|cpu|clone|squeeze|flatten)\(\)|\[[^]]*\])*\.numpy\(\)")
+_TO_NUMPY = re.compile(
+    r"(\w+)(\.data|\.(detach|cpu|clone|squeeze|flatten)\(\)|\[[^]]*\])*\.numpy\(\)"
+)
 
 
 def sparse_products_in_fp32(layout: Layout, seen: Seen) -> Iterator[Edit]:
