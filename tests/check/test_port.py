@@ -141,7 +141,8 @@ def test_the_forecast_names_the_module_that_overflows_in_fp16_alone():
 
 def test_the_forecast_names_a_mask_that_fp16_cannot_hold():
     write(LOOP.replace("model(x)", "model(x).masked_fill(y > 0, -1e9).sigmoid()"))
-    by_dtype, _ = forecasts()
+    by_dtype, report = forecasts()
+    assert "Keep in fp32: train.py:9." in " ".join(str(report).split())
     assert [(x["kind"], x["op"]) for x in by_dtype["fp16"].problems] == [
         ("dtype_error", "masked_fill")
     ]

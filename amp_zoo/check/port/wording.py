@@ -34,7 +34,9 @@ def _outlook(forecast: Forecast) -> str:
         others = len(forecast.problems[_MOST_PROBLEMS:])
         problems = [*map(_problem, forecast.problems[:_MOST_PROBLEMS])]
         problems += [f"and {others} more"] * bool(others)
-        places = [x["location"] for x in forecast.problems if not x["module"]]
+        # `keep_fp32` comes from a pass that gets past what would raise.
+        lines = (x for x in forecast.problems if not x["module"] or x["kind"] == "dtype_error")
+        places = [x["location"] for x in lines]
         places = places or [x["location"] for x in forecast.problems if not forecast.keep_fp32]
         kept = ", ".join([*forecast.keep_fp32, *dict.fromkeys(places)])
         text = f"The step would not survive as it is: {'; '.join(problems)}. Keep in fp32: {kept}."
