@@ -71,10 +71,15 @@ def _proved_listing(job: Job, checkpoint: Checkpoint, is_in_place: bool) -> str:
 
 
 def _are_unchanged(paths: Sequence[Path], since: float) -> bool:
-    """Return whether all at and below `paths` is older. Unlike mtime, no copy keeps its ctime."""
+    """Return whether all at and below `paths` is older.
+
+    A copy may keep its mtime, but not its ctime. On Windows, only mtime tells of a deleted file.
+    """
     entries = (entry for path in paths for entry in (path, *path.rglob("*")))
     return all(
-        x.exists() and x.stat().st_ctime < since and not (x.is_symlink() and x.is_dir())
+        x.exists()
+        and max(x.stat().st_ctime, x.stat().st_mtime) < since
+        and not (x.is_symlink() and x.is_dir())
         for x in entries
     )
 

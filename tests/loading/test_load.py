@@ -20,7 +20,7 @@ from amp_zoo.data.photos import sample_photos
 from amp_zoo.precision.tf32 import tf32_allowed
 from amp_zoo.tasks.optic_flow.data.formats import read_flow
 from tests.cli.own_task import OWN, write_own_task
-from tests.helpers import DEVICES, assert_identical, build_task, read_checkpoint, run
+from tests.helpers import DEVICES, assert_identical, build_task, read_checkpoint, refusal, run
 from tests.stored_runs import stored_run
 
 SIZE = (75, 101)
@@ -225,3 +225,16 @@ def test_a_prediction_that_is_not_finite_is_refused_and_not_written(overrides):
     with pytest.raises(amp_zoo.UserError, match=r"a\.png is not finite"):
         task.predict(Path("a.png"), Path("predictions"), lambda batch: output)
     assert not Path("predictions").exists()
+
+
+@pytest.mark.parametrize("layer", ["backbone", "roi_heads.box_head", "roi_heads.mask_head"])
+def test_an_overflow_in_an_rcnn_is_refused_and_not_taken_for_an_empty_image(layer, frames, capsys):
+    path = stored_run("mask_rcnn")
+    content = read_checkpoint(path)
+    weights = [x for name, x in content["model"].items() if name.startswith(f"model.{layer}.")]
+    next(x for x in weights if x.ndim > 1).fill_(torch.inf)
+    torch.save(content, "spoiled.pt")
+    error = refusal(capsys, "device=cpu", "mode=predict", "checkpoint=spoiled.pt", "input=in")
+    assert "0.png is not finite" in error
+    with pytest.raises(amp_zoo.UserError, match="not finite"):
+        amp_zoo.load("spoiled.pt", device="cpu").predict(frames[0])

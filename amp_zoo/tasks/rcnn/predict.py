@@ -14,6 +14,7 @@ from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.data.files import output_names
 from amp_zoo.data.images import to_uint8, write_output, write_png
 from amp_zoo.data.reader import ImageReader, list_images
+from amp_zoo.engine.support.hooks import require_finite
 from amp_zoo.engine.task_types import Infer
 from amp_zoo.networks.any_size import (
     as_new_symbol,
@@ -28,7 +29,7 @@ from amp_zoo.tasks.rcnn.config import DataConfig, RcnnConfig
 from amp_zoo.tasks.rcnn.data.coco_layout import find_listed
 from amp_zoo.tasks.rcnn.data.datasets import network_image
 from amp_zoo.tasks.rcnn.data.scenes import Classes, Head
-from amp_zoo.tasks.rcnn.results import are_finite, to_detections, to_results
+from amp_zoo.tasks.rcnn.results import to_detections, to_results
 from amp_zoo.tasks.rcnn.visualise import confident, overlay
 
 log = logging.getLogger(__name__)
@@ -36,14 +37,12 @@ log = logging.getLogger(__name__)
 Results = list[dict[str, Any]]
 
 
-def predict_detections(image: Tensor, infer: Infer, config: RcnnConfig) -> dict[str, Tensor]:
+def predict_detections(
+    image: Tensor, infer: Infer, model: Any, config: RcnnConfig
+) -> dict[str, Tensor]:
     """Return torchvision's dict of detections, in the pixels of the image (3, H, W)."""
-    output, network_size = _run_model(image, infer, config.data)
-    is_finite = are_finite(output)
-    if not is_finite.all():
-        log.warning("Left out %d detections that are not finite.", int((~is_finite).sum()))
-    finite = {name: values[is_finite] for name, values in output.items()}
-    return to_detections(finite, network_size, image.shape[1:], config.mask_pasting)
+    output, network_size = _run_model(image, infer, model, config.data, "the image")
+    return to_detections(output, network_size, image.shape[1:], config.mask_pasting)
 
 
 def trace_detections(image: Tensor, model: Any, config: RcnnConfig) -> dict[str, Tensor]:
@@ -56,11 +55,19 @@ def trace_detections(image: Tensor, model: Any, config: RcnnConfig) -> dict[str,
 
 
 def _run_model(
-    image: Tensor, infer: Infer, config: DataConfig
+    image: Tensor, infer: Infer, model: Any, config: DataConfig, name: object
 ) -> tuple[dict[str, Tensor], tuple[int, ...]]:
     """Return the model's output for an image, and the size at which the model saw it."""
     pixels = _network_image(image, config)
-    (output,) = infer({"pixels": [pixels]})
+    # torchvision's filters drop whatever is NaN, so an overflow would look like an empty image.
+    unfiltered: list[Tensor] = []
+    with (
+        model.rpn.head.register_forward_hook(lambda _, __, x: unfiltered.extend([*x[0], *x[1]])),
+        model.roi_heads.box_predictor.register_forward_hook(lambda _, __, x: unfiltered.extend(x)),
+    ):
+        (output,) = infer({"pixels": [pixels]})
+    for values in (*unfiltered, *output.values()):
+        require_finite(values, name)
     return output, pixels.shape[1:]
 
 
@@ -78,6 +85,7 @@ def predict_files(
     source: Path,
     folder: Path,
     infer: Infer,
+    model: Any,
     config: RcnnConfig,
     head: Head,
     classes: Classes,
@@ -103,7 +111,7 @@ def predict_files(
 
     with _results_file(folder) as results_by_image:
         for file, name, image in reader.each_named(source, read):
-            output, network_size = _run_model(image, infer, config.data)
+            output, network_size = _run_model(image, infer, model, config.data, file)
             results = to_results(output, network_size, image.shape[1:], config.mask_pasting)
             category_ids = dict(enumerate(classes.ids, 1))
             if file in listed:

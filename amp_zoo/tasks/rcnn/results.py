@@ -57,7 +57,7 @@ def to_detections(
     return detections
 
 
-def are_finite(output: Mapping[str, Tensor]) -> Tensor:
+def _are_finite(output: Mapping[str, Tensor]) -> Tensor:
     """Return for each detection whether all its values are finite."""
     return torch.cat([x[..., None].flatten(1).isfinite() for x in output.values()], dim=1).all(1)
 
@@ -74,7 +74,7 @@ def _convert(
         "labels": output["labels"],
         "scores": output["scores"],
         "boxes": boxes,
-        "is_finite": are_finite(output),
+        "is_finite": _are_finite(output),
     }
     if "masks" in output:
         tensors["mask_columns"] = _paste(output["masks"][:, 0], boxes, scale, size, pasting) > 0.5

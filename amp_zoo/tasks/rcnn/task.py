@@ -154,7 +154,8 @@ class Rcnn(Task):
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         return predict_files(
-            source, folder, infer, self.config, self.head, self.classes, self.broken_file_log
+            *(source, folder, infer, self.model),
+            *(self.config, self.head, self.classes, self.broken_file_log),
         )
 
     def predictor(self) -> Predictor:
@@ -162,7 +163,7 @@ class Rcnn(Task):
         of_head = ["masks"] if self.head == "mask" else ["keypoints", "keypoints_scores"]
         return Predictor(
             self.model,
-            lambda images, infer: predict_detections(images[0], infer, self.config),
+            lambda images, infer: predict_detections(images[0], infer, self.model, self.config),
             inputs=["image"],
             outputs=["boxes", "labels", "scores", *of_head],
             typical_size=(data.test_short_side, data.test_short_side),

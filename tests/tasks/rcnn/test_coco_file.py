@@ -185,3 +185,23 @@ def test_keypoints_in_0_to_1_are_refused():
     LABELS.write_text(json.dumps(content))
     with pytest.raises(UserError, match="4 of its 4 annotations with keypoints have none inside"):
         read_coco(LABELS, "keypoint")
+
+
+@pytest.mark.parametrize("head", ["mask", "keypoint"])
+@pytest.mark.parametrize("shift", [-1, 1])
+def test_category_ids_that_are_off_by_one_are_refused(head, shift):
+    content = small_coco()
+    content["categories"][0]["id"] = 8
+    for entry, id_ in zip(content["annotations"], (8, 7, 7, 7), strict=True):
+        entry["category_id"] = id_ + shift
+    LABELS.write_text(json.dumps(content))
+    with pytest.raises(UserError, match=r"category_id [69], which is not listed.*off by one"):
+        read_coco(LABELS, head)
+
+
+def test_a_list_of_categories_may_be_cut_down(caplog):
+    content = small_coco()
+    del content["categories"][0]
+    LABELS.write_text(json.dumps(content))
+    assert len(read_coco(LABELS, "mask").annotations) == 3
+    assert "1 annotations with an unknown category_id" in caplog.text

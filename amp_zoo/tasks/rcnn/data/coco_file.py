@@ -29,6 +29,7 @@ MAX_JSON_BYTES = 4 * 2**30  # COCO's largest has 0.44 GiB. Parsing takes several
 # Of the annotations. Slips of the hand are rarer than this, and a wrong export is not.
 _MOST_EMPTY_MASKS = 0.05
 _EMPTY_MASK = "a mask that has no pixel inside its box"
+_UNKNOWN_CATEGORY = "an unknown category_id"
 _IN_PIXELS = "Both must be in pixels of the whole image, and not in 0..1 or per cent."
 _MALFORMED = (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError)
 # One annotation. An area of 0 is not stated.
@@ -243,6 +244,8 @@ def _read_annotations(
             f"{images.path}: {len(empty)} of its {len(entries)} annotations have {_EMPTY_MASK}, "
             f"first annotations[{empty[0]}]. {_IN_PIXELS}"
         )
+    if _UNKNOWN_CATEGORY in left_out:
+        _refuse_other_numbering(images.path, entries, left_out[_UNKNOWN_CATEGORY][0], classes)
     for cause, places in left_out.items():
         log.warning("%s: left out %d annotations with %s.", images.path, len(places), cause)
     if outlines and (count := outlines.short_polygons):
@@ -263,7 +266,7 @@ def _read_row(
     if image is None and image_id in images.unsized:
         raise ValueError(f"its image, {images.unsized[image_id]}, has no height and width")
     if image is None or label is None:
-        raise Unusable(f"an unknown {'image' if image is None else 'category'}_id")
+        raise Unusable("an unknown image_id" if image is None else _UNKNOWN_CATEGORY)
     height, width = size = images.sizes[image]
     outline = outlines.check(entry.get("segmentation"), size) if outlines else 0
     if box := entry.get("bbox"):
@@ -284,6 +287,21 @@ def _read_row(
         raise Unusable(_EMPTY_MASK)
     is_crowd = int(entry.get("iscrowd") or 0) != 0
     return image, label, is_crowd, outline, area, x, y, box_width, box_height
+
+
+def _refuse_other_numbering(path: Path, entries: list[Any], unknown: int, classes: Classes) -> None:
+    """Refuse the unknown category of `entries[unknown]` if a listed category has no annotation.
+
+    That is how ids that are off by one look, and then every class has another's name. A list that
+    was only cut down to some classes has no unused one.
+    """
+    used = {id_text(entry["category_id"]) for entry in entries}
+    if unused := [x for x in map(id_text, classes.ids) if x not in used]:
+        raise UserError(
+            f"{path}: annotations[{unknown}] has the category_id {entries[unknown]['category_id']}"
+            f", which is not listed, and none has the listed {first_few(unused, 3)}. If the ids "
+            "are off by one, renumber them. Else list that category, or remove its annotations."
+        )
 
 
 def _require_keypoints_in_boxes(path: Path, boxes: np.ndarray, keypoints: np.ndarray) -> None:
