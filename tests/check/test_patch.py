@@ -231,6 +231,7 @@ train()
 
 
 @needs_patch
+@pytest.mark.slow
 def test_the_command_patches_an_imported_file_and_changes_none():
     Path("net.py").write_text(f"import torch\nfrom torch import nn\n{NORM}")
     write("from net import Norm\nstep(loss_of(nn.Sequential(model[0], Norm(), model[2])))")

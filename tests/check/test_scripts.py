@@ -23,7 +23,7 @@ FRAMEWORK = re.compile(
     r"^(?:from|import) (\w*lightning|accelerate|transformers|diffusers|hydra)\b", re.M
 )
 OUR_NAMES = {"little_runs_in_half": "nothing_in_half"}
-QUICK = ("hydra_forecaster", "lit_autoencoder", "run_intent_no_trainer")
+QUICK = ("run_intent_no_trainer",)
 
 
 def cases(folder):
@@ -37,7 +37,8 @@ def needs_a_process(path):
 
 ANSWERS = cases(OWN / "symptoms") | cases(OWN / "styles") | cases(OUTSIDE)
 HALF_ANSWERS = cases(IN_HALF)
-PLAIN = [x for x in ANSWERS if x.parent.name != "styles" and not needs_a_process(x)]
+EITHER_DEVICE = '"cuda" if torch.cuda.is_available() else "cpu"'
+PLAIN = [x for x in ANSWERS if EITHER_DEVICE in x.read_text() and not needs_a_process(x)]
 
 
 def checked(path, options=(), arguments=(), by_command=False):
@@ -64,7 +65,7 @@ def assert_right(report, answer):
 
 @pytest.mark.parametrize("path", PLAIN, ids=lambda x: x.stem)
 def test_a_script_that_insists_on_cuda_gets_its_answer(path):
-    code = path.read_text().replace('"cuda" if torch.cuda.is_available() else "cpu"', '"cuda"')
+    code = path.read_text().replace(EITHER_DEVICE, '"cuda"')
     Path(path.name).write_text(code)
     assert_right(watch_script(Path(path.name).resolve())[0].to_dict(), ANSWERS[path])
 
