@@ -81,6 +81,14 @@ MODELS = {
         """,
         'torch.zeros(1, 4, 1, device="cuda").to(torch.bfloat16)',
     ),
+    "a_move_stays": (
+        """
+        with torch.no_grad():
+            side = (300 + model.half()(x.half())).cpu()
+            print((side.to("cuda") * side.to("cuda")).tolist())
+        """,
+        'side.to("cuda").float()',
+    ),
     "adapters_alone": (
         """
         model.half()[0].requires_grad_(False)

@@ -1,6 +1,7 @@
 """Edits that change a script's dtypes: the other half dtype, fp32 weights, or where autocast is."""
 
 import ast
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -101,6 +102,8 @@ def without_cast(script: Landmarks, line: Line) -> Edits:
     name, statement = called_name(call), source.statement_of(call)
     dtype = keyword_of(call, "dtype") or keyword_of(call, "torch_dtype")
     if name in CASTS and not dtype and len(call.args) < 2 and not call.keywords:
+        if may_move(call):  # as `type(torch.cuda.HalfTensor)` does
+            raise CannotEdit
         is_whole = isinstance(statement, ast.Expr) and statement.value is call
         if is_whole and not source.calls(".*", call.func):
             yield from source.delete([statement])
@@ -185,6 +188,12 @@ def code_for(script: Landmarks, source: Source, place: Any, dtype: torch.dtype) 
         if is_variable and (scope is source.scope_of(place) or scope is source.tree):
             return source.text(given)
     return str(dtype)
+
+
+def may_move(cast: ast.Call) -> bool:
+    """Return whether a call like `to` may name a device, so that it must stay."""
+    arguments = " ".join(map(ast.unparse, [*cast.args, *cast.keywords]))
+    return bool(re.search("dev|cuda|cpu|gpu|rank", arguments, re.IGNORECASE))
 
 
 def place_for_setup(source: Source, running: Line, expression: str) -> ast.stmt:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from amp_zoo.check.clues import Clues, FaultyOp, Layers
-from amp_zoo.check.cures.dtypes import CASTS, code_for, place_for_setup, without_cast
+from amp_zoo.check.cures.dtypes import CASTS, code_for, may_move, place_for_setup, without_cast
 from amp_zoo.check.cures.landmarks import Landmarks
 from amp_zoo.check.cures.source import (
     FUNCTIONS,
@@ -244,8 +244,7 @@ def _as_fp32(source: Source, node: Any) -> list[Edit]:
                 *source.imports("torch"),
                 source.replace(dtype or node.args[1], "torch.float32"),
             ]
-        is_move = name == "to" and "dev" in ast.unparse(node.args[0] if node.args else node)
-        if name in (*CASTS, "float") and not is_move:
+        if name in (*CASTS, "float") and not may_move(node):
             return [source.replace_method(node, ".float()")]
     return source.append(node, ".float()")
 

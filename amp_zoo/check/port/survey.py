@@ -127,6 +127,8 @@ class Survey(Rule):
 
     def _stack(self) -> Stack:
         frames = [x for x in current_frames() if is_users(x.f_code.co_filename)]
+        # `python -c` starts a spawned process, and has no file to edit.
+        frames = [x for x in frames if not x.f_code.co_filename.startswith("<")]
         for frame in frames:
             self.seen.modules[frame.f_code.co_filename] = frame.f_globals.get("__name__", "")
         return tuple(filter(None, (calling_lines([x])[0] for x in places_of(reversed(frames)))))
