@@ -358,6 +358,7 @@ LOOPS = {
 
 @pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.slow
 def test_a_fault_is_found_however_the_step_is_arranged(name):
     code = "network = nn.Sequential(model[0], Norm(), model[2])\nfor _ in range(3):\n"
     code += textwrap.indent(f"optimizer.zero_grad()\n{LOOPS[name]}", "    ")

@@ -64,6 +64,7 @@ def assert_right(report, answer):
 
 
 @pytest.mark.parametrize("path", PLAIN, ids=lambda x: x.stem)
+@pytest.mark.slow
 def test_a_script_that_insists_on_cuda_gets_its_answer(path):
     code = path.read_text().replace(EITHER_DEVICE, '"cuda"')
     Path(path.name).write_text(code)

@@ -397,6 +397,7 @@ with model[2].bias.register_post_accumulate_grad_hook(lambda _: own.step()):
 
 
 @pytest.mark.parametrize("name", FEATURES)
+@pytest.mark.slow
 def test_torchs_features_work_as_they_do_unwatched(name):
     code = f"{FEATURES[name]}\nstep(loss_of())\nresult = value, model.state_dict()"
     path, _ = write(code, prelude=CPU_PRELUDE)

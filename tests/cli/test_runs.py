@@ -42,6 +42,7 @@ def unbroken(tmp_path_factory):
     return run(*LONGER, folder=tmp_path_factory.mktemp("unbroken"))
 
 
+@pytest.mark.slow
 def test_kill_9_at_any_moment_ends_on_the_same_weights(unbroken):
     moments = [
         ([*LONGER, "output_dir=run"], Path("run/config.yaml").exists),
@@ -59,6 +60,7 @@ def test_kill_9_at_any_moment_ends_on_the_same_weights(unbroken):
         assert resumed[key] == unbroken[key]
 
 
+@pytest.mark.slow
 def test_a_signal_to_all_processes_saves_and_stops(unbroken):
     for number in (signal.SIGINT, signal.SIGTERM):
         with launch(*LONGER, "trainer.workers=1", "output_dir=run") as process:

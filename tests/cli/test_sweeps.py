@@ -111,6 +111,7 @@ def test_a_sweep_over_sections_outlives_a_closed_pipe():
     assert [read_summary(x)["status"] for x in Path("sweep").glob("optic*")] == ["finished"] * 2
 
 
+@pytest.mark.slow
 def test_submitit_runs_the_jobs_elsewhere_and_their_outcomes_come_back(sweep):
     pytest.importorskip("submitit")
     launcher = ["hydra/launcher=submitit_local", "hydra.launcher.timeout_min=5"]

@@ -167,6 +167,7 @@ def test_python_its_children_and_the_shell_change_no_file_for_good():
     assert "-Ic` ignores PYTHONPATH" in note
 
 
+@pytest.mark.slow
 def test_native_writers_change_no_file_for_good():
     def prepare(folder):
         with h5py.File(folder / "data.h5", "w") as file:

@@ -16,6 +16,7 @@ def append(name, text):
         file.write(text)
 
 
+@pytest.mark.slow
 def test_the_real_job_keeps_all_that_it_writes_meanwhile():
     checkpoints = ("before.pt", "after.pt", "between.pt", "replaced.pt", "removed.pt", "open.pt")
     logs = ("held.log", "appended.log", "shared.log", "rewritten.log", "late.log")
@@ -115,6 +116,7 @@ def test_two_checks_at_once_do_not_undo_each_other(order):
     assert snapshot() == before
 
 
+@pytest.mark.slow
 def test_a_killed_check_is_undone_at_once_or_by_the_next_and_newer_work_stays():
     make(RUN)
     script(SPOILS)

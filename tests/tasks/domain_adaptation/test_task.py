@@ -78,6 +78,7 @@ def test_the_networks_hand_over_from_stage_to_stage(whole_run):
     assert read_checkpoint(whole_run[1]["folder"])["model"]["student._extra_state"] is True
 
 
+@pytest.mark.slow
 def test_resuming_inside_and_between_stages_is_exact_and_needs_no_target_labels(
     whole_run, monkeypatch
 ):

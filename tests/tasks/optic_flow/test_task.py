@@ -98,6 +98,7 @@ def test_rafts_correlation_stays_fp32_beside_half_encoders():
     assert dtypes == [torch.float16, torch.float32]
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_and_logs_its_images():
     summary = run("trainer.steps=250", "data.val_samples=24")
     assert summary["metrics"]["epe"] < 0.75 * summary["metrics"]["zero_flow_epe"]

@@ -41,6 +41,7 @@ def test_each_precision_steps_offline_and_logs_each_loss(head, precision, device
 
 
 @pytest.mark.parametrize("head", TASKS)
+@pytest.mark.slow
 def test_precision_changes_no_batch_and_workers_no_weight(head):
     fp32, amp, busy = (
         run(TASKS[head], *BRIEF, option)
@@ -68,6 +69,7 @@ def perfect_outputs(task, scene, size, error=0.0):
 
 
 @pytest.mark.parametrize("head", TASKS)
+@pytest.mark.slow
 def test_true_annotations_survive_loading_resizing_and_writing(head, real_data):
     task = build_task(*real_coco(real_data, head), "data.test_short_side=800", "data.max_side=1333")
     scenes, samples, config = task.data.validation, task.validation_data(), task.config.data
