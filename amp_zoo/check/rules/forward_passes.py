@@ -39,11 +39,13 @@ class ForwardPasses(Rule):
         self._counts: collections.Counter[Any] = collections.Counter()  # by kind of call or read
         self._explained: dict[Any, float] = {}  # the twins' error that a diagnosis accounts for
         self._farthest: dict[Line, float] = {}  # the error that a note has told of
+        self._weights: list[Any] = []  # of the latest call
         self._too_early: set[Any] = set()
         self._before: tuple[bool, bool] | None = None  # whether ops and twins were kept before ours
         self._without_backward: tuple[Any, Line] | None = None  # while the script has run none
 
     def before_forward(self, forward: Forward) -> None:
+        self._weights = []
         if forward.grad_enabled:
             self.recorder.keeps_values = False
         elif self._is_wanted(_kind_of(forward)) and not self._is_too_early(forward):
@@ -120,6 +122,8 @@ class ForwardPasses(Rule):
             yield too_early(line)
             return
         if is_first:
+            # What is kept holds its weights weakly, and a throw-away model's result is read next.
+            self._weights = [x.values for x in recording.blocks if x.is_weight]
             self.examiner.keep(kind, recording)
         yield from _verdict(kind, line, result)
 

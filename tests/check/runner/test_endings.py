@@ -131,6 +131,7 @@ def test_the_debugger_and_ctrl_c_work_on_a_terminal():
     variables, command = environment(), [sys.executable, "-m", "amp_zoo.check", "train.py"]
     process, terminal = pty.fork()
     if process == 0:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a job in the background inherits SIG_IGN
         os.execve(sys.executable, command, variables)
     shown = b""
     for awaited, typed in [
@@ -153,13 +154,8 @@ def test_the_script_runs_in_an_interpreter_that_has_no_package_of_ours():
     for path in Path(sysconfig.get_path("purelib")).iterdir():
         if not path.name.startswith(("__editable__", "amp_zoo", "psutil")):
             (packages / path.name).symlink_to(path)
-    other = (
-        "import runpy; from amp_zoo.check.runner import run; "
-        f"run._this_python = lambda: ['{beside('venv')}/bin/python']; "
-        "runpy.run_module('amp_zoo.check', run_name='__main__')"
-    )
     code = "train(); torch.save(1, 'new'); print(sys.prefix)"
-    check = Check(script(code, prelude=TRAINING), python=("-c", other))
+    check = Check("--python", str(beside("venv")), script(code, prelude=TRAINING))
     assert check.finish()["status"] == "healthy" and not Path("new").exists()
     assert check.output.startswith(str(beside("venv")))
 
