@@ -300,7 +300,7 @@ def _set_aside(
 def _check_mode(config: RunConfig, is_resume: bool) -> None:
     if config.mode != "train" and is_resume:
         raise UserError(f"resume= goes on training. With mode={config.mode} use checkpoint=.")
-    if config.mode in ("evaluate", "predict", "export"):
+    if config.mode in ("evaluate", "export"):
         require_path(config.checkpoint, "checkpoint")
     if config.mode == "predict":
         require_path(config.input, "input")
