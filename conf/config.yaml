@@ -51,6 +51,7 @@ logger:
 export:
   format: state_dict  # what mode=export writes: state_dict, onnx or pt2
   size: null          # onnx and pt2: the one [height, width] that it takes; null is any
+  precision: fp32     # onnx: fp32, or amp for fp16 with the task's fp32 set kept
 
 hydra:  # amp_zoo writes the config and the log itself
   output_subdir: null

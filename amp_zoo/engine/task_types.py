@@ -110,6 +110,7 @@ class Predictor:
         white_level: The value of white in files of more than 8 bits.
         class_names: The name of each class id or label.
         traceable: Does what `predict` does for float images, if `torch.export` cannot trace that.
+        keypoint_names: The name of each keypoint, in the order of the result.
 
     Example:
         def predictor(self):
@@ -128,3 +129,4 @@ class Predictor:
     white_level: float | None = None
     class_names: Sequence[str] = ()
     traceable: Callable[[Sequence[Tensor]], Prediction] | None = None
+    keypoint_names: Sequence[str] = ()

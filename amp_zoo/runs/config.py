@@ -47,6 +47,7 @@ class LoggerConfig(Settings):
 class ExportConfig(Settings):
     format: Literal["state_dict", "onnx", "pt2"] = "state_dict"
     size: tuple[PositiveInt, PositiveInt] | None = None
+    precision: Literal["fp32", "amp"] = "fp32"
 
 
 class RunConfig(Settings):

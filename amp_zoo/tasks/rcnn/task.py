@@ -170,6 +170,7 @@ class Rcnn(Task):
             white_level=data.white_level,
             class_names=["background", *self.classes.names],
             traceable=lambda images: trace_detections(images[0], self.model, self.config),
+            keypoint_names=self.classes.keypoints,
         )
 
     def exported(self) -> nn.Module:
