@@ -35,6 +35,8 @@ def pytest_runtest_setup(item):
         pytest.skip(standin.obstacle() if standin else "needs a GPU, or scripts/test --standin")
     if "bf16" in item.name and not supports_bf16(CUDA):
         pytest.skip("needs a GPU with bf16")
+    if on_stand_in and item.get_closest_marker("cuda").kwargs.get("real"):
+        pytest.skip("needs CUDA's own kernels")
     if on_stand_in and BEYOND_THE_STAND_IN.search(item.name):
         pytest.skip("the stand-in does not run this op")
 

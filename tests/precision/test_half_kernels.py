@@ -1,4 +1,4 @@
-"""Half kernels in which CUDA and a stock CPU differ. The truths are loops, fp64 and recordings."""
+"""Half kernels in which CUDA and a stock CPU differ. The truths are loops, fp64 and real cards."""
 
 import contextlib
 import itertools
@@ -19,11 +19,22 @@ from tests.helpers import assert_identical
 HALVES = pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 COUNT = 5000
 FIRST = torch.zeros(COUNT, dtype=torch.long)
+ON_A_GPU_TOO = pytest.mark.parametrize(
+    "emulated",
+    ["plain", "intercepted", pytest.param("gpu", marks=pytest.mark.cuda(real=True))],
+    indirect=True,
+)
 
 
 @pytest.fixture(autouse=True, params=["plain", "intercepted"])
-def emulated(request):
+def emulated(request, monkeypatch):
     """Run each test emulated, and once more under a dispatch mode, as a diagnosis does."""
+    if request.param == "gpu":
+        for name in ("FIRST", "MASK"):
+            monkeypatch.setitem(globals(), name, globals()[name].cuda())
+        with torch.device("cuda"):
+            yield
+        return
     mode = torch_private.intercepted(lambda op, args, kwargs: op(*args, **kwargs))
     with (
         emulation.switched(True),
@@ -60,6 +71,7 @@ BY_ATOMICS = {
 @pytest.mark.filterwarnings("ignore:The reduce argument")
 @pytest.mark.parametrize("width", [1, 40])
 @pytest.mark.parametrize("name", BY_ATOMICS)
+@ON_A_GPU_TOO
 def test_a_sum_by_atomics_stops_where_adding_one_is_rounded_away(name, width, half):
     x, ones = torch.zeros(1, width), torch.ones(COUNT, width)
     assert BY_ATOMICS[name](x.to(half), ones.to(half)).unique() == 2 / torch.finfo(half).eps
@@ -92,6 +104,7 @@ def test_a_scatter_takes_odd_shapes_and_refuses_a_bad_index():
         torch.ones(2, 2).half().scatter_add(1, torch.tensor([[2]]), one.view(1, 1))
 
 
+@ON_A_GPU_TOO
 def test_deterministic_algorithms_use_no_atomics():
     torch.use_deterministic_algorithms(True)
     try:
@@ -110,13 +123,15 @@ def test_deterministic_algorithms_use_no_atomics():
         ((1, 33, 1), lambda x: x[FIRST, :, FIRST], 2048),
     ],
 )
+@ON_A_GPU_TOO
 def test_indexings_gradient_is_summed_in_fp32_for_rows_that_fit_a_warp(shape, select, expected):
     assert gradient(select, torch.zeros(shape).half()).unique() == expected
 
 
 def random(*shape):
     """Return numbers that both half dtypes hold, and the same ones in every call."""
-    return torch.rand(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+    numbers = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return numbers.to(FIRST.device, torch.bfloat16)
 
 
 def shrunk(mode):
@@ -150,6 +165,7 @@ IN_FP32 = {
 
 @HALVES
 @pytest.mark.parametrize("name", IN_FP32)
+@ON_A_GPU_TOO
 def test_what_cuda_computes_in_fp32_is_rounded_once(name, half):
     expected = IN_FP32[name](torch.float64).to(half)
     torch.testing.assert_close(IN_FP32[name](half), expected, rtol=torch.finfo(half).eps, atol=0)
@@ -168,6 +184,7 @@ CLAMPS = {
 @HALVES
 @pytest.mark.parametrize("limit", [65510, 1e6, torch.finfo(torch.float32).max])
 @pytest.mark.parametrize("name", CLAMPS)
+@ON_A_GPU_TOO
 def test_clamp_takes_its_limits_in_fp32(name, limit, half):
     def clamp(x):
         return CLAMPS[name](x, limit)
@@ -188,15 +205,16 @@ COUNTS = {
 
 
 @pytest.mark.parametrize("name", COUNTS)
+@ON_A_GPU_TOO
 def test_a_count_on_the_device_is_rounded_before_it_divides(name):
     x = torch.full([2], 900.0).half()
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(x.device.type, torch.float16):
         count = COUNTS[name]()
         assert count.item() == pytest.approx(90_000, rel=1e-3)
         assert (x / count).tolist() == x.clone().div_(count).tolist() == [0, 0]
         assert (x / 1e4 * count).isinf().all()
         assert gradient(lambda x: x / count, x).tolist() == [0, 0]
-        assert (x * (1 / count))[0] == np.float16(900) * np.float16(1 / 90_000)
+        assert (x * (1 / count))[0].item() == np.float16(900) * np.float16(1 / 90_000)
         assert (x.float() / count).tolist() == pytest.approx([0.01, 0.01], rel=1e-4)
 
 
