@@ -7,6 +7,7 @@ import torch
 from amp_zoo.callbacks.early_warnings import EarlyWarnings
 from amp_zoo.callbacks.memory import Memory
 from amp_zoo.callbacks.metrics_file import MetricsFile
+from amp_zoo.callbacks.nudge import Nudge
 from amp_zoo.callbacks.progress import ProgressDisplay
 from amp_zoo.callbacks.repair import Repair
 from amp_zoo.callbacks.shadow import ShadowSteps
@@ -27,6 +28,8 @@ def standard_callbacks(config: RunConfig, infer: Inference, had_failed: bool) ->
     has_autocast = policy.precision.autocast_dtype is not None
     memory = Memory(policy.device)
     callbacks: list[Callback] = [memory, SkippedSteps()]
+    if policy.precision.nudges_weights:
+        callbacks.append(Nudge(config.seed))
     if config.precision.repair and has_autocast:
         callbacks.append(Repair(memory, infer.check_for_stop, had_failed))
     elif config.precision.repair:

@@ -1,4 +1,4 @@
-"""The six precisions, and what each means on a device."""
+"""The precisions, and what each means on a device."""
 
 import contextlib
 import dataclasses
@@ -29,6 +29,7 @@ class Precision:
     uses_task_fp32_set: bool = True
     half_weights: bool = False
     tf32: bool = False
+    nudges_weights: bool = False
 
     @property
     def half_dtype(self) -> torch.dtype | None:
@@ -42,6 +43,7 @@ PRECISIONS = {
     "amp_bf16": Precision(torch.bfloat16),
     "amp_naive": Precision(torch.float16, scales_loss=True, uses_task_fp32_set=False),
     "half": Precision(half_weights=True),
+    "fp32_nudged": Precision(nudges_weights=True),
 }
 
 

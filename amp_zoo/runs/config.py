@@ -9,7 +9,7 @@ from amp_zoo.settings.trees import KEY_LISTS, assign
 
 
 class PrecisionConfig(Settings):
-    name: Literal["fp32", "tf32", "amp", "amp_bf16", "amp_naive", "half"] = "amp"
+    name: Literal["fp32", "tf32", "amp", "amp_bf16", "amp_naive", "half", "fp32_nudged"] = "amp"
     backend: Literal["auto", "native", "emulated"] = "auto"
     keep_fp32: ModulePatterns = ()
     repair: bool = False

@@ -26,8 +26,8 @@ class Trainer:
         task: What to train. It is moved to the device, and trained in place. With `ema`, it ends
             with the averaged weights.
         output_dir: The run folder, for checkpoints, the log, TensorBoard and `summary.json`.
-        precision: "fp32", "tf32", "amp", "amp_bf16", "amp_naive" or "half". Or a mapping of the
-            `precision.` keys, such as `{"name": "amp", "keep_fp32": ["head"]}`.
+        precision: "fp32", "tf32", "amp", "amp_bf16", "amp_naive", "half" or "fp32_nudged". Or a
+            mapping of the `precision.` keys, such as `{"name": "amp", "keep_fp32": ["head"]}`.
         seed: Seeds the batches and all random numbers in training. It does not seed the initial
             weights, which `task` already has.
         device: "auto" (CUDA if there is one, else the CPU), or a name such as "cuda:1".
