@@ -6,6 +6,7 @@ defaults:
 
 task:
   model:
+    anchor_sizes: [24, 48, 96, 192, 384]
     anchor_ratios: [1.0, 2.0, 3.0]
   optimizer: {lr: 5.0e-4}
 

@@ -1,8 +1,16 @@
 """The two tasks' typed keys. `conf/task/common/rcnn.yaml` explains each."""
 
+from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from amp_zoo.settings.optimizer import OptimizerConfig, ScheduleConfig
 from amp_zoo.settings.schema import AbsolutePath, Fraction, ModulePatterns, Settings, Weights
@@ -17,6 +25,11 @@ class ProposalCounts(Settings):
     after_nms: PositiveInt
 
 
+class FittedProposalCounts(Settings):
+    before_nms: PositiveInt | None
+    after_nms: PositiveInt | None
+
+
 class ModelConfig(Settings):
     backbone: str
     backbone_weights: Weights
@@ -24,14 +37,14 @@ class ModelConfig(Settings):
     weights: Weights
     trainable_stages: int = Field(ge=0, le=5)
     fpn_channels: PositiveInt
-    anchor_sizes: tuple[PositiveInt, ...] = Field(min_length=5, max_length=5)
+    anchor_sizes: tuple[PositiveInt, ...] | None = Field(min_length=5, max_length=5)
     anchor_ratios: tuple[PositiveFloat, ...] = Field(min_length=1)
     train_proposals: ProposalCounts
-    test_proposals: ProposalCounts
+    test_proposals: FittedProposalCounts
     regions_per_image: int = Field(ge=4)
     box_width: PositiveInt
     head_widths: tuple[PositiveInt, ...] = Field(min_length=1)
-    detections: PositiveInt
+    detections: PositiveInt | None
     min_score: Fraction
 
 
@@ -44,10 +57,10 @@ class DataConfig(Settings):
     val_share: float = Field(ge=0, lt=1)
     split_seed: int
     val_samples: PositiveInt | None
-    short_sides: tuple[PositiveInt, ...] = Field(min_length=1)
-    test_short_side: PositiveInt
-    max_side: PositiveInt
-    flip: bool
+    short_sides: tuple[PositiveInt, ...] | None = Field(min_length=1)
+    test_short_side: PositiveInt | None
+    max_side: PositiveInt | None
+    flip: bool | None
     group_by_aspect: bool
     skip_empty: bool
     min_keypoints: NonNegativeInt
@@ -87,7 +100,13 @@ class MaskRcnnConfig(RcnnConfig):
 
 
 class KeypointDataConfig(DataConfig):
-    name: Literal["figures", "coco"]
+    name: Literal["figures", "coco", "deeplabcut"]
+
+    @field_validator("root", "val_root")
+    @classmethod
+    def _project_folder(cls, path: Path | None) -> Path | None:
+        """Take a project's config.yaml for its folder, as DeepLabCut's own functions do."""
+        return path.parent if path and path.name == "config.yaml" else path
 
 
 class KeypointRcnnConfig(RcnnConfig):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from amp_zoo.tasks.rcnn.data.datasets import GroundTruth
-from amp_zoo.tasks.rcnn.data.scenes import Head
+from amp_zoo.tasks.rcnn.data.scenes import Classes, Head
 
 Scored = tuple[GroundTruth, list[dict[str, Any]]]  # an image's ground truth and detections
 
@@ -19,10 +20,13 @@ _IOU_TYPES = {"box": "bbox", "mask": "segm", "keypoint": "keypoints"}
 
 
 def average_precisions(
-    images: Sequence[Scored], head: Head, class_count: int, sigmas: Sequence[float]
+    images: Sequence[Scored], head: Head, classes: Classes, sigmas: Sequence[float]
 ) -> dict[str, float]:
-    """Return AP, AP50 and AP75 for boxes and for `head`. They are NaN if nothing is labelled."""
-    metrics = {}
+    """Return AP, AP50 and AP75 for boxes and for `head`. They are NaN if nothing is labelled.
+
+    If there are several classes, each that is labelled also gets its AP for `head`.
+    """
+    metrics, by_class, class_count = {}, {}, len(classes.ids)
     with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints its own table
         for kind in (head, "box"):
             annotations = [_annotations(target, kind) for target, _ in images]
@@ -31,12 +35,31 @@ def average_precisions(
             predictions = _index(images, class_count, detections)
             evaluator = COCOeval(targets, predictions, _IOU_TYPES[kind])
             evaluator.params.kpt_oks_sigmas = np.array(sigmas)
+            evaluator.params.maxDets = [_most_detections(images, evaluator.params.maxDets[-1])]
+            evaluator.params.areaRng = evaluator.params.areaRng[:1]  # objects of all sizes
             evaluator.evaluate()
             evaluator.accumulate()
-            evaluator.summarize()
-            for name, value in zip(("ap", "ap50", "ap75"), evaluator.stats, strict=False):
-                metrics[f"{kind}_{name}"] = float(value) if value >= 0 else math.nan
-    return metrics
+            # By IoU threshold (0.5, 0.55, ... 0.95), recall and class.
+            precision = evaluator.eval["precision"][..., 0, 0]
+            for name, values in (("ap", precision), ("ap50", precision[0]), ("ap75", precision[5])):
+                metrics[f"{kind}_{name}"] = _mean_of_labelled(values)
+            for index, name in enumerate(classes.distinct_names()):
+                if kind == head and class_count > 1 and (precision[..., index] >= 0).any():
+                    by_class[f"{kind}_ap/{name}"] = _mean_of_labelled(precision[..., index])
+    return metrics | by_class
+
+
+def _mean_of_labelled(precision: np.ndarray) -> float:
+    known = precision[precision >= 0]  # it is −1 for a class with no label
+    return float(known.mean()) if known.size else math.nan
+
+
+def _most_detections(images: Sequence[Scored], standard: int) -> int:
+    """Return COCO's limit for an image, unless that would keep a perfect model from an AP of 1."""
+    counts = (Counter(x.label for x in target.instances) for target, _ in images)
+    if all(count <= standard for some in counts for count in some.values()):
+        return standard
+    return max(standard, *(len(results) for _, results in images))
 
 
 def _annotations(target: GroundTruth, kind: str) -> list[dict[str, Any]]:

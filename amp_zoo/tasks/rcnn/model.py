@@ -16,6 +16,7 @@ from amp_zoo.tasks.own_parts.config import Section
 from amp_zoo.tasks.rcnn import backbones, dynamic
 from amp_zoo.tasks.rcnn.config import RESNETS, ModelConfig
 from amp_zoo.tasks.rcnn.data.scenes import Classes, Head
+from amp_zoo.tasks.rcnn.sizes import Sizes
 
 _STAGES_FROM_THE_TOP = ("layer4", "layer3", "layer2", "layer1", "conv1")
 _BOX_POOL_SIDE = 7
@@ -55,17 +56,17 @@ def build_model(
     backbone = _build_backbone(config, network)
     channels, widths, labels = backbone.out_channels, config.head_widths, len(classes.ids) + 1
     shared = {
-        "rpn_anchor_generator": AnchorGenerator(
-            tuple((size,) for size in config.anchor_sizes), (config.anchor_ratios,) * 5
+        "rpn_anchor_generator": _anchor_generator(
+            config.anchor_sizes or Sizes.anchor_sizes, config.anchor_ratios
         ),
         "rpn_pre_nms_top_n_train": config.train_proposals.before_nms,
         "rpn_post_nms_top_n_train": config.train_proposals.after_nms,
-        "rpn_pre_nms_top_n_test": config.test_proposals.before_nms,
-        "rpn_post_nms_top_n_test": config.test_proposals.after_nms,
+        "rpn_pre_nms_top_n_test": config.test_proposals.before_nms or Sizes.proposals_before_nms,
+        "rpn_post_nms_top_n_test": config.test_proposals.after_nms or Sizes.proposals_after_nms,
         "box_head": dynamic.BoxHead(channels * _BOX_POOL_SIDE**2, config.box_width),
         "box_predictor": dynamic.BoxPredictor(config.box_width, labels),
         "box_batch_size_per_image": config.regions_per_image,
-        "box_detections_per_img": config.detections,
+        "box_detections_per_img": config.detections or Sizes.detections,
         "box_score_thresh": config.min_score,
     }
     if head == "mask":
@@ -92,6 +93,20 @@ def build_model(
             # It would guess these once, from its first image, and wrongly for a banner.
             pool.scales, pool.map_levels = [1 / 4, 1 / 8, 1 / 16, 1 / 32], LevelMapper(2, 5)
     return model
+
+
+def set_sizes(model: Any, sizes: Sizes) -> None:
+    """Give a built model its anchors and numbers of boxes. No weight's shape depends on them."""
+    anchors = model.rpn.anchor_generator  # changed in place, as the fp32 set has hooks on it
+    fitted = _anchor_generator(sizes.anchor_sizes, anchors.aspect_ratios[0])
+    anchors.sizes, anchors.cell_anchors = fitted.sizes, fitted.cell_anchors
+    model.rpn._pre_nms_top_n["testing"] = sizes.proposals_before_nms
+    model.rpn._post_nms_top_n["testing"] = sizes.proposals_after_nms
+    model.roi_heads.detections_per_img = sizes.detections
+
+
+def _anchor_generator(sizes: Sequence[int], ratios: Sequence[float]) -> AnchorGenerator:
+    return AnchorGenerator(tuple((size,) for size in sizes), (ratios,) * len(sizes))
 
 
 def _build_backbone(config: ModelConfig, network: Section | None) -> Any:

@@ -25,11 +25,12 @@ from amp_zoo.networks.any_size import (
     smaller,
 )
 from amp_zoo.tasks.rcnn import traceable
-from amp_zoo.tasks.rcnn.config import DataConfig, RcnnConfig
+from amp_zoo.tasks.rcnn.config import RcnnConfig
 from amp_zoo.tasks.rcnn.data.coco_layout import find_listed
 from amp_zoo.tasks.rcnn.data.datasets import network_image
 from amp_zoo.tasks.rcnn.data.scenes import Classes, Head
 from amp_zoo.tasks.rcnn.results import to_detections, to_results
+from amp_zoo.tasks.rcnn.sizes import Sizes
 from amp_zoo.tasks.rcnn.visualise import confident, overlay
 
 log = logging.getLogger(__name__)
@@ -38,16 +39,18 @@ Results = list[dict[str, Any]]
 
 
 def predict_detections(
-    image: Tensor, infer: Infer, model: Any, config: RcnnConfig
+    image: Tensor, infer: Infer, model: Any, config: RcnnConfig, sizes: Sizes
 ) -> dict[str, Tensor]:
     """Return torchvision's dict of detections, in the pixels of the image (3, H, W)."""
-    output, network_size = _run_model(image, infer, model, config.data, "the image")
+    output, network_size = _run_model(image, infer, model, sizes, "the image")
     return to_detections(output, network_size, image.shape[1:], config.mask_pasting)
 
 
-def trace_detections(image: Tensor, model: Any, config: RcnnConfig) -> dict[str, Tensor]:
+def trace_detections(
+    image: Tensor, model: Any, config: RcnnConfig, sizes: Sizes
+) -> dict[str, Tensor]:
     """Return what `predict_detections` does for a float image, in a way that can be exported."""
-    pixels = _network_image(image, config.data)
+    pixels = _network_image(image, sizes)
     output = traceable.detect(model, pixels)
     kept = output.pop("is_kept").nonzero()[:, 0]
     detections = to_detections(output, pixels.shape[1:], image.shape[1:], config.mask_pasting)
@@ -55,10 +58,10 @@ def trace_detections(image: Tensor, model: Any, config: RcnnConfig) -> dict[str,
 
 
 def _run_model(
-    image: Tensor, infer: Infer, model: Any, config: DataConfig, name: object
+    image: Tensor, infer: Infer, model: Any, sizes: Sizes, name: object
 ) -> tuple[dict[str, Tensor], tuple[int, ...]]:
     """Return the model's output for an image, and the size at which the model saw it."""
-    pixels = _network_image(image, config)
+    pixels = _network_image(image, sizes)
     # torchvision's filters drop whatever is NaN, so an overflow would look like an empty image.
     unfiltered: list[Tensor] = []
     with (
@@ -71,13 +74,13 @@ def _run_model(
     return output, pixels.shape[1:]
 
 
-def _network_image(image: Tensor, config: DataConfig) -> Tensor:
+def _network_image(image: Tensor, sizes: Sizes) -> Tensor:
     """Return `network_image`, also for a size that is being exported."""
     size = image.shape[1:]
     if not is_symbolic(size):
-        return network_image(image, config.test_short_side, config.max_side)
-    by_short_side = [scale_side(x, config.test_short_side, smaller(*size)) for x in size]
-    scaled = map(smaller, by_short_side, fit_long_side(size, config.max_side))
+        return network_image(image, sizes.test_short_side, sizes.max_side)
+    by_short_side = [scale_side(x, sizes.test_short_side, smaller(*size)) for x in size]
+    scaled = map(smaller, by_short_side, fit_long_side(size, sizes.max_side))
     return resize_antialiased(image[None], [as_new_symbol(side) for side in scaled])[0]
 
 
@@ -87,6 +90,7 @@ def predict_files(
     infer: Infer,
     model: Any,
     config: RcnnConfig,
+    sizes: Sizes,
     head: Head,
     classes: Classes,
     broken: BrokenFiles,
@@ -111,7 +115,7 @@ def predict_files(
 
     with _results_file(folder) as results_by_image:
         for file, name, image in reader.each_named(source, read):
-            output, network_size = _run_model(image, infer, model, config.data, file)
+            output, network_size = _run_model(image, infer, model, sizes, file)
             results = to_results(output, network_size, image.shape[1:], config.mask_pasting)
             category_ids = dict(enumerate(classes.ids, 1))
             if file in listed:

@@ -26,6 +26,8 @@ def to_results(
 ) -> list[dict[str, Any]]:
     """Convert one image's detections to COCO results. Each `category_id` is still a label.
 
+    Each keypoint is x, y and its confidence.
+
     The work is done on `output`'s device, and fetched once. Only masks of more than
     `_PASTED_PIXELS` in all are fetched in several chunks.
     """
@@ -54,6 +56,7 @@ def to_detections(
         detections["masks"] = columns.mT[:, None]
     else:
         detections["keypoints"] = F.pad(_scaled(output["keypoints"], scale), [0, 1], value=1.0)
+        detections.pop("keypoints_confidence", None)  # not one of torchvision's keys
     return detections
 
 
@@ -79,7 +82,9 @@ def _convert(
     if "masks" in output:
         tensors["mask_columns"] = _paste(output["masks"][:, 0], boxes, scale, size, pasting) > 0.5
     else:
-        tensors["keypoints"] = _scaled(output["keypoints"], scale)
+        points = _scaled(output["keypoints"], scale)
+        confidences = output.get("keypoints_confidence", torch.ones_like(points[..., 0]))
+        tensors["keypoints"] = torch.cat([points, confidences[..., None]], dim=-1)
     fetched, results = _fetch_together(tensors), []
 
     for index, ((left, top), (right, bottom)) in enumerate(fetched["boxes"].tolist()):
@@ -95,7 +100,8 @@ def _convert(
             result["segmentation"] = encode_mask(fetched["mask_columns"][index].T.numpy())
         else:
             points = fetched["keypoints"][index].tolist()
-            result["keypoints"] = [round(value, 2) for point in points for value in (*point, 1)]
+            rounded = [(round(x, 2), round(y, 2), round(sure, 3)) for x, y, sure in points]
+            result["keypoints"] = [value for point in rounded for value in point]
         results.append(result)
     return results
 

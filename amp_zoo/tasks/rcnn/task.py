@@ -25,11 +25,14 @@ from amp_zoo.tasks.rcnn.data import datasets, transfer
 from amp_zoo.tasks.rcnn.data.augment import ObjectAugmentation
 from amp_zoo.tasks.rcnn.data.scenes import Classes, Head, Split
 from amp_zoo.tasks.rcnn.data.skeleton import oks_sigmas
+from amp_zoo.tasks.rcnn.data.source import DataSource
+from amp_zoo.tasks.rcnn.keypoints import confidences, keypoint_errors
 from amp_zoo.tasks.rcnn.metrics import Scored, average_precisions
-from amp_zoo.tasks.rcnn.model import build_model, freeze_lower_stages
+from amp_zoo.tasks.rcnn.model import build_model, freeze_lower_stages, set_sizes
 from amp_zoo.tasks.rcnn.own_parts import build_extra_losses
 from amp_zoo.tasks.rcnn.predict import predict_detections, predict_files, trace_detections
 from amp_zoo.tasks.rcnn.results import to_results
+from amp_zoo.tasks.rcnn.sizes import Sizes, fit_sizes, given_sizes
 from amp_zoo.tasks.rcnn.visualise import confident, ground_truth_as_results, overlay
 
 log = logging.getLogger(__name__)
@@ -56,10 +59,12 @@ class Rcnn(Task):
     def __init__(self, config: RcnnConfig, classes: Classes | None = None) -> None:
         super().__init__()
         self.config = config
-        self._source = datasets.DataSource(config.data, self.head, classes)
+        self._source = DataSource(config.data, self.head, classes)
         self.classes = classes or self._source.classes()
         self.sigmas = oks_sigmas(self.classes.keypoints, config.data.kpt_oks_sigmas)
         self.model = build_model(config.model, self.head, self.classes, config.network)
+        self._fit_to({})
+        self._keeps_sizes = False  # whether they are a checkpoint's, whatever the data is now
         self.own_terms = build_extra_losses(config, self.model, self.head, self.classes)
         self.register_buffer("backbone_is_trained", torch.tensor(False))
         self._freezes_backbone = False  # the buffer's value, which the host need not wait for
@@ -78,7 +83,16 @@ class Rcnn(Task):
 
     @functools.cached_property
     def data(self) -> Split:
-        return self._source.load_data(self.broken_file_log, self.data_record)
+        split = self._source.load_data(self.broken_file_log, self.data_record)
+        if not self._keeps_sizes and (boxes := split.train.boxes()):
+            given = self._fitted | given_sizes(self.config)
+            self._fit_to(self._fitted | fit_sizes(boxes, self.head, given))
+        return split
+
+    def _fit_to(self, fitted: Mapping[str, Any]) -> None:
+        """Take these values for the fields of `Sizes` that the config leaves open."""
+        self._fitted, self.sizes = dict(fitted), Sizes.of(self.config, fitted)
+        set_sizes(self.model, self.sizes)
 
     # Training
 
@@ -94,7 +108,7 @@ class Rcnn(Task):
 
     @functools.cached_property
     def _train_samples(self) -> Samples:
-        samples = datasets.TrainSamples(self.data, self.head, self.config.data)
+        samples = datasets.TrainSamples(self.data, self.head, self.config.data, self.sizes)
         if not self.config.augment:
             return samples
         return AugmentedSamples(samples, ObjectAugmentation(samples, self.config.augment))
@@ -129,7 +143,7 @@ class Rcnn(Task):
     # Evaluation and prediction
 
     def validation_data(self) -> Samples:
-        return datasets.ValidationSamples(self.data.validation, self.config.data)
+        return datasets.ValidationSamples(self.data.validation, self.sizes)
 
     def forward(self, batch: Batch) -> Outputs:
         """Return each image's `boxes`, `labels` and `scores`, and its `masks` or `keypoints`."""
@@ -141,7 +155,7 @@ class Rcnn(Task):
         return target, to_results(outputs[0], size, target.size, self.config.mask_pasting)
 
     def summarize(self, measurements: Sequence[Scored]) -> dict[str, float]:
-        return average_precisions(measurements, self.head, len(self.classes.ids), self.sigmas)
+        return average_precisions(measurements, self.head, self.classes, self.sigmas)
 
     def pictures(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         target, results = self.measure(batch, outputs)
@@ -155,21 +169,21 @@ class Rcnn(Task):
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         return predict_files(
             *(source, folder, infer, self.model),
-            *(self.config, self.head, self.classes, self.broken_file_log),
+            *(self.config, self.sizes, self.head, self.classes, self.broken_file_log),
         )
 
     def predictor(self) -> Predictor:
-        data = self.config.data
+        config, sizes = self.config, self.sizes
         of_head = ["masks"] if self.head == "mask" else ["keypoints", "keypoints_scores"]
         return Predictor(
             self.model,
-            lambda images, infer: predict_detections(images[0], infer, self.model, self.config),
+            lambda images, infer: predict_detections(images[0], infer, self.model, config, sizes),
             inputs=["image"],
             outputs=["boxes", "labels", "scores", *of_head],
-            typical_size=(data.test_short_side, data.test_short_side),
-            white_level=data.white_level,
+            typical_size=(sizes.test_short_side, sizes.test_short_side),
+            white_level=config.data.white_level,
             class_names=["background", *self.classes.names],
-            traceable=lambda images: trace_detections(images[0], self.model, self.config),
+            traceable=lambda images: trace_detections(images[0], self.model, config, sizes),
             keypoint_names=self.classes.keypoints,
         )
 
@@ -191,31 +205,53 @@ class Rcnn(Task):
 
     def facts(self) -> dict[str, Any]:
         sigmas = {"kpt_oks_sigmas": self.sigmas} if self.sigmas else {}
-        return {"classes": dataclasses.asdict(self.classes), **sigmas}
+        sizes = {"sizes": self._fitted} if self._fitted else {}
+        return {"classes": dataclasses.asdict(self.classes), **sigmas, **sizes}
 
     def restore_facts(self, facts: Mapping[str, Any]) -> None:
-        """Keep the checkpoint's label for each class's name, however the data numbers it now."""
-        trained = Classes(**facts["classes"]) if "classes" in facts else self.classes
-        if trained == self.classes:
-            return
+        """Resume with the same classes and sizes. A new run keeps only the trained anchors."""
         is_new_run = self.data_record.purpose == "start"
+        if "classes" in facts and (trained := Classes(**facts["classes"])) != self.classes:
+            self._set_classes(self._matched_classes(trained, is_new_run))
+        fitted = facts.get("sizes", {})
+        if is_new_run and not self.config.model.anchor_sizes:
+            fitted = {"anchor_sizes": fitted.get("anchor_sizes", list(Sizes.anchor_sizes))}
+        elif is_new_run:
+            fitted = {}
+        self._fit_to(fitted)
+        self._keeps_sizes = not is_new_run
+
+    def _matched_classes(self, trained: Classes, is_new_run: bool) -> Classes:
+        """Keep the checkpoint's label for each class's name, however the data numbers it now."""
+        listed = self._source.listed_classes()
         try:
             ids = self._source.match(trained)
         except UserError as error:
-            if not is_new_run or len(trained.ids) != len(self.classes.ids):
+            alike = [x for x in (self.classes, listed) if len(x.ids) == len(trained.ids)]
+            if not (is_new_run and alike):
                 raise
             log.warning("%s The checkpoint's heads are taken over in their order.", error)
-            return
-        log.warning("The data's categories are not the checkpoint's, and are matched by name.")
+            self._source.match(alike[0])
+            return alike[0]
+        if trained != listed:  # else it is older, and also has the classes with no annotation
+            log.warning("The data's categories are not the checkpoint's, and are matched by name.")
         if is_new_run and len(ids) == len(trained.ids):
-            trained = dataclasses.replace(trained, ids=[ids[label] for label in sorted(ids)])
-        if len(trained.ids) != len(self.classes.ids):
-            self.model = build_model(self.config.model, self.head, trained, self.config.network)
-        self.classes = trained
+            return dataclasses.replace(trained, ids=[ids[label] for label in sorted(ids)])
+        return trained
+
+    def _set_classes(self, classes: Classes) -> None:
+        before, self.classes, config = self.classes, classes, self.config
+        if len(classes.ids) != len(before.ids) or len(classes.keypoints) != len(before.keypoints):
+            self.model = build_model(config.model, self.head, classes, config.network)
+        if classes.keypoints != before.keypoints:
+            self.sigmas = oks_sigmas(classes.keypoints, config.data.kpt_oks_sigmas)
 
     @classmethod
     def restore(cls, config: RcnnConfig, facts: Mapping[str, Any]) -> Self:
-        return cls(config, Classes(**facts["classes"]))
+        task = cls(config, Classes(**facts["classes"]))
+        task._fit_to(facts.get("sizes", {}))
+        task._keeps_sizes = True
+        return task
 
 
 class MaskRcnn(Rcnn):
@@ -228,3 +264,16 @@ class KeypointRcnn(Rcnn):
     """Predicts a box and keypoints for each object."""
 
     head = "keypoint"
+
+    def forward(self, batch: Batch) -> Outputs:
+        """Also return each keypoint's `keypoints_confidence`, from 0 to 1."""
+        heatmaps = []  # torchvision's model does not return them
+        predictor = self.model.roi_heads.keypoint_predictor
+        with predictor.register_forward_hook(lambda _, __, x: heatmaps.append(x)):
+            outputs = super().forward(batch)
+        each = confidences(heatmaps[0]).split([len(x["boxes"]) for x in outputs])
+        return [x | {"keypoints_confidence": sure} for x, sure in zip(outputs, each, strict=True)]
+
+    def summarize(self, measurements: Sequence[Scored]) -> dict[str, float]:
+        errors = keypoint_errors(measurements, self.classes.keypoints)
+        return super().summarize(measurements) | errors

@@ -1,15 +1,15 @@
 # The keys that all R-CNN layouts share.
-root: null             # the images
+root: null             # the images, or a DeepLabCut project
 annotations: null      # coco: the JSON file
-val_root: null         # coco: by default the same as root
+val_root: null         # coco: by default the same as root; deeplabcut: another project to score on
 val_annotations: null  # coco: without it, a seeded split
 val_share: 0.2
 split_seed: 0
 val_samples: null      # score at most this many images, evenly spaced
-short_sides: [256]     # each training image is resized to one of these
-test_short_side: 256
-max_side: 448          # but its long side never passes this
-flip: true
+short_sides: null      # each training image is resized to one of these, like [256]; null fits it to the labels
+test_short_side: null  # null is the largest of short_sides
+max_side: null         # but a long side never passes this; null is 448, or more if the short side needs it
+flip: true             # null: only if keypoints are named as left and right
 group_by_aspect: true  # batch images of like shape, so that little is padded
 skip_empty: false      # coco: do not train on images without objects
 min_keypoints: 0       # coco: nor on those with fewer labelled keypoints

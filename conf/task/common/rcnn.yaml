@@ -8,14 +8,14 @@ task:
     weights: random         # the whole model; pretrained is torchvision's on COCO, at its sizes
     trainable_stages: 3     # of a pretrained backbone, from the top; a random one trains whole
     fpn_channels: 64
-    anchor_sizes: [24, 48, 96, 192, 384]  # one for each level of the pyramid
-    anchor_ratios: [0.5, 1.0, 2.0]        # height over width
+    anchor_sizes: null      # five, one for each level of the pyramid; null fits them to the labels
+    anchor_ratios: [0.5, 1.0, 2.0]  # height over width
     train_proposals: {before_nms: 300, after_nms: 100}
-    test_proposals: {before_nms: 300, after_nms: 100}
+    test_proposals: {before_nms: null, after_nms: null}  # null is 300 and 100, or more for many detections
     regions_per_image: 48   # sampled to train the heads, a quarter of them objects
     box_width: 256
     head_widths: [64, 64, 64]  # the convolutions of the mask or keypoint head
-    detections: 30          # the most in an image
+    detections: null        # the most in an image; null is 30, or more if the labels need it
     min_score: 0.05
   overlay_score: 0.5        # overlays show the detections above this
   mask_pasting: null        # null is exact; torchvision rounds boxes to whole pixels, as published APs do

@@ -99,7 +99,9 @@ def amp_zoo(folder):
     from amp_zoo.data.broken_files import BrokenFiles
     from amp_zoo.data.record import DataRecord
     from amp_zoo.engine.batches import Batches
-    from amp_zoo.tasks.rcnn.data.datasets import DataSource, TrainSamples
+    from amp_zoo.tasks.rcnn.data.datasets import TrainSamples
+    from amp_zoo.tasks.rcnn.data.source import DataSource
+    from amp_zoo.tasks.rcnn.sizes import Sizes
     from tests.helpers import job
 
     keep_freed_memory()  # as the command line does
@@ -109,7 +111,7 @@ def amp_zoo(folder):
     source, record = DataSource(config, "mask", None), DataRecord()
     source.classes()
     report("amp_zoo, the file", started, before)
-    samples = TrainSamples(source.load_data(BrokenFiles(), record), "mask", config)
+    samples = TrainSamples(source.load_data(BrokenFiles(), record), "mask", config, Sizes())
     report("amp_zoo, also finding, checking and splitting the images", started, before)
     batches = Batches(WorkerMemory(samples.scenes), list, 1, (), shuffle=False, one_epoch=True)
     owned = [batch.values[0] for batch in batches.load(range(11), workers=1)]

@@ -17,13 +17,15 @@ from amp_zoo.tasks.rcnn.data import datasets, transfer
 from amp_zoo.tasks.rcnn.data.coco_file import read_coco
 from amp_zoo.tasks.rcnn.data.scenes import decode_mask, encode_mask
 from amp_zoo.tasks.rcnn.data.skeleton import mirror_order, oks_sigmas
+from amp_zoo.tasks.rcnn.data.source import DataSource
+from amp_zoo.tasks.rcnn.sizes import Sizes
 from tests.helpers import assert_identical, job
 from tests.tasks.rcnn.samples import TASKS, finished_target, real_coco, small_coco, write_coco
 
 
 def split_of(head, *overrides):
     config = job(TASKS[head], *overrides).task_config.data
-    return datasets.DataSource(config, head, None).load_data(BrokenFiles(), DataRecord())
+    return DataSource(config, head, None).load_data(BrokenFiles(), DataRecord())
 
 
 def target_of(split, head, index=0, size=(40, 60)):
@@ -213,9 +215,9 @@ def test_synthetic_objects_are_labelled_where_they_are_visible(head):
 
 
 def train_samples(head, *overrides):
-    config = job(TASKS[head], *overrides).task_config.data
-    split = datasets.DataSource(config, head, None).load_data(BrokenFiles(), DataRecord())
-    return datasets.TrainSamples(split, head, config)
+    config = job(TASKS[head], *overrides).task_config
+    split = split_of(head, *overrides)
+    return datasets.TrainSamples(split, head, config.data, Sizes.of(config, {}))
 
 
 def test_image_mask_and_box_flip_together():

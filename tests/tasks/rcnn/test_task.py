@@ -110,7 +110,7 @@ def test_true_annotations_survive_loading_resizing_and_writing(head, real_data):
 def test_no_detections_score_zero(head):
     task = build_task(TASKS[head])
     metrics = task.summarize([(task.validation_data()[0]["target"], [])])
-    assert set(metrics.values()) == {0}
+    assert {x for name, x in metrics.items() if "_ap" in name} == {0}
 
 
 @pytest.mark.parametrize("head", TASKS)
@@ -156,7 +156,9 @@ def test_a_users_files_train_and_are_predicted_with_their_own_ids(head, capsys):
 def test_real_coco_trains_and_evaluates(head, real_data):
     summary = run(*real_coco(real_data, head), *BRIEF, "data.val_samples=4")
     assert summary["skipped_steps"] == 0
-    assert len(summary["facts"]["classes"]["ids"]) == (80 if head == "mask" else 1)
+    files = [x.split("'")[1] for x in real_coco(real_data, head) if "annotations=" in x]
+    used = {x["category_id"] for f in files for x in json.loads(Path(f).read_text())["annotations"]}
+    assert summary["facts"]["classes"]["ids"] == sorted(used)
     assert 0 <= summary["metrics"][f"{head}_ap"] <= 1
 
 

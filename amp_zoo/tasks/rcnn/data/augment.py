@@ -91,7 +91,7 @@ class ObjectAugmentation:
 
     def _check(self, samples: TrainSamples) -> None:
         """Try the transform. The second object is empty, so a transform that drops objects does."""
-        side, count = min(samples.config.short_sides), len(samples.classes.keypoints)
+        side, count = min(samples.sizes.short_sides), len(samples.classes.keypoints)
         image = dummy_images(3, side, side)
         target = {
             "boxes": torch.tensor([[0.25, 0.25, 0.75, 0.75], [0.5, 0.5, 0.5, 0.5]]) * side,

@@ -1,5 +1,6 @@
 """Read the categories of a COCO file, and match them to a trained model's by name."""
 
+import dataclasses
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,27 @@ def read_classes(categories: list[Any], head: Head) -> Classes:
     return Classes(ids, names, keypoints, drawable)
 
 
+def annotated_classes(listed: Classes, used: Collection[int]) -> Classes:
+    """Keep the classes whose labels are `used`. Roboflow, for one, lists an unused parent."""
+    return dataclasses.replace(
+        listed,
+        ids=[listed.ids[label - 1] for label in sorted(used)],
+        names=[listed.names[label - 1] for label in sorted(used)],
+    )
+
+
+def match_keypoints(own: Classes, model: Classes, path: Path) -> list[int]:
+    """Return the model's index for each of a file's keypoints. The file may lack some."""
+    names, known = list(map(composed, own.keypoints)), list(map(composed, model.keypoints))
+    if names == known:
+        return list(range(len(names)))
+    if len(set(names)) < len(names) or not set(names) <= set(known):
+        raise UserError(
+            f"{path}: its keypoints are not the model's ({', '.join(model.keypoints)})."
+        )
+    return [known.index(name) for name in names]
+
+
 def match_labels(own: Classes, model: Classes, used: Collection[int], path: Path) -> dict[int, int]:
     """Return the model's label for each of a file's own. It must have those that are `used`."""
     names = list(map(composed, model.names))
@@ -51,8 +73,4 @@ def match_labels(own: Classes, model: Classes, used: Collection[int], path: Path
             labels[label] = 1 + names.index(name)
         elif label in used:
             raise UserError(f"{path}: the model has no category {id_} ({name}).")
-    if list(map(composed, own.keypoints)) != list(map(composed, model.keypoints)):
-        raise UserError(
-            f"{path}: its keypoints are not the model's ({', '.join(model.keypoints)})."
-        )
     return labels

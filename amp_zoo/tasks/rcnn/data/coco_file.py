@@ -18,7 +18,14 @@ from pycocotools import mask as coco_mask
 
 from amp_zoo.data.raster import require_pixel_limit
 from amp_zoo.errors import UserError, first_few
-from amp_zoo.tasks.rcnn.data.categories import id_text, match_labels, plain_id, read_classes
+from amp_zoo.tasks.rcnn.data.categories import (
+    id_text,
+    match_keypoints,
+    match_labels,
+    plain_id,
+    read_classes,
+)
+from amp_zoo.tasks.rcnn.data.keypoint_boxes import boxes_around
 from amp_zoo.tasks.rcnn.data.outlines import OutlineCollector, Outlines, Unusable, is_empty_within
 from amp_zoo.tasks.rcnn.data.packed import Texts, release_freed_memory
 from amp_zoo.tasks.rcnn.data.scenes import Classes, Head, Instance
@@ -91,18 +98,32 @@ class CocoFile:
         """Add up one value for each annotation to one for each image."""
         return np.bincount(self.annotations["image"], values, len(self))
 
+    def used_labels(self) -> set[int]:
+        return set(np.unique(self.annotations["label"]).tolist())
+
     def for_classes(self, classes: Classes, needs_annotations: bool = True) -> Self:
         """Return the file with the labels of a model that has these classes.
 
         With `needs_annotations`, the model must have the class of each annotation.
         """
-        used = set(np.unique(self.annotations["label"]).tolist()) if needs_annotations else set()
+        if classes == self.classes:
+            return self
+        used = self.used_labels() if needs_annotations else set()
         labels = match_labels(self.classes, classes, used, self.path)
         table = np.array([labels.get(label, 0) for label in range(len(self.classes.ids) + 1)])
         annotations = self.annotations.copy()
         annotations["label"] = table[annotations["label"]]
         ids = {labels[label]: id_ for label, id_ in self.category_ids.items() if label in labels}
-        return dataclasses.replace(self, classes=classes, category_ids=ids, annotations=annotations)
+        keypoints = np.zeros((len(annotations), len(classes.keypoints), 3))
+        order = match_keypoints(self.classes, classes, self.path)
+        keypoints[:, order] = self.keypoints.reshape(len(annotations), len(order), 3)
+        return dataclasses.replace(
+            self,
+            classes=classes,
+            category_ids=ids,
+            annotations=annotations,
+            keypoints=keypoints.reshape(len(annotations), 3 * len(classes.keypoints)),
+        )
 
 
 def read_coco(path: Path, head: Head, crowds_as_objects: bool = False) -> CocoFile:
@@ -123,6 +144,13 @@ def read_coco(path: Path, head: Head, crowds_as_objects: bool = False) -> CocoFi
 def _read(path: Path, head: Head) -> CocoFile:
     outlines = OutlineCollector() if head == "mask" else None
     content = _read_json(path, outlines.take if outlines else _without_outline)
+    return coco_from(content, path, head, outlines)
+
+
+def coco_from(
+    content: dict[str, Any], path: Path, head: Head, outlines: OutlineCollector | None = None
+) -> CocoFile:
+    """Check and pack COCO's three lists. `path` is for messages."""
     with _naming_errors(path, lambda: "its categories"):
         classes = read_classes(content["categories"], head)
     images = _Images(content["images"], path)
@@ -230,6 +258,11 @@ def _read_annotations(
     left_out: defaultdict[str, list[int]] = defaultdict(list)  # their places, by reason
     index = 0
     with _naming_errors(images.path, lambda: f"annotations[{index}]"):
+        boxless = []
+        for index, entry in enumerate(entries if keypoint_values else ()):
+            if _needs_a_box(entry, images, keypoint_values):
+                boxless.append(entries[index])
+        _add_boxes(boxless, images)
         for index, entry in enumerate(entries):
             try:
                 rows.extend(_read_row(entry, images, labels, outlines))
@@ -252,6 +285,23 @@ def _read_annotations(
         log.warning("%s: left out %d polygons of under three points.", images.path, count)
     annotations = unstructured_to_structured(np.asarray(rows).reshape(-1, 9), _ANNOTATION)
     return annotations, np.asarray(keypoints).reshape(len(annotations), keypoint_values)
+
+
+def _needs_a_box(entry: dict[str, Any], images: _Images, keypoint_values: int) -> bool:
+    """Return whether an annotation has keypoints, and no box or one of zeros in its place."""
+    if any(map(float, entry.get("bbox") or ())) or id_text(entry["image_id"]) not in images.numbers:
+        return False
+    return any(x > 0 for x in _read_keypoints(entry, keypoint_values)[2::3])
+
+
+def _add_boxes(entries: list[dict[str, Any]], images: _Images) -> None:
+    if not entries:
+        return
+    keypoints = np.array([entry["keypoints"] for entry in entries], float)
+    sizes = [images.sizes[images.numbers[id_text(entry["image_id"])]] for entry in entries]
+    boxes = boxes_around(keypoints.reshape(len(entries), -1, 3), sizes)
+    for entry, box in zip(entries, boxes.tolist(), strict=True):
+        entry["bbox"] = box
 
 
 def _read_row(

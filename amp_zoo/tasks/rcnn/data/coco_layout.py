@@ -19,7 +19,7 @@ from amp_zoo.errors import UserError, first_few, require_path
 from amp_zoo.tasks.rcnn.config import DataConfig
 from amp_zoo.tasks.rcnn.data.coco_file import CocoFile, read_coco
 from amp_zoo.tasks.rcnn.data.packed import Texts
-from amp_zoo.tasks.rcnn.data.scenes import Classes, Head, Scene, Split
+from amp_zoo.tasks.rcnn.data.scenes import Boxes, Classes, Head, Scene, Split
 
 log = logging.getLogger(__name__)
 
@@ -108,6 +108,15 @@ class CocoScenes:
     def aspect_ratios(self) -> list[float]:
         heights, widths = self.images.coco.sizes[self.numbers].T
         return (widths / heights).tolist()
+
+    def boxes(self) -> Boxes | None:
+        coco = self.images.coco
+        rows = coco.annotations[np.isin(coco.annotations["image"], self.numbers)]
+        rows = rows[~rows["is_crowd"]]
+        if not len(rows):
+            return None
+        most = int(np.bincount(rows["image"]).max())
+        return Boxes(rows["box"][:, 2:], coco.sizes[rows["image"]], most)
 
 
 def split_by_seed(

@@ -1,4 +1,4 @@
-"""Load the data, and make the samples that workers hand to the device.
+"""Make the samples that workers hand to the device.
 
 Images differ in size, so each key of a batch holds a list, with one entry for each sample. Workers
 hand over uint8 (`scene_pixels` in training, else `pixels`), which `transfer.finish_batch` turns
@@ -14,26 +14,16 @@ target, in validation: a `GroundTruth`, in the pixels of the image's file
 
 import bisect
 import dataclasses
-import functools
-import logging
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from amp_zoo.data import rng
-from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.data.images import resize
-from amp_zoo.data.reader import ImageReader
-from amp_zoo.data.record import DataRecord
-from amp_zoo.errors import UserError, require_path
 from amp_zoo.tasks.rcnn.config import DataConfig
-from amp_zoo.tasks.rcnn.data import coco_layout, penn_fudan, synthetic
-from amp_zoo.tasks.rcnn.data.coco_file import CocoFile, read_coco
-from amp_zoo.tasks.rcnn.data.packed import release_freed_memory
 from amp_zoo.tasks.rcnn.data.scenes import (
     Classes,
     Head,
@@ -43,76 +33,10 @@ from amp_zoo.tasks.rcnn.data.scenes import (
     Split,
     decode_mask,
 )
-from amp_zoo.tasks.rcnn.data.skeleton import mirror_order
-
-log = logging.getLogger(__name__)
+from amp_zoo.tasks.rcnn.data.skeleton import flip_order
+from amp_zoo.tasks.rcnn.sizes import Sizes
 
 _ASPECT_EDGES = [2 ** (step / 3) for step in range(-3, 4)]
-
-
-class DataSource:
-    """Loads the data that a config names. It can give the classes before it looks for any image.
-
-    `trained_classes` are those of a trained model, which the data must then fit.
-    """
-
-    def __init__(self, config: DataConfig, head: Head, trained_classes: Classes | None) -> None:
-        self._config, self._head, self._trained_classes = config, head, trained_classes
-
-    @functools.cached_property
-    def _annotations(self) -> CocoFile:
-        require_path(self._config.root, "data.root")  # now, and not after a long read
-        return self._read(self._config.annotations, "data.annotations", self._trained_classes)
-
-    def _read(self, path: Path | None, key: str, classes: Classes | None) -> CocoFile:
-        coco = read_coco(require_path(path, key), self._head, self._config.crowds_as_objects)
-        return coco.for_classes(classes) if classes else coco
-
-    def classes(self) -> Classes:
-        """Return the data's classes, which decide the sizes of the model's heads."""
-        if self._config.name == "coco":
-            return self._trained_classes or self._annotations.classes
-        is_real = self._config.name == "penn_fudan"
-        return penn_fudan.PEDESTRIANS if is_real else synthetic.CLASSES[self._head]
-
-    def match(self, trained: Classes) -> dict[int, int | str]:
-        """Give the data a trained model's labels, by name. Return the data's id for each label."""
-        if self._config.name != "coco":
-            self._require(trained)
-            return dict(enumerate(trained.ids, 1))
-        self._annotations, self._trained_classes = self._annotations.for_classes(trained), trained
-        return self._annotations.category_ids
-
-    def _require(self, trained: Classes | None) -> None:
-        if trained not in (None, self.classes()):
-            names = ", ".join(self.classes().names)
-            raise UserError(
-                f"data={self._config.name} does not have the model's classes, but {names}."
-            )
-
-    def load_data(self, broken: BrokenFiles, record: DataRecord) -> Split:
-        """Find the images to train on, and those to score."""
-        config, reader = self._config, ImageReader(broken, self._config.white_level)
-        self._require(self._trained_classes)
-        if config.name == "penn_fudan":
-            split = penn_fudan.find_split(config, reader, record)
-        elif config.name != "coco":
-            log.info(
-                "Data: synthetic %s on real photos. Validation uses other photos.", config.name
-            )
-            return synthetic.synthetic_split(self._head, config.val_samples)
-        elif config.val_annotations:
-            train = self._annotations if record.needs_training_data else None
-            validation = self._read(config.val_annotations, "data.val_annotations", self.classes())
-            split = coco_layout.split_as_given(config, train, validation, reader, record)
-        else:
-            split = coco_layout.split_by_seed(config, self._annotations, reader, record)
-        release_freed_memory()
-        log.info(
-            "Data: %d images to train on, %d to score, %d classes.",
-            *(len(split.train), len(split.validation), len(split.classes.ids)),
-        )
-        return split
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, list[Any]]:
@@ -204,12 +128,10 @@ def flip_target(target: dict[str, Tensor], width: int, order: Sequence[int]) -> 
 class TrainSamples:
     """Gives each training scene with a random size and flip. `groups` batches by aspect ratio."""
 
-    def __init__(self, split: Split, head: Head, config: DataConfig) -> None:
+    def __init__(self, split: Split, head: Head, config: DataConfig, sizes: Sizes) -> None:
         self.scenes, self.classes = split.train, split.classes
-        self.head, self.config = head, config
-        self.mirror: list[int] | None = None  # None: never flip
-        if config.flip:
-            self.mirror = mirror_order(self.classes.keypoints) if head == "keypoint" else []
+        self.head, self.config, self.sizes = head, config, sizes
+        self.mirror = flip_order(self.classes.keypoints, config.flip)  # None: never flip
         ratios = self.scenes.aspect_ratios() if config.group_by_aspect else None
         self.groups = ratios and [bisect.bisect_right(_ASPECT_EDGES, ratio) for ratio in ratios]
 
@@ -217,8 +139,8 @@ class TrainSamples:
         return len(self.scenes)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        scene, config = self.scenes[index], self.config
-        size = _network_size(scene.image, rng.choice(config.short_sides), config.max_side)
+        scene, sizes = self.scenes[index], self.sizes
+        size = _network_size(scene.image, rng.choice(sizes.short_sides), sizes.max_side)
         target = make_target(scene, size, self.head, self.classes)
         is_flipped = False
         if self.mirror is not None and rng.bernoulli(0.5):
@@ -239,13 +161,13 @@ class ValidationSamples:
     """Gives an image's `pixels` at the network's size, and its `GroundTruth` as the `target`."""
 
     scenes: Scenes
-    config: DataConfig
+    sizes: Sizes
 
     def __len__(self) -> int:
         return len(self.scenes)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         scene = self.scenes[index]
-        pixels = network_image(scene.image, self.config.test_short_side, self.config.max_side)
+        pixels = network_image(scene.image, self.sizes.test_short_side, self.sizes.max_side)
         target = GroundTruth(tuple(scene.image.shape[1:]), scene.instances)
         return {"pixels": pixels, "target": target}

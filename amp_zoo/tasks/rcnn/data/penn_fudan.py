@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
+from scipy import ndimage
 
 from amp_zoo.data.broken_files import checked_at_the_start
 from amp_zoo.data.decoding import read_header
@@ -23,9 +24,10 @@ from amp_zoo.data.splits import (
 )
 from amp_zoo.errors import require_path
 from amp_zoo.tasks.rcnn.config import DataConfig
-from amp_zoo.tasks.rcnn.data.scenes import Classes, Instance, Scene, Split
+from amp_zoo.tasks.rcnn.data.scenes import Boxes, Classes, Instance, Scene, Split
 
 PEDESTRIANS = Classes([1], ["person"])
+_MEASURED_MAPS = 200  # each must be decoded
 
 Pairs = list[tuple[Path, Path]]  # each an image and its instance map
 
@@ -54,6 +56,18 @@ class InstanceMapScenes:
                 height, width = read_header(path).upright_size
                 ratios[index] = width / height
         return ratios
+
+    def boxes(self) -> Boxes | None:
+        sizes, image_sizes, most = [], [], 0
+        for _, path in evenly_spaced(self.files, _MEASURED_MAPS):
+            with self.reader.images.broken.checking_early():
+                ids = read_instance_map(path, self.reader.images, self.config.label_values)
+                values = np.union1d(ids, [0])  # a colour's id may be in the millions
+                objects = ndimage.find_objects(values.searchsorted(ids))
+                sizes += [(x.stop - x.start, y.stop - y.start) for y, x in objects]
+                image_sizes += [ids.shape] * len(objects)
+                most = max(most, len(objects))
+        return Boxes(np.array(sizes), np.array(image_sizes), most) if sizes else None
 
 
 def find_split(config: DataConfig, reader: ImageReader, record: DataRecord) -> Split:

@@ -23,6 +23,11 @@ class Classes:
     keypoints: list[str] = dataclasses.field(default_factory=list)
     skeleton: list[list[int]] = dataclasses.field(default_factory=list)  # pairs, counted from 0
 
+    def distinct_names(self) -> list[str]:
+        """Return the names, each with its id if another class has the same."""
+        pairs = zip(self.names, self.ids, strict=True)
+        return [f"{name}_{id_}" if self.names.count(name) > 1 else name for name, id_ in pairs]
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Instance:
@@ -58,12 +63,24 @@ class Scene:
     instances: Sequence[Instance]
 
 
+@dataclasses.dataclass(frozen=True)
+class Boxes:
+    """The sizes of a data set's objects, crowds aside, to which the model's sizes are fitted."""
+
+    sizes: np.ndarray  # (N, 2): each box's width and height
+    image_sizes: np.ndarray  # (N, 2): the height and width of its image
+    most_in_an_image: int
+
+
 class Scenes(Protocol):
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> Scene: ...
 
     def aspect_ratios(self) -> list[float]:
         """Return each image's width over its height, without decoding any."""
+
+    def boxes(self) -> Boxes | None:
+        """Measure the objects. None leaves the model's sizes at their defaults."""
 
 
 @dataclasses.dataclass(frozen=True)

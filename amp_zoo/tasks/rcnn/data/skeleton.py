@@ -30,6 +30,21 @@ _SURE_SIDE = re.compile(r"left|right|(?<![a-z])[lr](?![a-z])", re.IGNORECASE)
 _SIDE = re.compile(r"(?i:left|right)|[LR]|(?<![a-zA-Z])[lr]|[lr](?![a-zA-Z])")
 
 
+def flip_order(names: Sequence[str], flip: bool | None) -> list[int] | None:
+    """Return `mirror_order` if `data.flip` allows flips, or else None.
+
+    Null allows them only if a name has a side. `ear1` and `ear2` would be flipped without a swap.
+    """
+    if not names:
+        return None if flip is False else []
+    if flip is None:
+        lowered = {name.lower() for name in names}
+        flip = any(twin in lowered for name in names for twin in _twins(name))
+        if not flip:
+            log.info("Images are not flipped: no two keypoints are named as left and right.")
+    return mirror_order(names) if flip else None
+
+
 def mirror_order(names: Sequence[str]) -> list[int] | None:
     """Return the index that each keypoint takes in a flip, or None if a side has no partner."""
     lowered = [name.lower() for name in names]

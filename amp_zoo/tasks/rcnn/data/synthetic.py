@@ -60,6 +60,9 @@ class SyntheticScenes:
     def aspect_ratios(self) -> list[float]:
         return [1.0] * self.count
 
+    def boxes(self) -> None:
+        return None  # the default sizes were chosen for these scenes
+
     def __getitem__(self, index: int) -> Scene:
         image = random_crop(rng.choice(self.photos), (SIDE, SIDE), (0.6, 1.5))
         image = jitter_colours(image, 0.3)
