@@ -5,6 +5,7 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, cast
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
@@ -19,6 +20,7 @@ from amp_zoo.cli.plugins import ConfigFolder, SearchedFolders, find_config
 from amp_zoo.cli.yaml_files import YamlFile, read_yaml
 from amp_zoo.errors import UserError, first_line, nearest, require_path
 from amp_zoo.settings.schema import absolute
+from amp_zoo.settings.trees import flatten
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package once installed, and beside it in a checkout.
@@ -126,6 +128,12 @@ class ConfigFiles:
         with self._explained():
             texts = [*self._hydra_overrides, *overrides]
             return hydra.compose(self.name, texts, return_hydra_config=True)
+
+    def master_keys(self, overrides: Sequence[str]) -> dict[str, Any]:
+        """Return, by dotted key, the config that a sweep starts from. It skips what is swept."""
+        with self._explained():
+            config = self._loader.load_configuration(self.name, [*overrides], RunMode.MULTIRUN)
+        return flatten(cast(dict[str, Any], OmegaConf.to_container(config)))
 
     def merged(self, overrides: Sequence[str]) -> list[tuple[str, str, YamlFile]]:
         """Return (config path, prefix of its keys, file) for each file that Hydra would merge."""

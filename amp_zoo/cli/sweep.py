@@ -21,6 +21,7 @@ from amp_zoo.cli.closing import print_closing
 from amp_zoo.cli.compose import Job, load_job
 from amp_zoo.cli.entry import hydra_app
 from amp_zoo.cli.jobs import FAILED, REFUSED, SIGNALLED, exit_code, run_job
+from amp_zoo.cli.keys import exists, typed_keys
 from amp_zoo.cli.plan import Plan
 from amp_zoo.cli.search import search_overrides
 from amp_zoo.cli.sweep_folders import SweepFolders, require_no_foreign_hydra_files
@@ -174,22 +175,26 @@ def _exit_code(plan: Plan, outcomes: Sequence[_Outcome], error: Exception | None
 
 
 def _overrides_for_hydra(plan: Plan, jobs: Sequence[Job]) -> tuple[list[str], list[str]]:
-    """Return the overrides for Hydra's sweeper, and those that it could not compose.
+    """Return the overrides for Hydra's sweeper, and the `~key`s that it could not apply.
 
-    It composes each job once more, and knows nothing of a stored run's keys.
+    Hydra composes each job without its stored run, and before that a master config without the
+    swept choices: for `task=a,b` it has the default task. The jobs are checked already, so `++`
+    makes it take each key that would not fit those configs.
     """
     compositions = [job.composition for job in jobs]
-    has_stored_run = any(x.stored for x in compositions)
     overrides = [x for x in plan.first.implied if all(x in each.implied for each in compositions)]
-    held_back = []
-    for override in plan.typed:
-        key, text = override.key_or_group, str(override.input_line)
-        if key in ("output_dir", "hydra.sweep.dir"):
-            continue
-        if not has_stored_run or override.is_hydra_override() or key in plan.first.chosen:
-            overrides.append(text)
+    values = {x.key_or_group for x in plan.first.typed}
+    overrides += [
+        str(x.input_line) for x in plan.typed if x.key_or_group not in {*values, "hydra.sweep.dir"}
+    ]
+    master, held_back = plan.first.files.master_keys(overrides), []
+    for override in (x for x in plan.typed if x.key_or_group in values - {"output_dir"}):
+        has_keys = all(exists(key, master) for key in typed_keys(override))
+        fits = override.is_sweep_override() or has_keys != override.is_add()
+        if fits and not any(x.stored for x in compositions):
+            overrides.append(str(override.input_line))
         elif override.is_delete():
-            held_back.append(text)
+            held_back.append(str(override.input_line))
         else:
             overrides.append(forced(override))
     return overrides, held_back

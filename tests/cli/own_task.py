@@ -27,7 +27,7 @@ class Bowl(amp_zoo.Task):
 
     primary_metric = "score"
 
-    def __init__(self, aim, shape=None, maximise=False, network=None):
+    def __init__(self, aim, shape=None, maximise=False, network=None, data=None):
         super().__init__()
         self.aim, self.higher_is_better = aim, maximise
         self.weight = torch.nn.Parameter(torch.zeros(()))

@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from amp_zoo.cli.main import main
-from tests.cli.own_task import OWN, write_own_task
+from tests.cli.own_task import OWN, YAML, write_own_task
 from tests.cli.test_config import shown_config
 from tests.helpers import read_summary, refusal, run
 from tests.stored_runs import stored_run
@@ -59,6 +59,27 @@ def test_a_recipe_can_hold_a_whole_sweep(capsys):
     Path("my conf/experiment/grid.yaml").write_text(yaml.dump({"hydra": hydra_keys}))
     text = printed(capsys, *OWN, "+experiment=grid", "--cfg", "job")
     assert [x["task"]["aim"] for x in yaml.safe_load_all(text)] == [2, 5]
+
+
+@pytest.mark.parametrize("swept", ["task=bowl,cup", "experiment=bowl,cup", "task=bowl data=a,b"])
+def test_a_sweep_of_choices_takes_keys_that_only_those_choices_have(swept):
+    files = {
+        "task/cup": YAML.replace("bowl", "cup"),
+        **{f"experiment/{x}": f"defaults: [override /task: {x}]" for x in ("bowl", "cup")},
+        **{f"data/{x}": f"name: {x}\nsize: 1" for x in "ab"},
+    }
+    for name, content in files.items():
+        Path("my conf", name).parent.mkdir(exist_ok=True)
+        Path("my conf", f"{name}.yaml").write_text(content)
+    # The default task, optic flow, has no aim, shape or data.size, and does have a network.
+    typed = ["task.aim=5", "~task.shape", "+task.network.width=2"]
+    typed += ["data.size=7"] * ("data" in swept)
+    assert main([*OWN[:2], "-m", *swept.split(), *typed, "device=cpu", "output_dir=sweep"]) == 0
+    configs = [stored_config(x.parent) for x in Path("sweep").glob("*/config.yaml")]
+    assert len(configs) == 2
+    for config in configs:
+        assert config["task"] | {"name": ""} == {"name": "", "aim": 5, "network": {"width": 2}}
+        assert config["data"].get("size") == (7 if "data" in swept else None)
 
 
 def test_glob_sweeps_a_group(capsys):
