@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from amp_zoo.cli.compose import Job, import_name
+from amp_zoo.compare.viewing import tensorboard_command, tensorboard_url
 from amp_zoo.distributed import ranks
 from amp_zoo.runs.folder import RunFolder
 from amp_zoo.runs.scores import ends_with_best
@@ -75,7 +76,7 @@ def next_steps(summary: Mapping[str, Any], folder: RunFolder, job: Job) -> list[
     if summary["mode"] != "train":
         return []
     path = short_path(folder.path)
-    commands = [f"{python_command()} -m tensorboard.main --logdir {path}"]
+    commands = [tensorboard_command(folder.path)]
     arguments = [
         short_path(Path(x)) if Path(x).is_absolute() else shlex.quote(x)
         for x in job.arguments_to_reopen()
@@ -86,7 +87,7 @@ def next_steps(summary: Mapping[str, Any], folder: RunFolder, job: Job) -> list[
         launcher = f"-m torch.distributed.run --standalone --nproc_per_node {ranks.world_size()}"
         train = " ".join([python_command(), launcher, "-m amp_zoo", *arguments])
 
-    hints = []
+    hints = [f"For curves that are not smoothed, open TensorBoard at {tensorboard_url()}"]
     if summary["status"] == "finished":
         if ends_with_best(summary, job.config.trainer.patience):
             path = short_path(folder.best_checkpoint)

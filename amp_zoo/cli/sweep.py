@@ -30,7 +30,7 @@ from amp_zoo.errors import UserError, first_line
 from amp_zoo.runs.folder import OUTPUTS, RunFolder, make_folder, new_folder
 from amp_zoo.runs.scores import score_of
 from amp_zoo.runs.storage import DiskFull, atomic_write
-from amp_zoo.runs.terminal import printing_log, python_command, say, short_path
+from amp_zoo.runs.terminal import printing_log, say, short_path
 
 log = logging.getLogger(__name__)
 
@@ -154,7 +154,6 @@ def sweep(plan: Plan, jobs: Sequence[Job]) -> int:
         from amp_zoo.compare.publish import publish  # matplotlib is slow to import
 
         publish(list(dict.fromkeys(Path(x.folder) for x in outcomes if x.folder)), root, {})
-        say(f"Curves: {python_command()} -m tensorboard.main --logdir {short_path(root)}")
     return code
 
 

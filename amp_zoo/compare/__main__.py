@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from amp_zoo.compare.control import CONTROL
 from amp_zoo.compare.publish import publish
 from amp_zoo.compare.runs import find_run_folders
 from amp_zoo.compare.verdict import Margin
@@ -30,7 +31,7 @@ def main(argv: Sequence[str]) -> int:
         "--out",
         type=absolute,
         metavar="DIR",
-        help="for comparison.json and report.html; by default a new folder under outputs/",
+        help="for the report and TensorBoard's files; by default a new folder under outputs/",
     )
     parser.add_argument(
         "--margin",
@@ -51,7 +52,7 @@ def main(argv: Sequence[str]) -> int:
             }
             folders = find_run_folders(arguments.folders)
             out: Path = arguments.out or new_folder(OUTPUTS, "comparison")
-            verdicts = [comparison.verdict for comparison in publish(folders, out, margins)]
+            verdicts = [x.verdict for x in publish(folders, out, margins) if x.precision != CONTROL]
         except UserError as error:
             log.error("%s", error)
             return 2

@@ -12,9 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from amp_zoo.compare.comparison import Comparison
+from amp_zoo.compare.events import Curve
 from amp_zoo.compare.pairing import BASELINE
-
-Curve = Mapping[int, float]
 
 _MOST_POINTS = 150
 _GREY = "#444444"

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from amp_zoo.compare.control import CONTROL, AgainstControl
 from amp_zoo.compare.pairing import Arm, Group, explain_missing_baseline, pair_by_seed
 from amp_zoo.compare.runs import Run
 from amp_zoo.compare.verdict import SEEDS_FOR_A_SPREAD, Judgement, Margin, judge
@@ -60,9 +61,34 @@ class Comparison:
     candidate: Side
     fp32: Side
     notes: list[str]
+    control: AgainstControl | None = None
+
+    @property
+    def by_seed(self) -> dict[int, float]:
+        return dict(zip(self.seeds, self.differences, strict=True))
 
 
-def compare(
+def compare_group(
+    group: Group, groups: Sequence[Group], margins: Mapping[str | None, Margin]
+) -> list[Comparison]:
+    """Judge each of a group's precisions against fp32, and against the control if it has one."""
+    comparisons = [_compare(arm, group, groups, margins) for arm in group.arms]
+    control = next((x for x in comparisons if x.precision == CONTROL), None)
+    return [_beside(control, x) if control else x for x in comparisons]
+
+
+def _beside(control: Comparison, comparison: Comparison) -> Comparison:
+    """Add what the control says of a comparison."""
+    found, notes = None, []
+    if comparison.precision == CONTROL:
+        notes = ["This is the control. Its gap from fp32 is what one rounding error does."]
+    elif comparison.verdict != "failed":
+        found = AgainstControl.of(comparison.by_seed, control.by_seed)
+        notes = found.notes() if found else ["It shares too few seeds with the control."]
+    return dataclasses.replace(comparison, control=found, notes=comparison.notes + notes)
+
+
+def _compare(
     arm: Arm, group: Group, groups: Sequence[Group], margins: Mapping[str | None, Margin]
 ) -> Comparison:
     """Judge one precision against its group's fp32 runs. `margins` is by task, or None for all."""

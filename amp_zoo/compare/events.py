@@ -1,27 +1,35 @@
-"""Read a run's curves and last images from its TensorBoard files."""
+"""Read and write TensorBoard's event files, without torch."""
 
 import dataclasses
 import logging
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from amp_zoo.runs.storage import atomic_write
 
 log = logging.getLogger(__name__)
+
+Curve = dict[int, float]  # by step
 
 _LENGTH, _CHECKSUM = 8, 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Events:
-    curves: dict[str, dict[int, float]]  # by tag and step
+    curves: dict[str, Curve]  # by tag
     images: dict[str, bytes]  # by tag, as PNG
 
 
 def read_events(folder: Path) -> Events:
-    curves: dict[str, dict[int, float]] = defaultdict(dict)
+    """Return a run's curves and its last images."""
+    curves: dict[str, Curve] = defaultdict(dict)
     images = {}
     for file in sorted(folder.glob("events.out.tfevents.*")):
         for event in _events(file):
@@ -34,6 +42,22 @@ def read_events(folder: Path) -> Events:
                 elif value.HasField("image"):
                     images[value.tag] = value.image.encoded_image_string
     return Events(dict(curves), images)
+
+
+def write_events(path: Path, content: Mapping[str, Curve | str]) -> None:
+    """Write an event file of curves and Markdown texts, which are by tag."""
+    now = time.time()
+    events: dict[int, Event] = defaultdict(lambda: Event(wall_time=now))
+    for tag, item in content.items():
+        if isinstance(item, str):
+            events[0].summary.MergeFrom(text_pb(tag, item))
+        else:
+            for step, value in item.items():
+                events[step].step = step
+                events[step].summary.value.add(tag=tag, simple_value=value)
+    with atomic_write(path, sync=False) as file:
+        for step in sorted(events):
+            RecordWriter(file).write(events[step].SerializeToString())
 
 
 def _events(file: Path) -> Iterator[Event]:

@@ -1,4 +1,4 @@
-"""Compare or rank run folders: print the tables, and write `comparison.json` and `report.html`."""
+"""Compare or rank run folders: print the tables, and write them for the browser and as JSON."""
 
 import dataclasses
 import json
@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from amp_zoo.compare import report, table
-from amp_zoo.compare.comparison import Comparison, compare
+from amp_zoo.compare.board import write_board
+from amp_zoo.compare.comparison import Comparison, compare_group
 from amp_zoo.compare.files import REPORT, RESULTS, require_no_foreign_report
 from amp_zoo.compare.pairing import group_runs
 from amp_zoo.compare.ranking import Ranking, rank_runs
 from amp_zoo.compare.runs import Run
 from amp_zoo.compare.verdict import Margin
+from amp_zoo.compare.viewing import tensorboard_command, tensorboard_url
 from amp_zoo.errors import UserError, not_a_choice
 from amp_zoo.runs.storage import atomic_write
 from amp_zoo.runs.terminal import say, short_path
@@ -31,7 +33,7 @@ def publish(
         raise UserError(not_a_choice("--margin TASK", unknown.pop(), tasks))
     has_one_precision = len({run.summary.precision for run in runs}) == 1
     groups = [] if has_one_precision else group_runs(runs)
-    results = [(x, [compare(arm, x, groups, margins) for arm in x.arms]) for x in groups]
+    results = [(group, compare_group(group, groups, margins)) for group in groups]
     comparisons = [comparison for _, some in results for comparison in some]
     rankings = [] if any(x.baseline and x.arms for x in groups) else rank_runs(runs)
 
@@ -51,9 +53,11 @@ def publish(
     notes += [table.EMULATED] * any(run.summary.backend == "emulated" for run in runs)
     with atomic_write(out / REPORT) as file:
         file.write(report.render(results, rankings, notes).encode(errors="backslashreplace"))
+    colouring = write_board(out, runs, results, rankings, notes)
     say(table.terminal_tables(comparisons, rankings) or "Nothing was compared with fp32.")
     best = [line for ranking in rankings for line in _name_the_best(ranking)]
     say("\n".join([*notes, *best, f"Report: {short_path(out / REPORT)}"]))
+    say(f"TensorBoard: {tensorboard_command(out)}\n  then open {tensorboard_url(colouring)}")
     return comparisons
 
 

@@ -10,7 +10,7 @@ import jinja2
 
 from amp_zoo.compare import charts, table
 from amp_zoo.compare.comparison import Comparison, mean
-from amp_zoo.compare.events import Events, read_events
+from amp_zoo.compare.events import Events
 from amp_zoo.compare.pairing import BASELINE, Group
 from amp_zoo.compare.ranking import Ranking
 from amp_zoo.compare.runs import Run
@@ -98,22 +98,22 @@ def _section(
     """Build the section for `runs`, which are by label. Its table of runs has those `listed`."""
     runs = {label: members for label, members in runs.items() if members}
     colours = charts.colours(list(runs))
-    events = {label: [read_events(run.path) for run in members] for label, members in runs.items()}
-    seed, images = _images({label: runs[label] for label in with_images if label in runs}, events)
+    seed, images = _images({label: runs[label] for label in with_images if label in runs})
     common = {
         key: value
         for key, value in listed[0].config.items()
         if all(run.config.get(key) == value for run in listed)
     }
-    curves = _charts(listed, events, colours)
+    curves = _charts(runs, colours)
     return Section(title, listed, common, colours, None, curves, seed, images, _mean_metrics(runs))
 
 
 def _charts(
-    runs: Sequence[Run], events: Mapping[str, Sequence[Events]], colours: Mapping[str, str]
+    runs: Mapping[str, Sequence[Run]], colours: Mapping[str, str]
 ) -> dict[str, dict[str, bytes]]:
+    events = {label: [run.events for run in members] for label, members in runs.items()}
     tags = dict.fromkeys(tag for seeds in events.values() for x in seeds for tag in x.curves)
-    scores = {f"metrics/{run.summary.primary_metric}" for run in runs}
+    scores = {f"metrics/{x.summary.primary_metric}" for seeds in runs.values() for x in seeds}
     headings = {
         "Learning": [tag for tag in tags if tag in scores]
         + ["loss/total"] * ("loss/total" in tags),
@@ -129,15 +129,13 @@ def _charts(
     return {name: {tag: chart(tag) for tag in shown} for name, shown in headings.items() if shown}
 
 
-def _images(
-    runs: Mapping[str, Sequence[Run]], events: Mapping[str, Sequence[Events]]
-) -> tuple[int, dict[str, dict[str, bytes]]]:
+def _images(runs: Mapping[str, Sequence[Run]]) -> tuple[int, dict[str, dict[str, bytes]]]:
     """Choose a seed that most precisions finished, and return it with its last images."""
     by_seed: dict[int, dict[str, Events]] = {}
     for label, members in runs.items():
-        for run, own in zip(members, events[label], strict=True):
+        for run in members:
             if run.summary.status == "finished":
-                by_seed.setdefault(run.summary.seed, {}).setdefault(label, own)
+                by_seed.setdefault(run.summary.seed, {}).setdefault(label, run.events)
     if not by_seed:
         return 0, {}
     seed = max(sorted(by_seed), key=lambda seed: len(by_seed[seed]))

@@ -1,6 +1,7 @@
 """Find run folders, and read what a comparison needs from each."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
+from amp_zoo.compare.events import Events, read_events
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.runs.config import PrecisionConfig, TrainerConfig
 from amp_zoo.runs.folder import RunFolder
@@ -76,6 +78,10 @@ class Run:
     @property
     def name(self) -> str:
         return self.path.name
+
+    @functools.cached_property
+    def events(self) -> Events:
+        return read_events(self.path)
 
     @property
     def score(self) -> float | None:

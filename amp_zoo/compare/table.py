@@ -8,8 +8,10 @@ from rich.console import Console
 from rich.table import Table
 
 from amp_zoo.compare.comparison import Comparison
+from amp_zoo.compare.control import CONTROL
 from amp_zoo.compare.pairing import spell
 from amp_zoo.compare.ranking import Ranking
+from amp_zoo.compare.verdict import spell_interval
 
 EMULATED = "Emulated runs show range, rounding and memory. Their time says nothing of a GPU."
 _STYLES = {"equivalent": "green", "better": "green", "worse": "red", "failed": "red"}
@@ -38,14 +40,14 @@ def verdict_row(x: Comparison) -> dict[str, str]:
         "score": number(x.candidate.score),
         "fp32 score": number(x.fp32.score),
         "difference": "n/a" if x.difference is None else f"{x.difference:+.3g}",
-        "90% interval": " to ".join(f"{end:+.3g}" for end in x.interval) if x.interval else "n/a",
+        "90% interval": spell_interval(x.interval) if x.interval else "n/a",
         "margin": "n/a" if x.margin is None else f"±{x.margin:.3g}",
     }
 
 
 def cost_rows(comparisons: Sequence[Comparison]) -> list[dict[str, str]]:
-    """Return the table of costs."""
-    return _without_empty_columns([_cost_row(x) for x in comparisons])
+    """Return the table of costs. The control's are fp32's."""
+    return _without_empty_columns([_cost_row(x) for x in comparisons if x.precision != CONTROL])
 
 
 def _cost_row(x: Comparison) -> dict[str, str]:
@@ -93,8 +95,8 @@ def ranking_rows(ranking: Ranking) -> list[dict[str, str]]:
 
 
 def _without_empty_columns(rows: Sequence[dict[str, str]]) -> list[dict[str, str]]:
-    headings = [name for name in rows[0] if any(row[name] != "n/a" for row in rows)]
-    return [{name: row[name] for name in headings} for row in rows]
+    filled = {name for row in rows for name, cell in row.items() if cell != "n/a"}
+    return [{name: cell for name, cell in row.items() if name in filled} for row in rows]
 
 
 def terminal_tables(comparisons: Sequence[Comparison], rankings: Sequence[Ranking]) -> str:
@@ -103,8 +105,9 @@ def terminal_tables(comparisons: Sequence[Comparison], rankings: Sequence[Rankin
     if not console.is_terminal:
         console.width = 200
     with console.capture() as text:
+        if costs := cost_rows(comparisons):
+            console.print("", _table(costs))
         if comparisons:
-            console.print("", _table(cost_rows(comparisons)))
             styles = [_STYLES.get(x.verdict) for x in comparisons]
             console.print("", _table([verdict_row(x) for x in comparisons], styles))
         for ranking in rankings:

@@ -57,15 +57,24 @@ def judge(differences: Sequence[float], margin: float, higher_is_better: bool) -
     count, mean = len(differences), statistics.fmean(differences)
     if count < 2:
         return Judgement("inconclusive", mean, seeds_needed=SEEDS_FOR_A_SPREAD)
-    spread = statistics.stdev(differences)
-    low, high = mean - _half_width(spread, count), mean + _half_width(spread, count)
+    low, high = interval_of_mean(differences)
     if -margin < low and high < margin:
         return Judgement("equivalent", mean, (low, high))
     if low > margin or high < -margin:
         return Judgement("better" if (mean > 0) == higher_is_better else "worse", mean, (low, high))
-    room = abs(margin - abs(mean))
+    room, spread = abs(margin - abs(mean)), statistics.stdev(differences)
     enough = (n for n in range(count + 1, _MOST_SEEDS + 1) if _half_width(spread, n) < room)
     return Judgement("inconclusive", mean, (low, high), next(enough, None))
+
+
+def interval_of_mean(values: Sequence[float]) -> tuple[float, float]:
+    """Return the 90% t-interval of the mean of two or more values."""
+    mean, half_width = statistics.fmean(values), _half_width(statistics.stdev(values), len(values))
+    return mean - half_width, mean + half_width
+
+
+def spell_interval(interval: tuple[float, float]) -> str:
+    return " to ".join(f"{end:+.3g}" for end in interval)
 
 
 def _half_width(spread: float, count: int) -> float:

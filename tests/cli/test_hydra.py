@@ -211,7 +211,8 @@ def test_the_installed_completion_answers_in_bash(capsys):
 
 def test_each_command_printed_as_the_next_step_works_as_typed(capsys):
     output = printed(capsys, *OWN, *NETWORK, "~task.shape", "output_dir=my run")
-    commands = [shlex.split(line) for line in output.partition("Next:\n")[2].splitlines()]
+    lines = output.partition("Next:\n")[2].splitlines()
+    commands = [shlex.split(line) for line in lines if line.startswith("  ")]
     assert [x[1:3] for x in commands] == [["-m", "tensorboard.main"], *[["-m", "amp_zoo"]] * 2]
     assert [main(x[3:]) for x in commands[1:]] == [0, 0]
 
