@@ -56,7 +56,8 @@ def test_a_stored_run_of_each_task_is_opened_evaluated_and_resumed(file):
 
     evaluated = run("mode=evaluate", f"checkpoint={path}")
     assert evaluated["weights_sha256"] == before["weights_sha256"]
-    assert evaluated["metrics"] == pytest.approx(before["metrics"], rel=0.02, abs=1e-3)
+    scores = {name: evaluated["metrics"][name] for name in before["metrics"]}  # and later ones
+    assert scores == pytest.approx(before["metrics"], rel=0.02, abs=1e-3)
 
     resumed = run(f"resume={path}", f"trainer.steps={before['steps'] + 1}", folder=path)
     assert (resumed["steps"], resumed["skipped_steps"]) == (before["steps"] + 1, 0)
