@@ -14,7 +14,7 @@ device: auto      # CUDA if there is one, else the CPU; or a name, like cuda:1
 output_dir: null  # the run folder, or a sweep's root; by default a new one under outputs/
 resume: null      # a run folder to go on with, in place
 checkpoint: null  # a run folder or file to evaluate, predict with, diagnose, export or start a new run from
-input: null       # a file or folder to predict on
+input: null       # a video, image or folder to predict on
 trust_code: false # let the config stored in a run or checkpoint name code to import
 
 precision:
@@ -37,7 +37,7 @@ trainer:
   activation_checkpointing: []  # names or globs of modules to recompute in backward, which saves memory
   workers: 0             # processes that load data; null is the spare cores for a GPU, else 0; they change no result
   checkpoint_every: 100  # steps; 0 saves only at the end
-  eval_every: 250        # steps; 0 evaluates only at the start and after each stage
+  eval_every: 250        # steps; 0 evaluates only at the start and after each stage; null is about ten times a run
   log_every: 10          # steps between points in TensorBoard, metrics.jsonl and the logger
   shadow_every: 0        # steps between repeats of a batch in fp32, to measure AMP's error; 0 is never
   deterministic: false   # on a GPU, use deterministic kernels and name the ops that have none
@@ -47,6 +47,10 @@ trainer:
 
 logger:
   project: amp_zoo  # the project in Weights & Biases, or the experiment in MLflow
+
+predict:
+  per_frame: null   # also write each video frame's own files; null is true for flow alone
+  frame_rate: null  # frames a second, in place of a video's own times; it makes a folder of images a clip
 
 export:
   format: state_dict  # what mode=export writes: state_dict, onnx or pt2

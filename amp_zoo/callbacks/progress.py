@@ -1,57 +1,26 @@
-"""Show progress: a bar on a terminal, or a plain line now and then in a pipe or a log."""
+"""Show the progress of training, with each step's loss and loss scale."""
 
-import datetime
-import logging
-import sys
-import time
-
-from rich import progress as rich_progress
-from rich.console import Console
+import contextlib
 
 from amp_zoo.engine.callback import Callback, Run
 from amp_zoo.engine.step_result import StepResult
 from amp_zoo.engine.task_types import Progress
-
-log = logging.getLogger(__name__)
-
-_SECONDS_BETWEEN_LINES = 10
+from amp_zoo.runs.progress import ProgressBar
 
 
 class ProgressDisplay(Callback):
     def __init__(self, show_bar: bool = True) -> None:
-        self._shows_bar = show_bar and sys.stdout.isatty()
-        self._bar = rich_progress.Progress(
-            rich_progress.BarColumn(bar_width=None),
-            rich_progress.TextColumn("{task.description}", markup=False),
-            console=Console(),
-            expand=True,
-            transient=True,
-            refresh_per_second=4,
-        )
-        self._started = self._last_line = 0.0
+        self._show_bar, self._open = show_bar, contextlib.ExitStack()
 
     def on_start(self, run: Run) -> None:
         self._first = run.steps + 1
-        self._row = self._bar.add_task("", total=run.total_steps, completed=run.steps)
-        if self._shows_bar:
-            self._bar.start()
+        bar = ProgressBar("step", run.total_steps, run.steps, self._show_bar)
+        self._bar = self._open.enter_context(bar)
 
     def after_step(self, run: Run, progress: Progress, result: StepResult) -> None:
-        now, done, total = time.monotonic(), run.steps, run.total_steps
-        if done == self._first:  # the first step warms up, and says nothing of the pace
-            self._started, left = now, "-:--:--"
-        else:
-            pace = (now - self._started) / (done - self._first)
-            left = str(datetime.timedelta(seconds=round(pace * (total - done))))
-        text = (
-            f"step {done}/{total}  loss {sum(result.losses.values()):.4g}  scale {result.scale:g}  "
-            f"skipped {run.skipped_steps}  {left} left"
-        )
-        self._bar.update(self._row, completed=done, description=text)
-        if now - self._last_line >= _SECONDS_BETWEEN_LINES or done in (self._first, total):
-            self._last_line = now
-            log.log(logging.DEBUG if self._shows_bar else logging.INFO, text)
+        loss = sum(result.losses.values())
+        details = f"loss {loss:.4g}  scale {result.scale:g}  skipped {run.skipped_steps}"
+        self._bar.update(run.steps, details, run.steps in (self._first, run.total_steps))
 
     def on_end(self, run: Run) -> None:
-        if self._shows_bar:
-            self._bar.stop()
+        self._open.close()

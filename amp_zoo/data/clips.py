@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from amp_zoo.data.decoding import decode_pages, find_pages
-from amp_zoo.data.files import find_files, output_names
+from amp_zoo.data.files import find_files
 from amp_zoo.data.images import IMAGE_SUFFIXES, same_dtype, shrink
 from amp_zoo.data.raster import Raster
 from amp_zoo.data.reader import ImageReader
@@ -52,6 +52,24 @@ class Clip:
         """Each frame's own file. A clip in one file has none."""
         return self.source if isinstance(self.source, Sequence) else ()
 
+    @property
+    def frame_rate(self) -> float | None:
+        return self.source.frame_rate if isinstance(self.source, Video) else None
+
+    def seconds(self, number: int) -> float | None:
+        """Return the time of a frame. Only a video's frames have one."""
+        return self.source.seconds(number) if isinstance(self.source, Video) else None
+
+    def readable_frames(self) -> Generator[tuple[int, Tensor]]:
+        """Yield each frame with its number. With `skip_broken_files`, go on after a broken one."""
+        number = 0
+        while number < len(self):
+            with self.reader.broken.skippable(), contextlib.closing(self.frames(number)) as frames:
+                for frame in frames:
+                    yield number, frame
+                    number += 1
+            number += 1
+
     def frames(self, start: int = 0) -> Generator[Tensor]:
         """Yield images (3, H, W) of one size, from number `start` to the end."""
         size = None
@@ -74,12 +92,18 @@ class Clip:
         with contextlib.closing(self.frames(start)) as frames:
             return torch.stack(same_dtype(list(itertools.islice(frames, count))))
 
-    def output_names(self, root: Path) -> list[Path]:
-        """Return each frame's output name: its path below `root`, without a suffix."""
+    def output_name(self, root: Path) -> Path:
+        """Return the name of the clip's movie and table: its path below `root`, with no suffix."""
+        name = (
+            Path(self.path.name or "frames") if self.path == root else self.path.relative_to(root)
+        )
+        return name if self.files else name.with_suffix("")
+
+    def frame_name(self, root: Path, number: int) -> Path:
+        """Return the name of one frame's own outputs, likewise."""
         if self.files:
-            return list(output_names(list(self.files), root).values())
-        stem = output_names([self.path], root)[self.path]
-        return [Path(f"{stem}_{number:06d}") for number in range(len(self))]
+            return self.files[number].relative_to(root).with_suffix("")
+        return Path(f"{self.output_name(root)}_{number:06d}")
 
 
 def find_clips(root: Path, reader: ImageReader) -> list[Clip]:

@@ -2,14 +2,14 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from torch import Tensor
 
 from amp_zoo.data.broken_files import BrokenFiles, checked_at_the_start
 from amp_zoo.data.decoding import decode, read_header
-from amp_zoo.data.files import find_files, output_names
+from amp_zoo.data.files import find_files
 from amp_zoo.data.images import IMAGE_SUFFIXES, to_image
 from amp_zoo.data.raster import Header, Raster
 from amp_zoo.errors import UserError, require_path
@@ -49,14 +49,6 @@ class ImageReader:
     def read(self, path: Path, upright: bool = True) -> Tensor:
         """Return RGB (3, H, W): uint8, or float in [0, 1] if the file has more than 8 bits."""
         return self.convert(decode(path), path, upright)
-
-    def each_named(
-        self, source: Path, read: Callable[[Path], Tensor] | None = None
-    ) -> Iterator[tuple[Path, Path, Tensor]]:
-        """Yield the file, output name and pixels of each image that `input=` names."""
-        for file, name in output_names(self.find(source, "input"), source).items():
-            with self.broken.skippable():
-                yield file, name, (read or self.read)(file)
 
     def convert(self, raster: Raster, path: Path, upright: bool = True) -> Tensor:
         """Turn a raster from `path` into an image, as `read` does."""

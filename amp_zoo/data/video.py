@@ -44,11 +44,26 @@ class Video:
         self._timestamps = self._index()
         self._length = len(self._timestamps) or self._count_by_decoding()
         with self._open() as stream:
+            self._time_base = stream.time_base
+            self._stated_rate = float(stream.guessed_rate or stream.average_rate or 0) or None
             # Only the first frame is sure to carry it.
             self._orientation = _orientation(next(self._decode(stream), None))
 
     def __len__(self) -> int:
         return self._length
+
+    @property
+    def frame_rate(self) -> float | None:
+        """The mean number of frames a second, if it is known."""
+        if len(self._timestamps) < 2:
+            return self._stated_rate
+        return len(self) / _seconds(self._timestamps, self._time_base)
+
+    def seconds(self, number: int) -> float | None:
+        """Return how long after the first frame this one is shown, if that is known."""
+        if self._timestamps:
+            return float((self._timestamps[number] - self._timestamps[0]) * self._time_base)
+        return number / self._stated_rate if self._stated_rate else None
 
     def frames(self, start: int = 0) -> Generator[Raster]:
         """Yield the frames from number `start` to the end."""

@@ -17,8 +17,14 @@ from amp_zoo.errors import UserError
 from amp_zoo.precision.policy import Policy
 from amp_zoo.precision.tensors import map_tensors, upcast
 from amp_zoo.precision.torch_private import uncompiled
+from amp_zoo.runs.progress import ProgressBar
 
 SHOWN_SAMPLES = 4  # in TensorBoard
+
+
+def shown_indices(count: int) -> set[int]:
+    """Return which of `count` validation samples are handed to `Task.pictures`."""
+    return {i * (count - 1) // (SHOWN_SAMPLES - 1) for i in range(SHOWN_SAMPLES)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,11 +83,15 @@ class Inference:
     def _score_on_this_rank(self, samples: Samples) -> dict[int, tuple[Any, dict[str, Tensor]]]:
         """Return the measurement, and any images, of each of this rank's samples, by index."""
         task, count, scored = self.task, len(samples), {}
-        shown = {i * (count - 1) // (SHOWN_SAMPLES - 1) for i in range(SHOWN_SAMPLES)}
+        shown = shown_indices(count)
         batches = self._one_epoch(samples, 1, ("validation",), shuffle=False)
         indices = range(ranks.rank(), count, ranks.world_size())
-        with contextlib.closing(batches.load(indices, self.workers, self.pins_memory)) as loader:
+        with (
+            ProgressBar("scoring", count) as bar,
+            contextlib.closing(batches.load(indices, self.workers, self.pins_memory)) as loader,
+        ):
             for index, loaded in zip(indices, loader, strict=True):
+                bar.update(index)
                 if loaded.values is None:
                     continue
                 batch = self._on_device(loaded.values)

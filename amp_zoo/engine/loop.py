@@ -28,7 +28,13 @@ from amp_zoo.engine.options.patience import Patience
 from amp_zoo.engine.options.recomputing import Recomputed
 from amp_zoo.engine.resume import check_plan
 from amp_zoo.engine.saving import Saver
-from amp_zoo.engine.stages import batch_numbers, begin_stage, plan_run, stage_batches
+from amp_zoo.engine.stages import (
+    batch_numbers,
+    begin_stage,
+    evaluation_period,
+    plan_run,
+    stage_batches,
+)
 from amp_zoo.engine.step import Step
 from amp_zoo.engine.step_result import StepResult
 from amp_zoo.engine.support import failure, hooks
@@ -73,8 +79,10 @@ class Loop:
         self.validation = hooks.samples_of(self.task.validation_data(), "validation_data")
         self.frozen = Frozen(self.task, self.options.freeze)
         self.recomputed = Recomputed(self.task, self.options.activation_checkpointing)
+        scored = len(self.validation)
+        self.eval_every = evaluation_period(self.options, total_steps, scored, ranks.world_size())
         self.patience = Patience(
-            self.task, self.options, self.plan, state, has_validation=len(self.validation) > 0
+            self.task, self.options.patience, self.eval_every, self.plan, state, scored > 0
         )
         self.loss_scale = LossScale(
             self.policy.device,
@@ -85,7 +93,7 @@ class Loop:
         self.compiled = Compiled(self.task, self.policy, self.options, state)
         self._averager: GradientAverager | None = None  # that of the stage's `Step`
         self.saver = Saver(self.run, config, folder, self.loss_scale, self.compiled, callbacks)
-        self.saver.sample_counts["validation"] = len(self.validation)
+        self.saver.sample_counts["validation"] = scored
         self._set_optimizers({}, sample_count=0)  # each stage has its own
         if resumed is not None:
             check_plan(state, self.plan, self.options)
@@ -231,6 +239,23 @@ class Loop:
         failure.check_last_weights(self.task, state)
         if state.skipped_steps == state.steps > 0:
             log.warning("Every step was skipped. Train longer, or lower precision.initial_scale.")
+        else:
+            self._warn_if_no_better()
+
+    def _warn_if_no_better(self) -> None:
+        state, metric = self.state, self.task.primary_metric
+        if metric not in state.initial_metrics or metric not in state.metrics or not state.steps:
+            return
+        first, last = state.initial_metrics[metric], state.metrics[metric]
+        if self.options.patience and state.best:  # the result is then best.pt
+            last = state.best["value"]
+        is_better = last > first if self.task.higher_is_better else last < first
+        if math.isfinite(first) and not is_better:
+            log.warning(
+                "The run ends no better than it began: %s went from %.4g to %.4g in %d steps. "
+                "Train longer, or check the learning rate and the data.",
+                *(metric, first, last, state.steps),
+            )
 
     # Steps
 
@@ -330,7 +355,7 @@ class Loop:
 
     def _evaluate_if_due(self) -> None:
         steps = self.state.steps
-        if self.state.stage is None or (steps and is_multiple(steps, self.options.eval_every)):
+        if self.state.stage is None or (steps and is_multiple(steps, self.eval_every)):
             self._evaluate()
 
     def _evaluate(self) -> None:

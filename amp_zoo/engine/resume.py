@@ -35,6 +35,8 @@ def start(task: Task, config: RunConfig, checkpoint: Checkpoint | None) -> RunSt
     """Give a new run its first weights: a checkpoint's, or else the task's pretrained ones."""
     if checkpoint is None:
         pretrained = dict(task.load_pretrained())
+        if config.mode == "predict":  # a task may load its data to know its primary metric
+            return RunState(pretrained=pretrained)
     else:
         uses_average = config.mode != "diagnose"  # that looks at a step as training takes it
         _restore_weights(task, config, checkpoint, uses_average)

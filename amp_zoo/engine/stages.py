@@ -17,6 +17,20 @@ from amp_zoo.runs.config import RunConfig, TrainerConfig
 
 log = logging.getLogger(__name__)
 
+_EVALUATIONS = 10  # in a run, for a curve
+_EVALUATION_PERIODS = (40, 500)  # the fewest and the most steps between two
+_TRAINED_PER_SCORED = 2  # samples between two evaluations, at least, which bounds their cost
+
+
+def evaluation_period(options: TrainerConfig, steps: int, scored: int, rank_count: int) -> int:
+    """Return `trainer.eval_every`, or for null a period that suits a run and `scored` samples."""
+    if options.eval_every is not None:
+        return options.eval_every
+    shortest, longest = _EVALUATION_PERIODS
+    per_step = options.batch_size * options.accumulate * rank_count
+    affordable = math.ceil(_TRAINED_PER_SCORED * scored / per_step)
+    return max(shortest, min(math.ceil(steps / _EVALUATIONS), longest), affordable)
+
 
 def plan_run(task: Task, options: TrainerConfig, rank_count: int) -> dict[str, range]:
     """Return each stage's steps, from `trainer.epochs` if that is set, or else `trainer.steps`.

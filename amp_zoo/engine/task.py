@@ -19,6 +19,7 @@ from amp_zoo.distributed.replicas import from_all_ranks
 from amp_zoo.engine.support.logged_values import LoggedValues
 from amp_zoo.engine.task_types import Infer, Losses, Part, Parts, Predictor, Progress, Samples
 from amp_zoo.errors import UserError
+from amp_zoo.runs.config import PredictConfig
 
 
 class Task(nn.Module):
@@ -42,6 +43,8 @@ class Task(nn.Module):
         measures_on_device: Whether `measure` gets its arguments on the device, and not on the CPU.
         module_aliases: Other names for modules in `trainer.freeze` and `activation_checkpointing`,
             as in `{"model.encoder": ["model.stem", "model.blocks"]}`. A real name comes first.
+        predicts_untrained: Whether `mode=predict` makes sense without a checkpoint, from the
+            weights of `load_pretrained`.
 
     Example:
         class Regression(amp_zoo.Task):
@@ -71,6 +74,7 @@ class Task(nn.Module):
     static_shapes: bool = False
     measures_on_device: bool = False
     module_aliases: Mapping[str, Sequence[str]] = MappingProxyType({})
+    predicts_untrained: bool = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         # torch would register the submodule, and `self.name` would still be ours.
@@ -238,6 +242,7 @@ class Records:
     broken_files: BrokenFiles = dataclasses.field(default_factory=BrokenFiles)
     data: DataRecord = dataclasses.field(default_factory=DataRecord)  # the files of each split
     logged: LoggedValues = dataclasses.field(default_factory=LoggedValues)  # in this step
+    predict: PredictConfig = dataclasses.field(default_factory=PredictConfig)  # the run's keys
 
 
 def records_of(task: Task) -> Records:

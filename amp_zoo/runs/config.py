@@ -30,7 +30,7 @@ class TrainerConfig(Settings):
     activation_checkpointing: ModulePatterns = ()
     workers: NonNegativeInt | None = 0
     checkpoint_every: NonNegativeInt = 100
-    eval_every: NonNegativeInt = 250
+    eval_every: NonNegativeInt | None = 250
     log_every: PositiveInt = 10
     shadow_every: NonNegativeInt = 0
     deterministic: bool = False
@@ -50,6 +50,11 @@ class ExportConfig(Settings):
     precision: Literal["fp32", "amp"] = "fp32"
 
 
+class PredictConfig(Settings):
+    per_frame: bool | None = None
+    frame_rate: float | None = Field(default=None, ge=1e-3, le=1e4)
+
+
 class RunConfig(Settings):
     """The whole config of a run. It is stored in the run folder and in each checkpoint."""
 
@@ -62,6 +67,7 @@ class RunConfig(Settings):
     precision: PrecisionConfig = PrecisionConfig()
     trainer: TrainerConfig = TrainerConfig()
     logger: LoggerConfig = LoggerConfig()
+    predict: PredictConfig = PredictConfig()
     export: ExportConfig = ExportConfig()
     # The task checks these two against a schema of its own.
     task: dict[str, Any]

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from amp_zoo.errors import UserError
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# Told of each file just before `atomic_write` puts it in place.
+# Told of each file just before it is put in place.
 WRITE_LISTENER: contextvars.ContextVar[Callable[[Path, os.stat_result], None] | None] = (
     contextvars.ContextVar("write_listener", default=None)
 )
@@ -29,13 +29,24 @@ def write_error(action: str, cause: BaseException, advice: str = "") -> DiskFull
     return DiskFull(message) if is_full else UserError(f"{message} {advice}".rstrip())
 
 
+def partial_path(path: Path) -> Path:
+    """Return the hidden name under which a file is written."""
+    return path.with_name(f".{path.stem[:50]}{path.suffix[:10]}.partial")
+
+
+def put_in_place(partial: Path, path: Path) -> None:
+    if listener := WRITE_LISTENER.get():
+        listener(path, partial.stat())
+    partial.replace(path)
+
+
 @contextlib.contextmanager
 def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
     """Open `path` for writing, such that a crash leaves either its old content or its new one.
 
     With `sync`, that also holds for a power cut, at the cost of waiting for the disk.
     """
-    partial = path.with_name(f".{path.name[:50]}.partial")
+    partial = partial_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
@@ -43,9 +54,7 @@ def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
             file.flush()
             if sync:
                 os.fsync(file.fileno())
-        if listener := WRITE_LISTENER.get():
-            listener(path, partial.stat())
-        partial.replace(path)
+        put_in_place(partial, path)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
         cause = error if isinstance(error, OSError) else error.__context__ or error
         raise write_error(f"write {path}", cause) from error

@@ -55,6 +55,11 @@ def run_mode(
     with contextlib.ExitStack() as stack:
         stack.enter_context(generators_restored(policy.device))
         task = build_task(checkpoint)
+        if config.mode == "predict" and checkpoint is None and not task.predicts_untrained:
+            raise UserError(
+                f"The network of task={config.task['name']} predicts nothing until it is trained. "
+                "Add checkpoint=RUN."
+            )
         records_of(task).broken_files = BrokenFiles(config.trainer.skip_broken_files)
         records_of(task).data = data_record(config, checkpoint, resumes=resumed is not None)
         state = resume(task, config, resumed) if resumed else start(task, config, checkpoint)
@@ -160,6 +165,7 @@ def _evaluate(infer: Inference, config: RunConfig, folder: RunFolder, state: Run
 
 @torch.no_grad()
 def _predict(infer: Inference, config: RunConfig, folder: RunFolder, state: RunState) -> None:
+    records_of(infer.task).predict = config.predict
     count = infer.task.predict(require_path(config.input, "input"), folder.predictions, infer)
     log.info("Wrote %d predictions.", count)
 

@@ -24,4 +24,3 @@ trainer:
   batch_size: 1
   clip_norm: 20.0
   checkpoint_every: 500
-  eval_every: 2500

@@ -18,4 +18,3 @@ data:
 trainer:
   steps: 1500
   checkpoint_every: 500
-  eval_every: 500

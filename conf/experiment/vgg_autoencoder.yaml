@@ -24,4 +24,4 @@ data:
 trainer:
   steps: 1600
   batch_size: 1
-  eval_every: 400
+  eval_every: 200

@@ -85,4 +85,4 @@ trainer:
   batch_size: 4
   workers: null
   checkpoint_every: 250
-  eval_every: 0
+  eval_every: null

@@ -15,7 +15,7 @@ task:
 
   model:
     # shared_pyramid, pwc_lite, arflow, motionnet or raft_small; only its section below applies.
-    # auto is shared_pyramid for files. It is pwc_lite for data=samples. Typing a key of either chooses it.
+    # auto is shared_pyramid for files, and pwc_lite to train on data=samples. Typing a key of either chooses it.
     name: auto
     shared_pyramid:
       levels: null       # of the image pyramid; null is enough for the motion in the training frames
@@ -96,4 +96,4 @@ trainer:
   clip_norm: 5.0
   workers: null
   checkpoint_every: 175
-  eval_every: 350
+  eval_every: null

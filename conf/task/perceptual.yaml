@@ -48,4 +48,4 @@ trainer:
   clip_norm: 10.0
   workers: null
   checkpoint_every: 250
-  eval_every: 250
+  eval_every: null

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from amp_zoo.engine.task import Task
 from amp_zoo.errors import UserError
-from amp_zoo.runs.config import TrainerConfig
 from amp_zoo.runs.state import RunState
 
 log = logging.getLogger(__name__)
@@ -21,13 +20,14 @@ class Patience:
     def __init__(
         self,
         task: Task,
-        options: TrainerConfig,
+        limit: int | None,
+        period: int,
         plan: Mapping[str, range],
         state: RunState,
         has_validation: bool,
     ) -> None:
         self._task, self._state = task, state
-        self._limit, self._period = options.patience, options.eval_every
+        self._limit, self._period = limit, period
         self._steps = max(plan.values(), key=lambda x: (x.stop, len(x)))  # the last trained stage
         if self._limit is None:
             return

@@ -1,13 +1,14 @@
-"""Segment a user's images: in memory, or as files for `mode=predict`."""
+"""Segment a user's images and videos: in memory, or as files for `mode=predict`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from torch import Tensor
 
-from amp_zoo.data.broken_files import BrokenFiles
 from amp_zoo.data.images import to_float, write_png
-from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.support.hooks import require_finite
+from amp_zoo.engine.support.predicting import FilePredictor, Result
+from amp_zoo.engine.task import Task
 from amp_zoo.engine.task_types import Infer
 from amp_zoo.networks.any_size import is_symbolic, larger, resize_antialiased, scale_side
 from amp_zoo.tasks.domain_adaptation.config import DataConfig
@@ -38,14 +39,28 @@ def _network_batch(image: Tensor, config: DataConfig) -> Tensor:
     return resize_antialiased(image[None], covering)
 
 
-def predict_files(
-    source: Path, folder: Path, infer: Infer, config: DataConfig, broken: BrokenFiles
-) -> int:
-    """Write a label map and an overlay for each image, at its size. Return the number of images."""
-    count = 0
-    for file, name, image in ImageReader(broken, config.white_level).each_named(source):
-        labels = predict_classes(image, infer, config, file)
-        write_labels(folder / "labels" / f"{name}.png", labels)
-        write_png(folder / "overlays" / f"{name}.png", overlay(to_float(image), labels))
-        count += 1
-    return count
+class SegmentingPredictor(FilePredictor):
+    """Writes a label map and an overlay for each image. A video's table has each class's area."""
+
+    def __init__(
+        self,
+        task: Task,
+        source: Path,
+        folder: Path,
+        config: DataConfig,
+        class_names: Sequence[str],
+        infer: Infer,
+    ) -> None:
+        super().__init__(task, source, folder, config.white_level)
+        self.columns, self._config, self._infer = class_names, config, infer
+
+    def predict(self, image: Tensor, origin: object) -> Result:
+        labels = predict_classes(image, self._infer, self._config, origin)
+        picture = overlay(to_float(image), labels)
+
+        def write_files(name: Path) -> None:
+            write_labels(self.folder / "labels" / f"{name}.png", labels)
+            write_png(self.folder / "overlays" / f"{name}.png", picture)
+
+        counts = labels.flatten().bincount(minlength=len(self.columns)).tolist()
+        return Result(picture, write_files, [[round(x / labels.numel(), 5) for x in counts]])

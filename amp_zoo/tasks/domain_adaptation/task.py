@@ -23,7 +23,7 @@ from amp_zoo.tasks.domain_adaptation.data.layouts import Domains
 from amp_zoo.tasks.domain_adaptation.metrics import class_ious, confusion
 from amp_zoo.tasks.domain_adaptation.model import Segmenter, build_model
 from amp_zoo.tasks.domain_adaptation.own_parts import OwnSegmenter
-from amp_zoo.tasks.domain_adaptation.predict import predict_classes, predict_files
+from amp_zoo.tasks.domain_adaptation.predict import SegmentingPredictor, predict_classes
 from amp_zoo.tasks.domain_adaptation.segmentation import predicted_classes, resize_map
 from amp_zoo.tasks.domain_adaptation.smp_network import SmpSegmenter
 from amp_zoo.tasks.domain_adaptation.stages import Batch, TrainedStages
@@ -242,7 +242,8 @@ class DomainAdaptation(TrainedStages):
         return tensorboard_images(image, colours, target)
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        return predict_files(source, folder, infer, self.config.data, self.broken_file_log)
+        config, names = self.config.data, self.class_names
+        return SegmentingPredictor(self, source, folder, config, names, infer).run()
 
     def predictor(self) -> Predictor:
         return Predictor(

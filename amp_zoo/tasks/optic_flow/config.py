@@ -67,6 +67,12 @@ class ModelConfig(Settings):
         return "pwc_lite" if self.name in ("arflow", "auto") else self.name
 
     @property
+    def works_untrained(self) -> bool:
+        """Whether the chosen network has classical steps, or starts from trained weights."""
+        weights = getattr(getattr(self, self.section), "weights", None)
+        return self.name == "shared_pyramid" or weights not in (None, "random")
+
+    @property
     def keep_fp32(self) -> tuple[str, ...]:
         """The chosen network's fp32 set."""
         return getattr(self, self.section).keep_fp32
@@ -181,7 +187,11 @@ class FlowConfig(OwnPartsConfig):
             return self
         if is_typed("task.model.pwc_lite") or self.model.pwc_lite != PwcLiteConfig():
             name = "pwc_lite"
-        elif is_typed("task.model.shared_pyramid") or self.data.name != "samples":
+        elif (
+            is_typed("task.model.shared_pyramid")
+            or self.data.name != "samples"
+            or is_typed("input")
+        ):
             name = "shared_pyramid"
         else:
             name = "pwc_lite"

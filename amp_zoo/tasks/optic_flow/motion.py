@@ -7,7 +7,7 @@ import dataclasses
 import logging
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -106,13 +106,14 @@ class ReachCheck:
         self._reach, self._max_side = reach, max_side
         self._count, self._has_warned = 0, False
 
-    def __call__(self, frames: Tensor) -> None:
-        """Look at the first pair of a stack (T, 3, H, W)."""
+    def __call__(self, frames: Sequence[Tensor]) -> None:
+        """Look at the first pair of a stack of frames (3, H, W)."""
         is_due = self._count % self._EVERY == 0
         self._count += 1
         if self._reach is None or self._has_warned or not is_due:
             return
-        motion = measure_motion([shrink(frames[:2], self._max_side)])
+        pair = torch.stack([to_float(frame) for frame in frames[:2]])
+        motion = measure_motion([shrink(pair, self._max_side)])
         if motion is not None and motion.pixels > self._reach:
             self._has_warned = True
             log.warning(

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_zoo.data.crops import collate_crops
-from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.support.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.task import Task
 from amp_zoo.engine.task_types import Infer, Losses, Predictor, Progress, Samples
@@ -23,10 +22,11 @@ from amp_zoo.tasks.optic_flow.geometry import lands_in_frame, resize_flow
 from amp_zoo.tasks.optic_flow.losses import FlowLoss
 from amp_zoo.tasks.optic_flow.metrics import PairScore, score_pair, summarize_pairs
 from amp_zoo.tasks.optic_flow.model import build_model
-from amp_zoo.tasks.optic_flow.motion import Motion, ReachCheck, measure_motion
+from amp_zoo.tasks.optic_flow.motion import Motion, measure_motion
 from amp_zoo.tasks.optic_flow.networks.base import split_pairs
 from amp_zoo.tasks.optic_flow.own_parts import FrameAugmentation, OwnFlowNetwork, build_extra_losses
-from amp_zoo.tasks.optic_flow.predict import network_frames, predict_files, predict_frames
+from amp_zoo.tasks.optic_flow.predict import network_frames, predict_frames
+from amp_zoo.tasks.optic_flow.predict_files import FlowPredictor
 from amp_zoo.tasks.optic_flow.second_pass import SecondPass
 from amp_zoo.tasks.optic_flow.visualise import tensorboard_images
 from amp_zoo.tasks.own_parts.augment import AugmentedSamples
@@ -52,6 +52,8 @@ class OpticFlow(Task):
         self.keep_fp32 = self._fp32_set()
         self.module_aliases = {"model.encoder": [f"model.{x}" for x in self.model.encoder_names]}
         self._motion: Motion | None = None
+        self._is_restored = False
+        self.predicts_untrained = bool(config.network) or config.model.works_untrained
 
     def _fp32_set(self) -> list[str]:
         config = self.config
@@ -156,9 +158,9 @@ class OpticFlow(Task):
         return self.data.validation
 
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Return each pair's `flow` at the frames' size, and when scoring its `reverse` too."""
+        """Return each pair's `flow` at the frames' size, and for `pictures` its `reverse` too."""
         frames = batch["image"]
-        both_ways = "pair" in batch  # only a batch to score has this key
+        both_ways = "is_shown" in batch
         finest = self.model(network_frames(frames, self.config.data.max_side), both_ways)[0]
         flow = resize_flow(finest, frames.shape[-2:])
         if not both_ways:
@@ -188,14 +190,8 @@ class OpticFlow(Task):
         return tensorboard_images(first, second, flow[0], target, visible[0])
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        reader = ImageReader(self.broken_file_log, self.config.data.white_level)
-        check = ReachCheck(self.model.reach, self.config.data.max_side)
-
-        def checked_infer(batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-            check(batch["image"][0])
-            return infer(batch)
-
-        return predict_files(source, folder, checked_infer, self.model.frame_count, reader)
+        config, is_unfitted = self.config.data, not self._is_restored
+        return FlowPredictor(self, source, folder, config, self.model, infer, is_unfitted).run()
 
     def predictor(self) -> Predictor:
         count = self.model.frame_count
@@ -231,4 +227,5 @@ class OpticFlow(Task):
     def restore(cls, config: FlowConfig, facts: Mapping[str, Any]) -> Self:
         task = cls(config)
         task._fit_to(Motion.from_facts(facts))
+        task._is_restored = True
         return task

@@ -1,15 +1,21 @@
-"""Make the images for TensorBoard. Flow is shown as colour: hue is direction, white is at rest."""
+"""Make the images for TensorBoard and movies. In a flow, hue is direction, and white is at rest."""
 
+import functools
 import math
 
 import torch
 import torch.nn.functional as F
+from PIL import Image, ImageDraw
 from torch import Tensor
+from torchvision.transforms.functional import to_tensor
 from torchvision.utils import flow_to_image
 
 from amp_zoo.data.captions import side_by_side
-from amp_zoo.data.images import resize, to_float
+from amp_zoo.data.images import resize, shrink, to_float
 from amp_zoo.tasks.optic_flow.geometry import warp
+
+_PANEL_SIDE = 960  # the longest, of each half of a movie
+_SMALLEST_LEGEND = 24  # pixels
 
 
 def tensorboard_images(
@@ -40,6 +46,33 @@ def _occlusion_image(visible: Tensor, flow_panels: int) -> Tensor:
     small = resize(1 - visible, (math.ceil(height / 2), math.ceil(width / 2))).expand(3, -1, -1)
     padded = F.pad(small, (0, flow_panels * width - small.shape[2]), value=0.9)
     return side_by_side(dict(zip(["occluded (white)", ""], padded.split(width, 2), strict=False)))
+
+
+def movie_frame(frame: Tensor, flow: Tensor, is_object: Tensor | None, scale: float) -> Tensor:
+    """Return the frame with its moving objects (h, w) in colour, and beside it the whole flow.
+
+    A colour wheel in the corner gives `scale`, the speed of the full colours.
+    """
+    frame = to_float(shrink(frame, _PANEL_SIDE))
+    size = frame.shape[1:]
+    colours = flow_colours(resize(flow, size), scale)
+    if is_object is not None:
+        frame = torch.lerp(frame, colours, 0.6 * resize(is_object[None].float(), size))
+    if (side := min(size) // 7) >= _SMALLEST_LEGEND:
+        legend = _legend(side, scale)
+        colours[:, -legend.shape[1] :, -side:] = legend
+    return torch.cat([frame, colours], dim=2)
+
+
+@functools.lru_cache(maxsize=1)
+def _legend(side: int, scale: float) -> Tensor:
+    steps = torch.linspace(-1.05, 1.05, side)
+    vectors = torch.stack(torch.meshgrid(steps, steps, indexing="xy"))
+    wheel = flow_colours(vectors, 1).where(vectors.norm(dim=0) <= 1, 1)
+    label = Image.new("RGB", (side, side // 3), "white")
+    centre = label.width / 2, label.height / 2
+    ImageDraw.Draw(label).text(centre, f"{scale:g} px", "black", anchor="mm", font_size=side // 4)
+    return torch.cat([wheel, to_tensor(label)], dim=1)
 
 
 def max_length(flow: Tensor) -> float:

@@ -1,12 +1,13 @@
-"""Restore a user's images: in memory, or as files for `mode=predict`."""
+"""Restore a user's images and videos: in memory, or as files for `mode=predict`."""
 
 from pathlib import Path
 
 from torch import Tensor
 
 from amp_zoo.data.images import to_float, write_png
-from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.support.hooks import require_finite
+from amp_zoo.engine.support.predicting import FilePredictor, Result
+from amp_zoo.engine.task import Task
 from amp_zoo.engine.task_types import Infer
 
 
@@ -17,10 +18,15 @@ def predict_image(image: Tensor, infer: Infer, name: object = "the image") -> Te
     return restored.clamp(0, 1)
 
 
-def predict_files(source: Path, folder: Path, infer: Infer, reader: ImageReader) -> int:
-    """Write a PNG of the same size for each image at or below `source`, and return their number."""
-    count = 0
-    for file, name, pixels in reader.each_named(source):
-        write_png(folder / f"{name}.png", predict_image(pixels, infer, file))
-        count += 1
-    return count
+class RestoringPredictor(FilePredictor):
+    """Writes a PNG of the same size for each image, and a restored movie for each video."""
+
+    def __init__(
+        self, task: Task, source: Path, folder: Path, white_level: float | None, infer: Infer
+    ) -> None:
+        super().__init__(task, source, folder, white_level)
+        self._infer = infer
+
+    def predict(self, image: Tensor, origin: object) -> Result:
+        restored = predict_image(image, self._infer, origin)
+        return Result(restored, lambda name: write_png(self.folder / f"{name}.png", restored))

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_zoo.data.crops import collate_crops
-from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.support.optim import build_optimizer, schedule_factor
 from amp_zoo.engine.task import Task
 from amp_zoo.engine.task_types import Infer, Losses, Predictor, Progress, Samples
@@ -23,7 +22,7 @@ from amp_zoo.tasks.perceptual.losses import PerceptualLoss
 from amp_zoo.tasks.perceptual.metrics import psnr, score_image, ssim
 from amp_zoo.tasks.perceptual.model import BUILT_IN_FP32_SET, Restorer, build_model
 from amp_zoo.tasks.perceptual.own_parts import CropAugmentation, build_extra_losses
-from amp_zoo.tasks.perceptual.predict import predict_files, predict_image
+from amp_zoo.tasks.perceptual.predict import RestoringPredictor, predict_image
 from amp_zoo.tasks.perceptual.visualise import tensorboard_images
 
 
@@ -105,8 +104,7 @@ class Perceptual(Task):
         return tensorboard_images(batch["image"][0], outputs[0], batch["target"][0])
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        reader = ImageReader(self.broken_file_log, self.config.data.white_level)
-        return predict_files(source, folder, infer, reader)
+        return RestoringPredictor(self, source, folder, self.config.data.white_level, infer).run()
 
     def predictor(self) -> Predictor:
         return Predictor(

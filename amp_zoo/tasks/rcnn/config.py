@@ -1,7 +1,8 @@
 """The two tasks' typed keys. `conf/task/common/rcnn.yaml` explains each."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -13,11 +14,34 @@ from pydantic import (
 )
 
 from amp_zoo.settings.optimizer import OptimizerConfig, ScheduleConfig
-from amp_zoo.settings.schema import AbsolutePath, Fraction, ModulePatterns, Settings, Weights
+from amp_zoo.settings.schema import (
+    WEIGHTS_WORDS,
+    AbsolutePath,
+    Fraction,
+    ModulePatterns,
+    Settings,
+    Weights,
+)
+from amp_zoo.settings.trees import assign
 from amp_zoo.tasks.own_parts.config import OwnPartsConfig
 
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101")  # any other backbone is timm's
 MaskPasting = Literal["torchvision"] | None  # None is exact
+# The keys that make the model torchvision's ResNet-50 FPN, with its weights and classes from COCO.
+_COCO_MODEL = {
+    "task.model.coco_classes": True,
+    "task.model.weights": "pretrained",
+    "task.model.backbone": "resnet50",
+    "task.model.fpn_channels": 256,
+    "task.model.box_width": 1024,
+    "task.model.anchor_sizes": [32, 64, 128, 256, 512],
+    "task.model.anchor_ratios": [0.5, 1.0, 2.0],
+    "task.model.test_proposals.before_nms": 1000,
+    "task.model.test_proposals.after_nms": 1000,
+    "task.model.detections": 100,
+    "data.test_short_side": 800,
+    "data.max_side": 1333,
+}
 
 
 class ProposalCounts(Settings):
@@ -46,6 +70,7 @@ class ModelConfig(Settings):
     head_widths: tuple[PositiveInt, ...] = Field(min_length=1)
     detections: PositiveInt | None
     min_score: Fraction
+    coco_classes: bool = False
 
 
 class DataConfig(Settings):
@@ -90,6 +115,19 @@ class RcnnConfig(OwnPartsConfig):
     keep_fp32: ModulePatterns
     data: DataConfig
 
+    coco_head_widths: ClassVar[list[int]]
+
+    def chosen_by(self, is_typed: Callable[[str], bool]) -> Self:
+        """To predict without a checkpoint, become COCO's model in all keys that are not typed."""
+        if not is_typed("input") or is_typed("checkpoint") or self.network:
+            return self
+        values: dict[str, Any] = self.model_dump(mode="json")
+        for key, value in (_COCO_MODEL | {"task.model.head_widths": self.coco_head_widths}).items():
+            is_a_file = key == "task.model.weights" and self.model.weights not in WEIGHTS_WORDS
+            if not (is_typed(key) or is_a_file):
+                assign(values, key.removeprefix("task."), value)
+        return self.model_validate(values)
+
 
 class MaskDataConfig(DataConfig):
     name: Literal["shapes", "coco", "penn_fudan"]
@@ -97,6 +135,8 @@ class MaskDataConfig(DataConfig):
 
 class MaskRcnnConfig(RcnnConfig):
     data: MaskDataConfig
+
+    coco_head_widths = [256] * 4
 
 
 class KeypointDataConfig(DataConfig):
@@ -111,3 +151,5 @@ class KeypointDataConfig(DataConfig):
 
 class KeypointRcnnConfig(RcnnConfig):
     data: KeypointDataConfig
+
+    coco_head_widths = [512] * 8

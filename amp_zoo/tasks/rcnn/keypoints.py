@@ -44,7 +44,7 @@ def keypoint_errors(
             if result is None:
                 continue
             true, found = np.reshape([instance.keypoints, result["keypoints"]], (2, -1, 3))
-            for index in np.flatnonzero(true[:, 2]):
+            for index in np.flatnonzero(true[:, 2]).tolist():
                 distances[index].append(math.dist(true[index, :2], found[index, :2]))
     return {
         "keypoint_error": _mean([x for some in distances.values() for x in some]),

@@ -13,13 +13,15 @@ from torchvision.models.detection import (
 from amp_zoo.errors import UserError, first_few
 from amp_zoo.networks.imagenet import timm_source
 from amp_zoo.networks.timm_models import load_timm_weights, published_sources
-from amp_zoo.networks.weights import find_weights
+from amp_zoo.networks.weights import Weights, find_weights
+from amp_zoo.settings.schema import WEIGHTS_WORDS
 from amp_zoo.tasks.own_parts.network import OWN_WEIGHTS
 from amp_zoo.tasks.rcnn.config import RESNETS, ModelConfig
 from amp_zoo.tasks.rcnn.data.scenes import Classes, Head
 
 log = logging.getLogger(__name__)
 
+_KEY = "task.model.weights"
 _COCO_MODELS = {
     "mask": MaskRCNN_ResNet50_FPN_Weights.COCO_V1,
     "keypoint": KeypointRCNN_ResNet50_FPN_Weights.COCO_V1,
@@ -27,6 +29,19 @@ _COCO_MODELS = {
 _PER_CLASS = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits.")
 _PER_KEYPOINT = "roi_heads.keypoint_predictor."
 _BATCH_NORM_EPSILON = 1e-5
+_PERSON_BONES = [
+    *([0, 1], [0, 2], [1, 3], [2, 4]),  # the face
+    *([5, 6], [5, 11], [6, 12], [11, 12]),  # the trunk
+    *([5, 7], [7, 9], [6, 8], [8, 10], [11, 13], [13, 15], [12, 14], [14, 16]),
+]
+
+
+def coco_classes(head: Head) -> Classes:
+    """Return the classes of torchvision's COCO model, with COCO's own ids."""
+    meta = _COCO_MODELS[head].meta
+    names = {id_: x for id_, x in enumerate(meta["categories"]) if id_ and x != "N/A"}
+    skeleton = (meta["keypoint_names"], _PERSON_BONES) if head == "keypoint" else ()
+    return Classes(list(names), list(names.values()), *skeleton)
 
 
 def load_pretrained(
@@ -37,7 +52,10 @@ def load_pretrained(
     A user's backbone (`is_own`) never counts as that: its own code loads it, and freezes it.
     """
     published = [_COCO_MODELS[head].url] if config.backbone == "resnet50" else []
-    whole = find_weights(config.weights, "task.model.weights", *published)
+    if config.coco_classes:
+        whole = _find_coco_model(config.weights, published, head)
+    else:
+        whole = find_weights(config.weights, _KEY, *published)
     if whole.tensors is not None:
         _load_with_new_heads(model, whole.tensors, whole.source, head, classes)
         return {"model": whole.source}, not is_own
@@ -54,17 +72,38 @@ def load_pretrained(
     return {"model": whole.source, "backbone": backbone.source}, backbone.tensors is not None
 
 
+def _find_coco_model(setting: str, published: list[str], head: Head) -> Weights:
+    """Return weights trained on COCO's classes. With others, the heads would be random."""
+    needed = (
+        f"With no checkpoint=, torchvision's ResNet-50 model is used: {_COCO_MODELS[head].url}. "
+        "If it cannot be downloaded here, give a copy as task.model.weights=FILE."
+    )
+    try:
+        whole = find_weights("pretrained" if setting == "auto" else setting, _KEY, *published)
+    except UserError as error:
+        if setting not in WEIGHTS_WORDS:
+            raise
+        raise UserError(f"COCO's weights cannot be had. {needed}") from error
+    if not _has_coco_heads(whole.tensors or {}, head):
+        raise UserError(f"{_KEY}={setting} was not trained on COCO's classes. {needed}")
+    return whole
+
+
+def _has_coco_heads(tensors: dict[str, Tensor], head: Head) -> bool:
+    rows = len(tensors.get(f"{_PER_CLASS[0]}cls_score.bias", ()))
+    return rows == len(_COCO_MODELS[head].meta["categories"])
+
+
 def _load_with_new_heads(
     model: Any, tensors: dict[str, Tensor], source: str, head: Head, classes: Classes
 ) -> None:
     """Load a whole model. Classes that COCO has too keep their rows, and others start afresh."""
     meta, fresh = _COCO_MODELS[head].meta, model.state_dict()
     coco_names, weights = meta["categories"], OrderedDict(tensors)
-    has_coco_heads = len(tensors.get(f"{_PER_CLASS[0]}cls_score.bias", ())) == len(coco_names)
     rows = {0: 0} | {
         n: coco_names.index(x) for n, x in enumerate(classes.names, 1) if x in coco_names
     }
-    rows = rows if has_coco_heads else {}
+    rows = rows if _has_coco_heads(tensors, head) else {}
     for name, initial in fresh.items():
         if name.startswith(_PER_CLASS) and name in tensors:
             swapped = initial.clone().unflatten(0, (len(classes.ids) + 1, -1))

@@ -99,8 +99,8 @@ def _convert(
         if "masks" in output:
             result["segmentation"] = encode_mask(fetched["mask_columns"][index].T.numpy())
         else:
-            points = fetched["keypoints"][index].tolist()
-            rounded = [(round(x, 2), round(y, 2), round(sure, 3)) for x, y, sure in points]
+            triples = fetched["keypoints"][index].tolist()
+            rounded = [(round(x, 2), round(y, 2), round(sure, 3)) for x, y, sure in triples]
             result["keypoints"] = [value for point in rounded for value in point]
         results.append(result)
     return results

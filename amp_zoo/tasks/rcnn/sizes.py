@@ -44,7 +44,8 @@ class Sizes:
         if "max_side" not in given:  # it must not undo a short side that the user has raised
             side = max([*given.get("short_sides", ()), given.get("test_short_side", 0)])
             values["max_side"] = max(values.get("max_side", 0), _long_side(side))
-        return cls(**{name: tuple(x) if isinstance(x, list) else x for name, x in values.items()})
+        values |= {name: tuple(x) for name, x in values.items() if isinstance(x, list)}
+        return cls(**values)
 
 
 def given_sizes(config: RcnnConfig) -> dict[str, Any]:

@@ -30,7 +30,8 @@ from amp_zoo.tasks.rcnn.keypoints import confidences, keypoint_errors
 from amp_zoo.tasks.rcnn.metrics import Scored, average_precisions
 from amp_zoo.tasks.rcnn.model import build_model, freeze_lower_stages, set_sizes
 from amp_zoo.tasks.rcnn.own_parts import build_extra_losses
-from amp_zoo.tasks.rcnn.predict import predict_detections, predict_files, trace_detections
+from amp_zoo.tasks.rcnn.predict import predict_detections, predict_results, trace_detections
+from amp_zoo.tasks.rcnn.predict_files import ObjectPredictor
 from amp_zoo.tasks.rcnn.results import to_results
 from amp_zoo.tasks.rcnn.sizes import Sizes, fit_sizes, given_sizes
 from amp_zoo.tasks.rcnn.visualise import confident, ground_truth_as_results, overlay
@@ -58,7 +59,9 @@ class Rcnn(Task):
 
     def __init__(self, config: RcnnConfig, classes: Classes | None = None) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.predicts_untrained = config, config.model.coco_classes
+        if config.model.coco_classes:
+            classes = classes or pretrained.coco_classes(self.head)
         self._source = DataSource(config.data, self.head, classes)
         self.classes = classes or self._source.classes()
         self.sigmas = oks_sigmas(self.classes.keypoints, config.data.kpt_oks_sigmas)
@@ -167,10 +170,11 @@ class Rcnn(Task):
         return {"found_and_true": shrink(torch.cat(sides, dim=2), 1600)}
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        return predict_files(
-            *(source, folder, infer, self.model),
-            *(self.config, self.sizes, self.head, self.classes, self.broken_file_log),
+        config = self.config
+        detect = functools.partial(
+            predict_results, infer=infer, model=self.model, config=config, sizes=self.sizes
         )
+        return ObjectPredictor(self, source, folder, config, self.head, self.classes, detect).run()
 
     def predictor(self) -> Predictor:
         config, sizes = self.config, self.sizes

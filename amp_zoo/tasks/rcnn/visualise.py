@@ -15,6 +15,9 @@ from amp_zoo.tasks.rcnn.data.datasets import GroundTruth
 from amp_zoo.tasks.rcnn.data.scenes import Classes, decode_mask
 
 _GOLDEN_RATIO = 0.618  # steps of hue that keep neighbours in a list far apart
+_SURE_KEYPOINT = 0.5
+
+Colour = tuple[int, int, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,29 +57,60 @@ def overlay(image: Tensor, objects: Objects, classes: Classes) -> Tensor:
     canvas = Image.fromarray(image.permute(1, 2, 0).numpy())
     pen, line = ImageDraw.Draw(canvas), max(1, round(max(canvas.size) / 400))
     font = ImageFont.load_default(max(8, 10 * line))
-    _write_caption(canvas, objects.caption)
+    if objects.caption:
+        _write_caption(canvas, objects.caption)
     for number, result in enumerate(objects.results):
-        colour = tuple(
-            round(255 * x) for x in colorsys.hsv_to_rgb(number * _GOLDEN_RATIO % 1, 0.8, 1)
-        )
+        colour = _colour(result.get("track", number + 1) - 1)
         if "segmentation" in result:
             opacity = (110 * decode_mask(result["segmentation"])).numpy()
             canvas.paste(colour, mask=Image.fromarray(opacity))
-        values = result.get("keypoints", ())
-        points = {
-            i // 3: tuple(values[i : i + 2]) for i in range(0, len(values), 3) if values[i + 2]
-        }
-        for start, end in classes.skeleton:
-            if start in points and end in points:
-                pen.line([points[start], points[end]], colour, line)
-        for x, y in points.values():
-            pen.ellipse([x - line, y - line, x + line, y + line], "white")
         left, top, width, height = result["bbox"]
         pen.rectangle([left, top, left + width, top + height], outline=colour, width=line)
-        score = f" {result['score']:.2f}" if "score" in result else ""
-        caption = classes.names[result["category_id"] - 1] + score
-        pen.text((left + 2 * line, top), caption, colour, font, stroke_width=1, stroke_fill="black")
+        track = f" {result['track']}" if "track" in result else ""
+        score = f" ({result['score']:.2f})" if "score" in result else ""
+        caption = classes.names[result["category_id"] - 1] + track + score
+        above = max(0, top - 12 * line)  # so that it hides no keypoint
+        pen.text((left, above), caption, colour, font, stroke_width=1, stroke_fill="black")
+        _draw_keypoints(pen, result.get("keypoints", ()), classes, colour, line)
+    if objects.results and classes.keypoints:
+        _write_legend(canvas, classes.keypoints, line)
     return torch.from_numpy(np.array(canvas)).permute(2, 0, 1)
+
+
+def _colour(number: int) -> Colour:
+    red, green, blue = colorsys.hsv_to_rgb(number * _GOLDEN_RATIO % 1, 0.8, 1)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def _keypoint_colour(index: int) -> Colour:
+    return _colour(index + 1)  # the first object's box has colour 0
+
+
+def _draw_keypoints(
+    pen: ImageDraw.ImageDraw, values: Sequence[float], classes: Classes, colour: Colour, line: int
+) -> None:
+    """Draw each labelled point in its own colour: as a dot, or as a ring if it is unsure."""
+    points = {i // 3: values[i : i + 3] for i in range(0, len(values), 3) if values[i + 2]}
+    for start, end in classes.skeleton:
+        if start in points and end in points:
+            pen.line([*points[start][:2], *points[end][:2]], colour, line)
+    radius = 2 * line
+    for index, (x, y, confidence) in points.items():
+        own, box = _keypoint_colour(index), [x - radius, y - radius, x + radius, y + radius]
+        pen.ellipse(box, own if confidence >= _SURE_KEYPOINT else None, own)
+
+
+def _write_legend(canvas: Image.Image, names: Sequence[str], line: int) -> None:
+    """Name the keypoints in their colours, in the lower right corner, if they hide little there."""
+    size = max(10, 7 * line)
+    if len(names) * size > canvas.height / 2 or canvas.width < 20 * size:
+        return
+    pen = ImageDraw.Draw(canvas)
+    width = max(pen.textlength(name, font_size=size) for name in names)
+    left, top = canvas.width - width - 4, canvas.height - len(names) * size - 4
+    pen.rectangle([left - 4, top - 2, canvas.width, canvas.height], "black")
+    for index, name in enumerate(names):
+        pen.text((left, top + index * size), name, _keypoint_colour(index), font_size=size)
 
 
 def _write_caption(canvas: Image.Image, caption: str) -> None:

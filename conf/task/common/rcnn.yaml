@@ -6,6 +6,7 @@ task:
     backbone_weights: pretrained  # ImageNet: pretrained, random or a file
     backbone_tag: a1_in1k   # which weights those four get; tv_in1k are torchvision's. For others: NAME.TAG
     weights: random         # the whole model; pretrained is torchvision's on COCO, at its sizes
+    coco_classes: false     # take COCO's classes, and not the data's, as mode=predict does with no checkpoint
     trainable_stages: 3     # of a pretrained backbone, from the top; a random one trains whole
     fpn_channels: 64
     anchor_sizes: null      # five, one for each level of the pyramid; null fits them to the labels
@@ -17,7 +18,7 @@ task:
     head_widths: [64, 64, 64]  # the convolutions of the mask or keypoint head
     detections: null        # the most in an image; null is 30, or more if the labels need it
     min_score: 0.05
-  overlay_score: 0.5        # overlays show the detections above this
+  overlay_score: 0.5        # overlays show the detections above this, and in a video they start a track
   mask_pasting: null        # null is exact; torchvision rounds boxes to whole pixels, as published APs do
 
   # Your own parts, each built by Hydra's instantiate; see docs/own_parts.md.
@@ -34,4 +35,4 @@ trainer:
   clip_norm: 10.0
   workers: null
   checkpoint_every: 400
-  eval_every: 400
+  eval_every: null

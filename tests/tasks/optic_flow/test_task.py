@@ -9,11 +9,9 @@ from torchvision.models.optical_flow.raft import CorrBlock
 import amp_zoo
 from amp_zoo.cli.main import main
 from amp_zoo.data.images import write_png
-from amp_zoo.data.reader import ImageReader
 from amp_zoo.engine.options.modules import matching
 from amp_zoo.tasks.optic_flow.data.formats import read_flow
 from amp_zoo.tasks.optic_flow.networks.raft_small import CorrelationPyramid
-from amp_zoo.tasks.optic_flow.predict import predict_files
 from tests.helpers import build_task, read_board, read_summary, run, write_video
 
 MODELS = {
@@ -139,7 +137,7 @@ def test_a_users_video_trains_and_is_predicted_from_the_checkpoint_alone(tmp_pat
     alone = (trained["folder"] / "checkpoints/last.pt").rename("alone.pt")
     folder = run("mode=predict", f"checkpoint={alone}", "input=inputs")["folder"] / "predictions"
     sizes = {f"clip_00000{number}": (50, 70) for number in range(5)} | {"tiny/frame9": (5, 3)}
-    assert len(list(folder.rglob("*.*"))) == 2 * len(sizes)
+    assert len(list(folder.rglob("*.*"))) == 2 * len(sizes) + 4  # each clip's movie and table
     for name, size in sizes.items():
         assert read_flow(folder / f"{name}.flo").shape == (2, *size)
         with Image.open(folder / f"{name}.png") as image:
@@ -155,7 +153,8 @@ def test_stacked_prediction_gives_each_pair_its_own_flow(length, tmp_path):
 
     for number in range(length):
         write_png(tmp_path / f"in/{number}.png", torch.full((3, 2, 2), number, dtype=torch.uint8))
-    assert predict_files(tmp_path / "in", tmp_path / "out", infer, 4, ImageReader()) == length - 1
+    task = build_task("task.model.name=motionnet", "task.model.motionnet.frames=4")
+    assert task.predict(tmp_path / "in", tmp_path / "out", infer) == length - 1
     actual = [read_flow(tmp_path / f"out/{n}.flo")[:, 0, 0].tolist() for n in range(length - 1)]
     assert actual == [[n, n + 1] for n in range(length - 1)]
 

@@ -10,6 +10,7 @@ To score:
     target: (1, 2, H, W), the true flow, NaN where unknown. Only if the data has any.
     pair: (1,), the index of the pair of frames that is scored.
     group: A list of one name, under which the pair is also scored; "" for none.
+    is_shown: Only in the samples that TensorBoard shows, which need the reverse flow too.
 
 No training sample holds true flow. Workers hand over less than this, so that little is copied: a
 uint8 crop as `pixels` (T, h, w, 3), uint8 frames to score as `whole_pixels` (T, 3, H, W), or the
@@ -37,6 +38,7 @@ from amp_zoo.data.images import resize, shrink, to_float
 from amp_zoo.data.photos import stereo_pair
 from amp_zoo.data.reader import ImageReader
 from amp_zoo.data.record import DataRecord
+from amp_zoo.engine.inference import shown_indices
 from amp_zoo.engine.task_types import Samples
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.config import DataConfig
@@ -120,12 +122,17 @@ class SyntheticValidationSamples:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         if index == self.scene_count:
-            return _stereo_sample()
+            return _stereo_sample() | _mark_if_shown(index, self)
         size, pair = self.size, index % (self.frame_count - 1)
         scene = random_scene("validation", size, self.frame_count, self.config.max_motion)
         scenes = default_collate([scene])
         frames, flows = render(scenes, "validation", size)[0], true_flows(scenes, size)[0]
-        return {"image": frames, "pair": pair, "group": "", "target": flows[pair]}
+        sample = {"image": frames, "pair": pair, "group": "", "target": flows[pair]}
+        return sample | _mark_if_shown(index, self)
+
+
+def _mark_if_shown(index: int, samples: Samples) -> dict[str, bool]:
+    return {"is_shown": True} if index in shown_indices(len(samples)) else {}
 
 
 def _stereo_sample() -> dict[str, Any]:
@@ -213,6 +220,7 @@ class ValidationSamples:
         start = min(number, span.frames.stop - self.frame_count)
         frames = span.clip.read(start, self.frame_count)
         sample = {"whole_pixels": frames, "pair": number - start, "group": span.group}
+        sample |= _mark_if_shown(index, self)
         if not self.has_target:
             return sample
         flow = read_flow(span.flow_files[number])

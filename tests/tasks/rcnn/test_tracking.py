@@ -1,0 +1,43 @@
+from amp_zoo.tasks.rcnn.tracking import Tracker
+
+
+def box(left, top=0, score=0.9, label=1, side=20):
+    return {"category_id": label, "bbox": [left, top, side, side], "score": score}
+
+
+def tracks(*frames):
+    """Return for each frame the left edge of each track's box."""
+    tracker = Tracker(0.5)
+    return [
+        {x["track"]: x["bbox"][0] for x in tracker.update(number, found)}
+        for number, found in enumerate(frames)
+    ]
+
+
+def test_two_objects_keep_their_tracks_as_they_pass_each_other():
+    frames = [[box(x, 0, 0.9), box(110 - x, 8, 0.8)] for x in range(0, 110, 10)]
+    assert tracks(*frames) == [{1: x, 2: 110 - x} for x in range(0, 110, 10)]
+
+
+def test_an_object_faster_than_its_size_is_followed_but_a_far_one_is_new():
+    assert tracks([box(0)], [box(25)], [box(50)], [box(300)]) == [
+        {1: 0},
+        {1: 25},
+        {1: 50},
+        {2: 300},
+    ]
+
+
+def test_an_unsure_detection_continues_a_track_and_starts_none():
+    unsure = [box(2, score=0.2), box(100, score=0.4)]
+    assert tracks(unsure, [box(0)], unsure) == [{}, {1: 0}, {1: 2}]
+
+
+def test_a_track_outlasts_a_short_gap_only():
+    assert tracks([box(0)], *[[]] * 20, [box(3)])[-1] == {1: 3}
+    assert tracks([box(0)], *[[]] * 40, [box(3)])[-1] == {2: 3}
+
+
+def test_a_part_of_an_object_gets_no_track_but_another_class_does():
+    part = box(2, 2, score=0.7, side=10)
+    assert tracks([box(0), part], [part | {"category_id": 2}]) == [{1: 0}, {2: 2}]
