@@ -63,8 +63,15 @@ def assert_right(report, answer):
         assert OUR_NAMES.get(answer["kind"], answer["kind"]) in kinds, report
 
 
-@pytest.mark.parametrize("path", PLAIN, ids=lambda x: x.stem)
-@pytest.mark.slow
+# CI gives every script to the check, below. So here, under `watch`, it takes one in five.
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(x, marks=pytest.mark.learning if n % 5 else pytest.mark.slow)
+        for n, x in enumerate(PLAIN)
+    ],
+    ids=lambda x: x.stem,
+)
 def test_a_script_that_insists_on_cuda_gets_its_answer(path):
     code = path.read_text().replace(EITHER_DEVICE, '"cuda"')
     Path(path.name).write_text(code)
