@@ -14,8 +14,6 @@ Glossary:
     damage      a site at which half does harm
     cause       one damage, with its repeats further downstream; the report calls it a finding
     sibling     a module with the same class and role in another of the repeated blocks
-    feeder      a layer whose half output goes into damaged code
-    outsider    a module that `loss_fn` calls, but that was not handed over
 
 The modules, in the order to read them:
     diagnose, report, finding   the public function and its result

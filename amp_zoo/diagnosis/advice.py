@@ -25,16 +25,18 @@ _LARGE_INPUT = 100
 def on_the_causes(trials: Trials, damages: Sequence[Damage], cure: Cure) -> Iterator[Note]:
     """Yield advice that fits the damages that were found."""
     subject = trials.subject
-    outsiders = {subject.name_of(x.outsider) for x in damages if x.outsider and x.module is None}
-    for name in sorted(outsiders):
+    foreign_modules = {
+        subject.name_of(x.foreign_module) for x in damages if x.foreign_module and x.module is None
+    }
+    for name in sorted(foreign_modules):
         key = name.removeprefix("self.")
         yield Note(
-            "outsider",
+            "foreign_module",
             f"{name} is a module that was not handed over, so no fp32 set can name it. Pass it to "
             f'diagnose and to amp_zoo.autocast along with the model: {{"model": model, "{key}": '
             f"{name}}}. loss_fn then gets that dict.",
         )
-    if any(x.module is None and x.outsider is None and not x.function for x in damages):
+    if any(x.module is None and x.foreign_module is None and not x.function for x in damages):
         yield Note(
             "outside_modules",
             "An fp32 set reaches modules only. Compute that part of loss_fn under "

@@ -56,23 +56,26 @@ def find_cure(search: Search, earlier: Cure | None = None) -> Cure:
 
 def _cheapest_cure(search: Search, module: str | None, rest: Setup) -> Trial | None:
     """Keep the module, or the layers that feed its own code, which are often far cheaper."""
-    trials, feeders = search.trials, minus(search.feeders[module], rest.keep)
-    if len(feeders) < len(search.feeders[module]) and not (fed := trials.examine(rest)).symptom:
-        return fed  # a feeder is kept already, for another cause
+    trials, upstream_layers = search.trials, minus(search.upstream_layers[module], rest.keep)
+    if (
+        len(upstream_layers) < len(search.upstream_layers[module])
+        and not (fed := trials.examine(rest)).symptom
+    ):
+        return fed  # an upstream layer is kept already, for another cause
     whole = None
     if module is not None or len(trials.subject.modules) == 1:
         whole = trials.examine(rest.with_(keep=(*rest.keep, module or "")))
         whole = None if whole.symptom else whole
-    if not feeders or (whole and not trials.budget.affords(1 + CLOSING_PASSES)):
+    if not upstream_layers or (whole and not trials.budget.affords(1 + CLOSING_PASSES)):
         return whole
-    for count in sorted({1, len(feeders)}):  # the nearest layer is usually the one
-        keep = (*rest.keep, *feeders[:count])
+    for count in sorted({1, len(upstream_layers)}):  # the nearest layer is usually the one
+        keep = (*rest.keep, *upstream_layers[:count])
         if whole and count == 1 and search.cost(keep) >= search.cost(whole.setup.keep):
             break
         if whole and not trials.budget.affords(1 + CLOSING_PASSES):
             break
         if (fed := trials.examine(rest.with_(keep=keep))).symptom is None:
-            fed = search.pruned(fed, feeders[:count][::-1] if count > 1 else ())
+            fed = search.pruned(fed, upstream_layers[:count][::-1] if count > 1 else ())
             is_cheaper = not whole or search.cost(fed.setup.keep) < search.cost(whole.setup.keep)
             return fed if is_cheaper else whole
     return whole
@@ -90,7 +93,7 @@ def _siblings_near_the_limit(search: Search, name: str) -> list[str]:
     damages = [x for cause in search.causes for x in cause.damages if x.kind == "overflow"]
     # `name` is the damaged module, or a layer that is kept because it feeds one.
     fed = [x for x in damages if x.module == name] or [
-        x for x in damages if name in search.feeders.get(x.module, ())
+        x for x in damages if name in search.upstream_layers.get(x.module, ())
     ]
     near = []
     for damage in fed:

@@ -94,8 +94,10 @@ class Investigation:
             modules = dict.fromkeys(x.module for x in findings if x.module is not None)
             self._fields.setdefault("keep_fp32", list(map(glob.escape, modules)))
         findings = self._half_weights + findings
-        if outsiders := sorted(self.subject.outsiders):
-            self._not_examined.append(f"the weights of {first_few(outsiders)} (not handed over)")
+        if foreign_modules := sorted(self.subject.foreign_modules):
+            self._not_examined.append(
+                f"the weights of {first_few(foreign_modules)} (not handed over)"
+            )
         status = "faulty" if findings else self._status
         return Report(
             status=status,  # type: ignore[arg-type]

@@ -50,7 +50,7 @@ class Damage:
     effect: str  # a sentence on the symptom
     earlier: Sequence[Call]  # the forward calls up to the damage
     calls: Sequence[Call] = ()  # those that round; none if no rounding is to blame
-    outsider: nn.Module | None = None  # as in `Call`
+    foreign_module: nn.Module | None = None  # as in `Call`
     function: Any = None  # the custom Function whose backward raised
     is_certain: bool = False  # its infinities were followed to the symptom, so no test is needed
 
@@ -195,7 +195,9 @@ def _damage(trials: Trials, trial: Trial, calls: list[Call], kind: str, what: st
     earlier = [x for x in all_calls[: forward.index + 1] if not x.in_backward]
     effect = _effect(trials, symptom)
     where = place.line, place.caller
-    return Damage(place.module, kind, op, *where, cause, effect, earlier, calls, place.outsider)
+    return Damage(
+        place.module, kind, op, *where, cause, effect, earlier, calls, place.foreign_module
+    )
 
 
 def _feeds_itself(calls: Sequence[Call]) -> bool:
@@ -238,7 +240,7 @@ def _raised(trials: Trials, trial: Trial) -> Damage:
             module, function, op = call.applied_in, call.function, call.friendly_op
         where = call.line, call.caller
         damage = Damage(module, "dtype_error", op, *where, text, "", earlier)
-        return dataclasses.replace(damage, outsider=call.outsider, function=function)
+        return dataclasses.replace(damage, foreign_module=call.foreign_module, function=function)
     frames = traceback_frames(error)
     names = {id(module): name for name, module in trials.subject.modules.items()}
     selves = [x for frame, _ in frames if isinstance(x := frame.f_locals.get("self"), nn.Module)]
@@ -248,8 +250,10 @@ def _raised(trials: Trials, trial: Trial) -> Damage:
         module, line, caller = last.module, last.line, last.caller
     banned = re.search(r"aten::(\w+)", str(error))
     op = banned[1] if banned else _called_last(error)
-    outsider = selves[-1] if selves and module is None else None
-    return Damage(module, "dtype_error", op, line, caller, text, "", trace.calls, (), outsider)
+    foreign_module = selves[-1] if selves and module is None else None
+    return Damage(
+        module, "dtype_error", op, line, caller, text, "", trace.calls, (), foreign_module
+    )
 
 
 def _called_last(error: Exception) -> str:
@@ -278,7 +282,7 @@ def _in_python(trials: Trials, trial: Trial) -> Damage:
     earlier = trace.calls[: own[-1].index] if own else trace.calls
     op, caller = (_op_name(call, trace.calls), call.caller) if call else ("forward", None)
     damage = Damage(module, kind, op, line, caller, cause, _effect(trials, symptom), earlier)
-    return dataclasses.replace(damage, outsider=call.outsider if call else None)
+    return dataclasses.replace(damage, foreign_module=call.foreign_module if call else None)
 
 
 def _module_that_acts_on_dtype(trials: Trials, trial: Trial) -> str | None:

@@ -83,10 +83,10 @@ class ModelSubject(Subject):
     def survey(self, dtype: torch.dtype) -> Survey:
         return Survey(self.modules, dtype)
 
-    def name_of(self, outsider: nn.Module) -> str:
+    def name_of(self, foreign_module: nn.Module) -> str:
         """Return the name under which `loss_fn` knows a module, or else that of its class."""
-        names = (name for name, value in self._variables.items() if value is outsider)
-        return next(names, type(outsider).__name__)
+        names = (name for name, value in self._variables.items() if value is foreign_module)
+        return next(names, type(foreign_module).__name__)
 
     def run(
         self,
@@ -138,21 +138,21 @@ class ModelSubject(Subject):
 
     def _protect(self, trace: Trace, undo: contextlib.ExitStack) -> None:
         """Arrange that the pass changes nothing for good, also outside the model."""
-        outsiders = Snapshot()
-        undo.callback(outsiders.restore)
+        foreign_modules = Snapshot()
+        undo.callback(foreign_modules.restore)
         parameters = set(map(id, self.model.parameters()))
 
         def see_module(name: str | None, module: nn.Module, args: Any) -> None:
             own = list(module.parameters()) if name is None else []
             if own and parameters.isdisjoint(map(id, own)):
                 parameters.update(map(id, own))
-                self.outsiders.add(self.name_of(module))
+                self.foreign_modules.add(self.name_of(module))
                 with torch_private.unobserved():
-                    outsiders.add(module)
+                    foreign_modules.add(module)
                 module.zero_grad(set_to_none=True)
-            elif module not in self._snapshot and module not in outsiders:
+            elif module not in self._snapshot and module not in foreign_modules:
                 with torch_private.unobserved():
-                    outsiders.add(module)
+                    foreign_modules.add(module)
 
         def see_op(op: Any, args: Any, kwargs: Any) -> None:
             self.budget.check_time()

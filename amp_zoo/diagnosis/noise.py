@@ -70,8 +70,8 @@ def amplified_layers(trace: Trace, input_errors: Mapping[str, float]) -> list[st
     start = next((x for x in trace.calls if x.flops and x.module == victim), None)
     if victim is None or start is None:
         return []
-    feeders = {x.module for x in _ancestors(start) if x.flops}
-    layers = [name for name in input_errors if name in feeders]
+    upstream_layers = {x.module for x in _ancestors(start) if x.flops}
+    layers = [name for name in input_errors if name in upstream_layers]
     flops: Counter[str | None] = Counter()
     for call in trace.calls:
         flops[call.module] += call.flops

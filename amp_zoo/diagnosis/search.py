@@ -44,7 +44,7 @@ class Search:
         self.trials = trials
         self.causes: list[Cause] = []
         self.trial = self._first = first  # the latest, with the known causes out of the way
-        self.feeders: dict[str | None, list[str]] = {}  # for each damaged module
+        self.upstream_layers: dict[str | None, list[str]] = {}  # for each damaged module
         self.is_complete = True  # false if hidden causes were not looked for
         self._flops = [(x.module, x.flops) for x in trials.reference.outcome.trace.calls if x.flops]
 
@@ -125,16 +125,18 @@ class Search:
         module, setup, examine = damage.module, self.trial.setup, self.trials.examine
         symptom = self.trial.symptom
         assert symptom is not None
-        self.feeders.setdefault(module, _feeders(damage))
+        self.upstream_layers.setdefault(module, _upstream_layers(damage))
         is_kept = any(is_inside(module, x) for x in setup.keep)
         can_widen = bool(damage.calls) and module not in setup.widened
         if can_widen and (module is None or is_kept or self._holds_layers(module)):
             return examine(setup.with_(widened=(*setup.widened, module)))
         if module is None or (self._holds_layers(module) and not damage.function):
-            for feeders in itertools.accumulate([x] for x in self.feeders[module]):
-                if module and self.cost(feeders) >= self.cost([module]):
+            for upstream_layers in itertools.accumulate([x] for x in self.upstream_layers[module]):
+                if module and self.cost(upstream_layers) >= self.cost([module]):
                     break
-                if not (fed := examine(setup.with_(keep=(*setup.keep, *feeders)))).shows(symptom):
+                if not (fed := examine(setup.with_(keep=(*setup.keep, *upstream_layers)))).shows(
+                    symptom
+                ):
                     return fed
         if module is None or is_kept:
             return None
@@ -238,7 +240,7 @@ def _place(damage: Damage) -> str:
     return str(damage.caller or damage.line)
 
 
-def _feeders(damage: Damage) -> list[str]:
+def _upstream_layers(damage: Damage) -> list[str]:
     """Return the last layers to run before a damage, the latest first."""
     layers = (x.module for x in reversed(damage.earlier) if x.flops and x.makes_half)
     around = damage.module

@@ -67,7 +67,9 @@ class Subject(abc.ABC):
     ) -> None:
         self.modules, self.device, self.budget, self.users_set = modules, device, budget, users_set
         self.own_autocast = OwnAutocast(device.type)
-        self.outsiders: set[str] = set()  # modules with weights that ran, but were not handed over
+        self.foreign_modules: set[str] = (
+            set()
+        )  # modules with weights that ran, but were not handed over
         self.is_evaluating = False  # its passes have no backward, and compare outputs
         self.sets_eval_mode = False
         self.judges_each_weight = True  # not only the whole gradient
@@ -94,8 +96,8 @@ class Subject(abc.ABC):
             noise: Disturbs the weights for this pass.
         """
 
-    def name_of(self, outsider: nn.Module) -> str:
-        return type(outsider).__name__
+    def name_of(self, foreign_module: nn.Module) -> str:
+        return type(foreign_module).__name__
 
     def survey(self, dtype: torch.dtype) -> Survey:
         """Return what fills the table of modules. The default leaves it empty."""

@@ -82,7 +82,7 @@ class Trace:
 
     @contextlib.contextmanager
     def following_modules(self) -> Iterator[None]:
-        """Follow all module calls, by global hooks, which also see TorchScript and outsiders."""
+        """Follow module calls by global hooks, which see TorchScript and foreign modules too."""
         with (
             register_module_forward_pre_hook(self.guarded(self._enter)),
             register_module_forward_hook(self.guarded(self._leave), always_call=True),

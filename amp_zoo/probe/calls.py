@@ -42,7 +42,7 @@ class Call:
     module: str | None  # None is outside the modules that have a name
     line: Line | None
     caller: Line | None = None  # the user's line, if `line` is in a library
-    outsider: nn.Module | None = None  # the module that ran it, if that has no name
+    foreign_module: nn.Module | None = None  # the module that ran it, if that has no name
     in_backward: bool = False
     origin: "Call | None" = None  # in backward, the forward call that is being differentiated
     applied_in: str | None = None  # the module that applied the custom Function which ran it
@@ -80,7 +80,7 @@ class _Running(NamedTuple):
     """A running module. The fields are those of `Call`."""
 
     name: str | None = None
-    outsider: nn.Module | None = None
+    foreign_module: nn.Module | None = None
     applied_in: str | None = None
 
 
@@ -105,7 +105,7 @@ class CallSites:
         """The innermost running module of those that have a name."""
         return self._stack[-1].name if self._stack else None
 
-    def enter(self, name: str | None, outsider: nn.Module | None = None) -> None:
+    def enter(self, name: str | None, foreign_module: nn.Module | None = None) -> None:
         """Note that a module begins. One with no name counts as a part of its caller."""
         outer = self._stack[-1] if self._stack else _OUTSIDE
         applied_in = outer.applied_in
@@ -113,8 +113,8 @@ class CallSites:
             applied_in = outer.name
         if name is not None:
             self._stack.append(_Running(name, None, applied_in))
-        elif outer.name is None and outer.outsider is None:
-            self._stack.append(_Running(None, outsider, applied_in))
+        elif outer.name is None and outer.foreign_module is None:
+            self._stack.append(_Running(None, foreign_module, applied_in))
         else:
             self._stack.append(outer._replace(applied_in=applied_in))
 
@@ -138,7 +138,11 @@ class CallSites:
             call = Call(op, None, None, in_backward=True, origin=origin)
             if origin:
                 call.module = origin.module if origin.applied_in is None else origin.applied_in
-                call.line, call.caller, call.outsider = origin.line, origin.caller, origin.outsider
+                call.line, call.caller, call.foreign_module = (
+                    origin.line,
+                    origin.caller,
+                    origin.foreign_module,
+                )
             if function:
                 written = (x for x in current_frames() if x.f_code.co_name == "backward")
                 call.line = calling_lines(places_of(written))[0] or call.line
@@ -161,7 +165,7 @@ class CallSites:
         line, caller = running_lines()
         running = self._stack[-1] if self._stack else _OUTSIDE
         module = running.name if module is None else module
-        call = Call(op, module, line, caller, running.outsider, applied_in=running.applied_in)
+        call = Call(op, module, line, caller, running.foreign_module, applied_in=running.applied_in)
         self._by_node.setdefault(torch_private.newest_node(), call)
         if module is not None:
             self._modules_at[line, op].add(module)

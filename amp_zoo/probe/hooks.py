@@ -24,6 +24,7 @@ from amp_zoo.probe.frames import (
     owner_of,
     users_line,
 )
+from amp_zoo.probe.module_calls import ModuleCalls
 from amp_zoo.probe.patching import Patch, Stock, wrapped
 from amp_zoo.probe.recorder import Recorder
 from amp_zoo.probe.step_hooks import StepHooks
@@ -53,7 +54,8 @@ class Hooks:
 
     def patches(self) -> Iterator[Patch]:
         recorder, hook = self._recorder, self._steps.hook
-        yield wrapped(nn.Module, "__call__", recorder.call_module)
+        modules = ModuleCalls(self._audience, recorder, self._loop)
+        yield wrapped(nn.Module, "__call__", modules.call_module)
         yield wrapped(*watching.INDUCTOR_GRAPH, recorder.call_unseen)
         yield wrapped(torch.inference_mode, "__exit__", self._exit_inference_mode)
         yield hook(torch.autocast, "__enter__", self._enter_autocast)

@@ -1,7 +1,6 @@
-"""Follow a script's modules and ops: decide what is recorded, and keep the tape short."""
+"""Follow a script's ops: decide what is recorded, and keep the tape short."""
 
 import dataclasses
-import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,30 +9,28 @@ import torch
 from torch import Tensor, nn
 
 from amp_zoo.precision import torch_private
-from amp_zoo.precision.tensors import HALF_DTYPES, is_dense, map_tensors, named_leaves, tensors_in
-from amp_zoo.precision.torch_private import watching
+from amp_zoo.precision.tensors import HALF_DTYPES, is_dense
 from amp_zoo.precision.torch_private.ops import facts_of, is_capturing_graph
 from amp_zoo.precision.torch_private.watching import is_plain
 from amp_zoo.probe import ops, reads
 from amp_zoo.probe.calls import CallSites
 from amp_zoo.probe.events import Audience, Forward
-from amp_zoo.probe.frames import UNKNOWN, running_lines
 from amp_zoo.probe.memory import live_bytes
 from amp_zoo.probe.mode import SwitchedMode
 from amp_zoo.probe.module_facts import ModuleFacts
 from amp_zoo.probe.names import ModuleNames
 from amp_zoo.probe.recording import Recording
 from amp_zoo.probe.steps import Loop
-from amp_zoo.probe.tape import Block, Entry, Mark, OuterCall, View, entries_in
+from amp_zoo.probe.tape import Entry, OuterCall, entries_in
 from amp_zoo.probe.writer import Writer
 
-_CALLS_ON_THE_TAPE = 16  # of outermost modules, before those that no backward awaits are dropped
+CALLS_ON_THE_TAPE = 16  # of outermost modules, before those that no backward awaits are dropped
 _MOST_ITEMS = 200_000  # likewise, for code that calls no module
 _MOST_BYTES = 1 << 26  # likewise, while weights are being loaded and cast
 
 
 @dataclasses.dataclass(eq=False)
-class _Awaited:
+class AwaitedOutput:
     """An output whose backward is still to come. The graph holds this, so both die together."""
 
     call: OuterCall
@@ -45,7 +42,7 @@ class _Awaited:
 
 
 class Recorder(SwitchedMode):
-    """The dispatch mode, and the wrapper of all modules' calls.
+    """The dispatch mode. `ModuleCalls` tells it which module is running.
 
     Attributes:
         is_recording: Whether ops go onto the tape. `record` and `stop_recording` change it.
@@ -54,6 +51,8 @@ class Recorder(SwitchedMode):
         shows_ops: Whether the audience is told of the ops between modules. See `show_ops`.
         shows_optimizer: Whether it is told of the ops of the running optimiser step.
         see_output: If set, it is given the output of every module, also of the inner ones.
+        forward: The call of an outermost module that is running.
+        looks_inside: Whether the audience is told of that call's ops too.
         forwards: The latest calls of outermost modules, since the last backward pass.
         failure: The entry of the latest op that raised.
         autocast: The dtype of the autocast that is on for the model's device, if any.
@@ -73,16 +72,16 @@ class Recorder(SwitchedMode):
         self.device_type = "cpu"  # of the latest module's weights, or of the latest autocast
         self.autocast: torch.dtype | None = None
         self.autocast_devices: set[str] = set()
-        self.cache = self._blocks_entered = 0
+        self.cache = self.blocks_entered = 0
         self.keeps_values = self.retains_graph = self.in_optimizer = self.shows_optimizer = False
         self.has_seen_a_model = False
         self._audience, self._loop = audience, loop
-        self._forward: Forward | None = None  # the one that is running
-        self._facts: weakref.WeakKeyDictionary[nn.Module, ModuleFacts]
-        self._facts = weakref.WeakKeyDictionary()
-        self._awaited: weakref.WeakSet[_Awaited] = weakref.WeakSet()
-        self._looks_inside = self._skips_modules = False
-        self._calls, self._most_calls = 0, _CALLS_ON_THE_TAPE
+        self.forward: Forward | None = None
+        self.module_facts: weakref.WeakKeyDictionary[nn.Module, ModuleFacts]
+        self.module_facts = weakref.WeakKeyDictionary()
+        self.awaited: weakref.WeakSet[AwaitedOutput] = weakref.WeakSet()
+        self.looks_inside = False
+        self._calls, self._most_calls = 0, CALLS_ON_THE_TAPE
 
     # What is recorded
 
@@ -90,7 +89,7 @@ class Recorder(SwitchedMode):
     def is_wanted(self) -> bool:
         if self.in_optimizer:
             return self.shows_optimizer
-        is_between = self._forward is None or self._looks_inside
+        is_between = self.forward is None or self.looks_inside
         return self.is_recording or (self.shows_ops and is_between)
 
     @property
@@ -123,6 +122,12 @@ class Recorder(SwitchedMode):
         self.in_optimizer = is_inside
         self.refresh()
 
+    def count_call(self) -> None:
+        """Count a call of an outermost module, and shorten the tape if it has many."""
+        self._calls += 1
+        if self._calls > self._most_calls and not (self.keeps_values or self.shorten_tape()):
+            self.stop_recording()
+
     def shorten_tape(self, keeps_graphs: bool = False) -> bool:
         """Drop all that no backward pass awaits. Return whether anything is left.
 
@@ -131,7 +136,7 @@ class Recorder(SwitchedMode):
         if not (self.is_recording or self.writer.tape.items):  # as in most steps of a long job
             self._calls = 0
             return False
-        tape, awaited = self.writer.tape, {x.call for x in self._awaited if not x.is_done}
+        tape, awaited = self.writer.tape, {x.call for x in self.awaited if not x.is_done}
         needed: set[Any] = set()
         for entry in entries_in(tape.items if awaited or keeps_graphs else ()):
             follows = keeps_graphs or not needed.isdisjoint(entry.reads)
@@ -140,7 +145,7 @@ class Recorder(SwitchedMode):
         tape.keep_only(needed & tape.live_blocks(), awaited)
         if len(tape.items) > _MOST_ITEMS // 2:
             tape.keep_only(set(), set())
-        self._calls, self._most_calls = 0, max(_CALLS_ON_THE_TAPE, len(awaited))
+        self._calls, self._most_calls = 0, max(CALLS_ON_THE_TAPE, len(awaited))
         self.failure = self.writer.newest = None
         if not tape.items:
             self.writer.twins.clear()
@@ -170,7 +175,7 @@ class Recorder(SwitchedMode):
         if is_capturing_graph():
             return op(*args, **kwargs)
         is_training = self._loop.has_built_optimizer
-        is_between = self._forward is None or self._looks_inside
+        is_between = self.forward is None or self.looks_inside
         is_shown = self.shows_optimizer if self.in_optimizer else self.shows_ops and is_between
         if is_shown and not torch_private.IN_BACKWARD:
             waiting += self._audience.before_op(op, facts, args, kwargs)
@@ -188,11 +193,11 @@ class Recorder(SwitchedMode):
             self.guarded(see_result, result)
         if is_recorded and reads.may_hide_an_overflow(facts.name, args, result, is_training):
             self.see_read(result)
-        if self.always_records and (self._forward or live_bytes.holds_any(ops.op_tensors(args))):
+        if self.always_records and (self.forward or live_bytes.holds_any(ops.op_tensors(args))):
             live_bytes.add(ops.op_tensors([result]))
         tape = self.writer.tape
         is_long = len(tape.items) > _MOST_ITEMS or (
-            tape.input_bytes > _MOST_BYTES and not self._facts
+            tape.input_bytes > _MOST_BYTES and not self.module_facts
         )
         if is_long and not torch_private.IN_BACKWARD:
             self.shorten_tape(keeps_graphs=True)
@@ -214,7 +219,7 @@ class Recorder(SwitchedMode):
             return
         if not tensor.is_floating_point():
             block.is_read |= leaves_torch and tensor.dtype != torch.bool
-        elif block.is_half and self._forward is None:
+        elif block.is_half and self.forward is None:
             self._audience.emit("on_read", tensor)
 
     def see_gradients(self, gradients: Iterable[Tensor | None]) -> None:
@@ -234,159 +239,18 @@ class Recorder(SwitchedMode):
                 self._audience.emit("on_probe_error", error)
             return None
 
-    # Modules
-
-    def call_module(self, stock: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Answer `nn.Module.__call__`."""
-        if torch.compiler.is_compiling() or self._skips_modules or torch.jit.is_tracing():
-            return stock(module, *args, **kwargs)
-        if (forward := self._enter(module, args, kwargs)) is None:
-            return stock(module, *args, **kwargs)
-        try:
-            result = stock(module, *args, **kwargs)
-        except BaseException:
-            self._leave(module, forward, None, has_raised=True)
-            raise
-        return self._leave(module, forward, result)
-
-    @torch.compiler.disable
-    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Forward | bool | None:
-        """Return the `Forward` of an outermost call, True for an inner one, or None for others."""
-        if not self.is_following:
-            self._see_other_thread(module)
-            if not self.is_following:
-                return None
-        if self.sites.depth or torch_private.IN_BACKWARD:
-            self.sites.enter(name := self.names.learn(module))
-            if self.is_recording and name:
-                self._mark_module("enter", name, args[:1])
-            return True
-        if not self._audience.is_listening:
-            return None
-        with self.paused():
-            inputs = [x for x in tensors_in((args, kwargs)) if is_plain(x)]
-            forward = self._begin_forward(module, inputs)
-        self._forward = forward
-        self._skips_modules = not (self.is_recording or self.see_output)
-        self.refresh()
-        return forward
-
-    def _see_other_thread(self, module: nn.Module) -> None:
-        """Follow a thread that runs the first model. A loader's transforms have no weights."""
-        is_first = not any(x.device_type for x in list(self._facts.values()))
-        is_elsewhere = self.is_started and not self.is_in_own_thread
-        if is_first and is_elsewhere and self._audience.is_listening:
-            self.start() if next(module.parameters(), None) is not None else None
-
-    def _begin_forward(self, module: nn.Module, inputs: list[Tensor]) -> Forward:
-        name, self.in_optimizer = self.names.learn(module), False  # one that raised never ended
-        if (facts := self._facts.get(module)) is None:
-            facts = self._facts[module] = ModuleFacts.of(module)
-            # Their loading is no part of a pass.
-            for weight in filter(is_plain, module.parameters()):
-                self.writer.tape.forget(weight)
-                self.writer.twins.forget(weight)
-        self.device_type = facts.device_type or self.device_type
-        self.see_autocast()
-        self._calls += 1
-        if self._calls > self._most_calls and not (self.keeps_values or self.shorten_tape()):
-            self.stop_recording()
-        line, caller = running_lines()
-        call = OuterCall(name, caller or line or UNKNOWN, self.autocast is not None)
-        forward = Forward(
-            module, call, facts.signature, inputs, torch.is_grad_enabled(), facts.has_half_weights
-        )
-        forward.is_half = call.in_autocast or facts.has_half_weights or _has_half(inputs)
-        forward.blocks_entered = self._blocks_entered
-        if forward.has_weights:
-            self.has_seen_a_model = True
-            self._loop.before_forward(call.line)
-        self._audience.emit("before_forward", forward)
-        self.sites.enter(name)
-        self.writer.outer, self._looks_inside = call, facts.has_half_buffers
-        if self.is_recording:
-            forward.is_recorded = True
-            views = [self.writer.tape.view_of(x) for x in inputs]
-            self.writer.tape.items.append(Mark("enter", name or "", views, call, is_outermost=True))
-        return forward
-
-    @torch.compiler.disable
-    def _leave(
-        self, module: nn.Module, forward: Forward | bool, result: Any, has_raised: bool = False
-    ) -> Any:
-        self.sites.leave()
-        if self.is_recording and (name := self.names.learn(module)) and not has_raised:
-            self._mark_module("leave", name, result)
-        if self.see_output is not None and not (has_raised or torch_private.IN_BACKWARD):
-            with self.paused():
-                self.see_output(module, result)
-        if not isinstance(forward, Forward):
-            return result
-        self._forward, self._looks_inside, self._skips_modules = None, False, False
-        # An earlier call without gradients from the same line would only keep its batch alive.
-        others = [x for x in self.forwards if x.has_graph or x.call.line != forward.call.line]
-        self.forwards = [*others[1 - _CALLS_ON_THE_TAPE :], forward]
-        if not has_raised:
-            with self.paused():
-                result = self._end_forward(forward, result)
-        self.writer.outer = None
-        self.refresh()
-        return result
-
-    def _end_forward(self, forward: Forward, result: Any) -> Any:
-        outputs = {
-            path: x for path, x in named_leaves(f"{forward.name}'s output", result) if is_plain(x)
-        }
-        forward.outputs = outputs
-        forward.has_graph = any(x.requires_grad for x in outputs.values())
-        forward.is_half |= forward.blocks_entered != self._blocks_entered
-        forward.is_half |= _has_half(list(outputs.values()))
-        if forward.is_recorded:
-            self.guarded(self._mark_outputs, forward)
-        self._audience.emit("after_forward", forward)
-        mended = {id(outputs[path]): x for path, x in forward.mended.items()}
-        forward.end()
-        if not mended:
-            return result
-        return map_tensors(
-            lambda x: self._replace(x, mended[id(x)]) if id(x) in mended else x, result
-        )
-
-    def _mark_outputs(self, forward: Forward) -> None:
-        items = self.writer.tape.items
-        with torch.no_grad():
-            marks = [self.writer.mark("output", name, x) for name, x in forward.outputs.items()]
-        forward.recording = functools.cache(functools.partial(Recording.of, items, marks))
-        for node in {x.grad_fn for x in forward.outputs.values() if x.grad_fn is not None}:
-            self._awaited.add(awaited := _Awaited(forward.call, weakref.ref(self)))
-            node.register_prehook(awaited.see_backward)
-
-    def _replace(self, output: Tensor, values: Tensor) -> Tensor:
-        """Return a tensor that has an output's place in the graph, and other values."""
-        replacement = output.to(values.dtype, copy=True)
-        replacement.data.copy_(values)
-        self.writer.tape.add_input(replacement)
-        return replacement
-
-    def _mark_module(self, kind: Any, name: str, value: Any) -> None:
-        tape = self.writer.tape
-        if self.writer.outer and not torch_private.IN_BACKWARD:
-            tensors = (x for x in tensors_in(value) if is_plain(x))
-            views = [View.of(x, tape.block_of(x) or Block.like(x)) for x in tensors]
-            tape.items.append(Mark(kind, name, views, self.writer.outer))
+    # Casts, autocast, and code that cannot be followed
 
     def see_cast(self, module: nn.Module) -> None:
         """Note that a module's weights may have changed their dtype or their device."""
-        self._facts.pop(module, None)
-
-    # Autocast, and code that cannot be followed
+        self.module_facts.pop(module, None)
 
     def see_autocast(self, entered_on: str | None = None) -> None:
         """Note autocast's state. `entered_on` is the device of an enabled block that has begun."""
         if entered_on:
-            self._blocks_entered += 1
+            self.blocks_entered += 1
             self.autocast_devices.add(entered_on)
-            if not self._facts:  # no module has told the device yet
+            if not self.module_facts:  # no module has told the device yet
                 self.device_type = entered_on
         is_on = torch.is_autocast_enabled(self.device_type)
         dtype = torch.get_autocast_dtype(self.device_type) if is_on else None
@@ -408,10 +272,3 @@ COMPILED = (
     "it is compiled, and Inductor's kernels cannot be followed. `python -m amp_zoo.check` runs "
     "it uncompiled"
 )
-
-
-def _has_half(tensors: list[Tensor]) -> bool:
-    return any(x.dtype in HALF_DTYPES for x in tensors)
-
-
-watching.never_compile_on_its_own(Recorder.call_module)

@@ -351,7 +351,7 @@ def test_one_change_that_cannot_be_undone_does_not_stop_the_others():
 
 
 @pytest.mark.cuda
-def test_on_a_gpu_the_users_block_outsiders_and_random_numbers_are_handled_too():
+def test_on_a_gpu_the_users_block_foreign_modules_and_random_numbers_are_handled_too():
     net, criterion, x = (part.cuda() for part in network_and_criterion())
     teacher = nn.Sequential(nn.BatchNorm1d(16), nn.Dropout(0.1), nn.Linear(16, 8)).cuda()
     modules = {"net": net, "criterion": criterion}

@@ -86,11 +86,11 @@ def patches() -> Iterator[contextlib.AbstractContextManager[Any]]:
         for owner in (torch.cuda, torch.cuda.memory, torch.cuda.random):
             if hasattr(owner, name):
                 yield wrapped(
-                    owner, name, _for_outsiders(answer) if name in _PRESENCE else _always(answer)
+                    owner, name, _for_the_script(answer) if name in _PRESENCE else _always(answer)
                 )
     for name, answer in _accelerator_answers().items():
         if hasattr(torch.accelerator, name):
-            yield wrapped(torch.accelerator, name, _for_outsiders(answer))
+            yield wrapped(torch.accelerator, name, _for_the_script(answer))
     for name in ("range_push", "range_pop", "mark"):
         yield wrapped(torch.cuda.nvtx, name, lambda *_, **__: None)
     for name, fake in (("Event", Event), ("Stream", Stream), ("device", _Context)):
@@ -152,7 +152,7 @@ def _always(answer: Callable[[], Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: answer()
 
 
-def _for_outsiders(answer: Callable[[], Any]) -> Callable[..., Any]:
+def _for_the_script(answer: Callable[[], Any]) -> Callable[..., Any]:
     """Return a handler that gives `answer()` to all callers but torch and amp_zoo."""
 
     def handler(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
