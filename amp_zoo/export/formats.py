@@ -3,9 +3,10 @@
 import contextlib
 import importlib.util
 import io
+import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,6 @@ log = logging.getLogger(__name__)
 
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
-ONNX_OPSET = 18  # the first whose Resize antialiases
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
 
@@ -34,6 +34,7 @@ def serialise(
     format: str,
     inputs: Sequence[str],
     outputs: Sequence[str],
+    names: Mapping[str, Sequence[str]],
     any_size: bool,
 ) -> bytes:
     """Export `module(*example)`. With `any_size`, the images' height and width are variables."""
@@ -43,10 +44,14 @@ def serialise(
         program = torch.export.export(module, tuple(example), dynamic_shapes=shapes, strict=False)
         _remove_stack_traces(program)
         if format == "onnx":
-            return _as_onnx(program, inputs, outputs)
+            from amp_zoo.export import onnx_files
+
+            return onnx_files.convert(program, inputs, outputs, names)
         program.example_inputs = None
         content = io.BytesIO()
-        torch.export.save(program, content)
+        torch.export.save(
+            program, content, extra_files={key: json.dumps(x) for key, x in names.items()}
+        )
     if any_size:
         _warn_of_smallest_side(program)
     return content.getvalue()
@@ -68,24 +73,7 @@ def _warn_of_smallest_side(program: torch.export.ExportedProgram) -> None:
         log.warning("This file will refuse images with a side of under %d pixels.", smallest)
 
 
-def _as_onnx(
-    program: torch.export.ExportedProgram, inputs: Sequence[str], outputs: Sequence[str]
-) -> bytes:
-    converted = torch.onnx.export(
-        program, input_names=inputs, output_names=outputs, opset_version=ONNX_OPSET, verbose=False
-    )
-    assert converted is not None
-    model = converted.model_proto
-    for node in model.graph.node:
-        del node.metadata_props[:]  # the exporter's notes, as large as a small network
-    for image in model.graph.input:
-        for side, name in zip(image.type.tensor_type.shape.dim[1:], ("H", "W"), strict=True):
-            if side.dim_param:
-                side.dim_param = name
-    return model.SerializeToString()
-
-
-def open_runner(content: bytes, format: str) -> Runner:
+def open_runner(content: bytes, format: str, has_fp16: bool) -> Runner:
     """Open what `serialise` returned as a user would, and return a function that runs it."""
     if format == "pt2":
         with _exporters_quiet():
@@ -97,18 +85,19 @@ def open_runner(content: bytes, format: str) -> Runner:
 
         return run_in_torch
 
-    import onnxruntime
+    import onnx
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.log_severity_level = 4  # its errors are raised too
-    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    from amp_zoo.export import onnx_files, strict_fp16
+
+    session = onnx_files.open_session(content)  # which refuses a file that users could not open
+    model = onnx.load_from_string(content) if has_fp16 else None
 
     def run_in_onnx_runtime(images: Sequence[Tensor]) -> Sequence[Tensor]:
         feed = {
             x.name: image.numpy() for x, image in zip(session.get_inputs(), images, strict=True)
         }
-        return [torch.from_numpy(output) for output in session.run(None, feed)]
+        outputs = strict_fp16.run_node_by_node(model, feed) if model else session.run(None, feed)
+        return [torch.from_numpy(output) for output in outputs]
 
     return run_in_onnx_runtime
 

@@ -1,20 +1,23 @@
 """`export.format=onnx` and `pt2`: trace a task's prediction, and check it at several sizes."""
 
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from amp_zoo.data.images import resize, to_float
 from amp_zoo.data.photos import sample_photos
 from amp_zoo.engine.support.hooks import predictor_of
 from amp_zoo.engine.task import Task
-from amp_zoo.engine.task_types import Infer, Prediction, Predictor
+from amp_zoo.engine.task_types import Infer, Predictor
 from amp_zoo.errors import UserError, first_line
 from amp_zoo.export import formats
-from amp_zoo.export.agreement import require_agreement
+from amp_zoo.export.agreement import IN_FP16, IN_FP32, require_agreement
+from amp_zoo.export.pipeline import Pipeline
+from amp_zoo.precision.policy import Policy
+from amp_zoo.runs.config import ExportConfig
 
 log = logging.getLogger(__name__)
 
@@ -32,41 +35,24 @@ class _Check(NamedTuple):
     expected: dict[str, Tensor]
 
 
-class Pipeline(nn.Module):
-    """Maps float images to a task's result. Of the task's weights it has only the network's."""
-
-    def __init__(self, task: Task, predictor: Predictor) -> None:
-        super().__init__()
-        self.network, self._predictor = predictor.network, predictor
-
-        def infer(batch: Any, function: Callable[[Any], Any] | None = None, /) -> Any:
-            return (function or task)(task.after_transfer(batch))
-
-        self._infer = cast(Infer, infer)
-
-    def forward(self, *images: Tensor) -> Prediction:
-        predictor = self._predictor
-        if predictor.traceable:
-            result = predictor.traceable(images)
-        else:
-            result = predictor.predict(images, self._infer)
-        # ONNX names its outputs by their order.
-        return {x: result[x] for x in predictor.outputs} if isinstance(result, dict) else result
-
-
 @torch.no_grad()
-def export_graph(task: Task, infer: Infer, format: str, size: Size | None) -> bytes:
+def export_graph(task: Task, infer: Infer, config: ExportConfig, keep_fp32: Sequence[str]) -> bytes:
     """Return the content of a checked `.onnx` or `.pt2` file.
 
-    It takes images of `size`. With None it takes any, or else, with a warning, the task's typical
-    size.
+    It takes images of `config.size`. With None it takes any, or else, with a warning, the task's
+    typical size. In `amp`, the modules of `keep_fp32` stay in fp32, as do those of the task's set.
 
     Raises:
         UserError: If the task cannot be exported, or if the export differs from the original.
     """
+    format, size = config.format, config.size
     predictor = predictor_of(task, f"export.format={format}", "Or use export.format=state_dict.")
     formats.require_packages(format)
-    pipeline = Pipeline(task.eval(), predictor).eval()
+    policy = Policy(config.precision, torch.device("cpu"), keep_fp32=keep_fp32)
+    pipeline = Pipeline(task.eval(), predictor, policy).eval()
+    if pipeline.has_fp16:
+        kept = ", ".join(dict.fromkeys([*task.keep_fp32, *keep_fp32])) or "nothing"
+        log.info("The file will run in fp16. Kept in fp32: %s.", kept)
     log.info("Tracing the network, with its pre- and post-processing. That can take minutes.")
     if size is None:
         try:
@@ -84,10 +70,15 @@ def export_graph(task: Task, infer: Infer, format: str, size: Size | None) -> by
     try:
         return _export_and_check(pipeline, predictor, infer, format, [size] * _FEWEST_CHECKS)
     except Exception as error:
+        instead = "Use export.format=state_dict, or amp_zoo.load."
+        if pipeline.has_fp16:
+            instead = (
+                "mode=diagnose precision=amp finds the modules for precision.keep_fp32. "
+                "Or use export.precision=fp32."
+            )
         raise UserError(
             f"export.format={format}: {type(predictor.network).__name__} does not export at "
-            f"{_describe(size)}: {_cause(error)}. Nothing is written. "
-            "Use export.format=state_dict, or amp_zoo.load."
+            f"{_describe(size)}: {_cause(error)}. Nothing is written. {instead}"
         ) from error
 
 
@@ -97,22 +88,33 @@ def _export_and_check(
     """Export for any size, or for just one if `sizes` has no other, and compare at each."""
     inputs, outputs, any_size = predictor.inputs, predictor.outputs, len(set(sizes)) > 1
     checks = _run_original(predictor, infer, sizes)
-    content = formats.serialise(pipeline, checks[0].images, format, inputs, outputs, any_size)
-    run = formats.open_runner(content, format)
+    with pipeline.in_precision():
+        content = formats.serialise(
+            pipeline, checks[0].images, format, inputs, outputs, names_of(predictor), any_size
+        )
+    run = formats.open_runner(content, format, pipeline.has_fp16)
+    limits = IN_FP16 if pipeline.has_fp16 else IN_FP32
     for size, images, expected in checks:
         try:
-            require_agreement(dict(zip(outputs, run(images), strict=True)), expected)
+            require_agreement(dict(zip(outputs, run(images), strict=True)), expected, limits)
         except Exception as error:
             raise RuntimeError(f"the check at {_describe(size)} failed: {_cause(error)}") from None
     if not any(check.expected[outputs[0]].numel() for check in checks):
         log.warning("Nothing was detected in the check's photos, so no detection was compared.")
+    runtime = "ONNX Runtime" if format == "onnx" else "torch"
     log.info(
         "The export takes %s. In %s it agrees with the original at %s.",
         "any image size that the network does" if any_size else "one image size",
-        "ONNX Runtime" if format == "onnx" else "torch",
+        runtime + ", with each fp16 value rounded," * pipeline.has_fp16,
         ", ".join(dict.fromkeys(_describe(check.size) for check in checks)),
     )
     return content
+
+
+def names_of(predictor: Predictor) -> dict[str, list[str]]:
+    """Return the names of the classes and of the keypoints, as far as the task has any."""
+    names = {"class_names": predictor.class_names, "keypoint_names": predictor.keypoint_names}
+    return {key: list(values) for key, values in names.items() if values}
 
 
 def _run_original(predictor: Predictor, infer: Infer, sizes: Sequence[Size]) -> list[_Check]:

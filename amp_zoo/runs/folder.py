@@ -43,6 +43,7 @@ class RunFolder:
         self.diagnosis_file = path / "diagnosis.json"
         self.modules_file = path / "modules.txt"
         self.weights_file = path / "weights.pth"
+        self.names_file = path / "names.json"
         self._lock_file = path / ".lock"
 
     def stage_checkpoint(self, stage: str) -> Path:
@@ -82,7 +83,7 @@ class RunFolder:
         paths = {
             "predict": [self.predictions],
             "diagnose": [self.diagnosis_file, self.modules_file],
-            "export": [self.export_file(config.export.format)],
+            "export": [self.export_file(config.export.format), self.names_file],
         }
         return Results(self.path, paths.get(config.mode, []))
 

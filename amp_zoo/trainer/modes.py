@@ -25,7 +25,7 @@ from amp_zoo.engine.support.kernels import deterministic_kernels
 from amp_zoo.engine.support.workers import count_workers
 from amp_zoo.engine.task import Task, records_of
 from amp_zoo.errors import UserError, require_path
-from amp_zoo.export.graph import export_graph
+from amp_zoo.export.writing import write_export
 from amp_zoo.precision.cpu.small_maps import small_map_kernels
 from amp_zoo.precision.devices import find_device, warn_if_no_tensor_cores
 from amp_zoo.precision.policy import PRECISIONS, Policy
@@ -34,7 +34,7 @@ from amp_zoo.runs.checkpoint import Checkpoint
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.folder import RunFolder
 from amp_zoo.runs.state import RunState
-from amp_zoo.runs.storage import DiskFull, atomic_write
+from amp_zoo.runs.storage import DiskFull
 from amp_zoo.trainer.diagnosing import diagnose_run
 from amp_zoo.trainer.summary import summarize
 
@@ -131,7 +131,7 @@ def precision_applied(
         cpu_kernels = []
         if config.precision.small_map_kernels and config.precision.backend != "native":
             cpu_kernels = stack.enter_context(small_map_kernels(task, policy.device))
-        # An export is all fp32, and its graph must not hold the set's casts.
+        # An fp32 export's graph must not hold the set's casts. One in fp16 applies the set itself.
         fp32_set = () if config.mode == "export" else task.keep_fp32
         stack.enter_context(policy.applied_to(task, fp32_set))
         stack.enter_context(deterministic_kernels(config.trainer.deterministic))
@@ -171,19 +171,8 @@ def _predict(infer: Inference, config: RunConfig, folder: RunFolder, state: RunS
 
 
 def _export(infer: Inference, config: RunConfig, folder: RunFolder, state: RunState) -> None:
-    format = config.export.format
-    if format != "state_dict":
-        content = export_graph(infer.task, infer, format, config.export.size)
-        with atomic_write(folder.export_file(format)) as file:
-            file.write(content)
-        return
-    # Not only tensors: a module's `_extra_state` is needed to load it.
-    weights = dict(infer.task.exported().state_dict())
-    for name, value in weights.items():
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            weights[name] = value.contiguous()
-    with atomic_write(folder.weights_file) as file:
-        torch.save(weights, file)
+    repaired = [name for repair in state.repairs for name in repair["keep_fp32"]]
+    write_export(infer.task, infer, config.export, folder, [*config.precision.keep_fp32, *repaired])
 
 
 _OTHER_MODES = {

@@ -1,6 +1,8 @@
 """`export.format=onnx` and `pt2`, opened as a user would, at sizes that the check does not use."""
 
 import importlib.util
+import io
+import json
 import subprocess
 import sys
 import zipfile
@@ -13,6 +15,7 @@ from torch import nn
 import amp_zoo
 from amp_zoo.data.images import resize
 from amp_zoo.data.photos import sample_photos
+from amp_zoo.export import formats
 from tests.cli.own_task import OWN, Bowl, write_own_task
 from tests.helpers import build_task, read_checkpoint, refusal, run
 from tests.stored_runs import TASKS, stored_run
@@ -116,17 +119,6 @@ class Noisy(Tiny):
         return super().forward(images + torch.rand_like(images))
 
 
-@pytest.fixture
-def checkpoint_of(monkeypatch):
-    def make(network):
-        monkeypatch.setattr("amp_zoo.tasks.perceptual.task.build_model", network)
-        return with_new_weights(
-            "perceptual", "task.keep_fp32=[]", "task.loss.layers=[relu1_2]", "data.crop=[32,48]"
-        )
-
-    return make
-
-
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_network_is_exported_for_any_size(format, checkpoint_of, capsys):
     path = export(checkpoint := checkpoint_of(Tiny), format)
@@ -150,6 +142,21 @@ def test_a_network_that_branches_on_the_size_gets_a_fixed_one(format, checkpoint
     assert_predicts_as_loaded(path, checkpoint, [(32, 48)])
     with pytest.raises(Exception, match=r"Guard failed|to be equal to|invalid dimensions"):
         open_file(path)(*photo_frames((48, 32)))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_file_holds_the_names(format):
+    names = {"class_names": ["background", "Maus"], "keypoint_names": ["Schnäuzchen", 'a "b"']}
+    content = formats.serialise(
+        nn.ReLU(), [torch.rand(3, 2, 2)], format, ["x"], ["y"], names, False
+    )
+    if format == "pt2":
+        torch.export.load(io.BytesIO(content), extra_files=(stored := dict.fromkeys(names, "")))
+    else:
+        from onnxruntime import InferenceSession
+
+        stored = InferenceSession(content).get_modelmeta().custom_metadata_map
+    assert {key: json.loads(stored[key]) for key in names} == names
 
 
 def test_a_size_can_be_chosen(checkpoint_of, caplog):
