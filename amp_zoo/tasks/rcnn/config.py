@@ -111,6 +111,7 @@ class RcnnConfig(OwnPartsConfig):
     optimizer: OptimizerConfig
     schedule: ScheduleConfig
     overlay_score: Fraction
+    max_tracks: NonNegativeInt | None = None
     mask_pasting: MaskPasting = None
     keep_fp32: ModulePatterns
     data: DataConfig

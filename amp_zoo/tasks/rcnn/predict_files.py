@@ -39,11 +39,12 @@ class ObjectPredictor(FilePredictor):
         config: RcnnConfig,
         head: Head,
         classes: Classes,
+        max_tracks: int,
         detect: Callable[[Tensor, object], Detections],
     ) -> None:
         super().__init__(task, source, folder, config.data.white_level)
         self._config, self._head, self._classes, self._detect = config, head, classes, detect
-        self._category_ids = dict(enumerate(classes.ids, 1))
+        self._category_ids, self._max_tracks = dict(enumerate(classes.ids, 1)), max_tracks
         self._results = JsonList(folder / "results.json")
         points = [f"{name}_{x}" for name in classes.keypoints for x in ("x", "y", "confidence")]
         box = ["left", "top", "width", "height"]
@@ -79,7 +80,7 @@ class ObjectPredictor(FilePredictor):
         return self._result(image, confident(found, self._config.overlay_score))
 
     def predict_clip(self, clip: Clip) -> Results:
-        tracker, has_tracks = Tracker(self._config.overlay_score), False
+        tracker, has_tracks = Tracker(self._config.overlay_score, self._max_tracks), False
         for number, frame in clip.readable_frames():
             found = self._detect(frame, f"frame {number} of {clip.path}")
             tracked = tracker.update(number, found)
@@ -91,6 +92,12 @@ class ObjectPredictor(FilePredictor):
             self._record(tracked, origin, self._category_ids)
             shown = Objects(tracked, "") if tracked else confident(found, tracker.sure_score)
             yield number, self._result(frame, shown, [self._row(x) for x in tracked])
+        if tracker.overfull_frames:
+            log.warning(
+                "%d frames show more objects than task.max_tracks=%d, so only the surest were "
+                "kept. If the others are real, raise that, or set it to 0.",
+                *(tracker.overfull_frames, self._max_tracks),
+            )
         if not has_tracks:
             log.warning(
                 "Nothing in %s scores task.overlay_score=%g, so its table is empty.",

@@ -35,6 +35,7 @@ class Sizes:
     detections: int = 30
     proposals_before_nms: int = 300
     proposals_after_nms: int = 100
+    max_tracks: int = 0  # in a video; 0 is any number
 
     @classmethod
     def of(cls, config: RcnnConfig, fitted: Mapping[str, Any]) -> Self:
@@ -59,6 +60,7 @@ def given_sizes(config: RcnnConfig) -> dict[str, Any]:
         "detections": model.detections,
         "proposals_before_nms": model.test_proposals.before_nms,
         "proposals_after_nms": model.test_proposals.after_nms,
+        "max_tracks": config.max_tracks,
     }
     return {name: value for name, value in values.items() if value is not None}
 

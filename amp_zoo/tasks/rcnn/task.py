@@ -24,7 +24,7 @@ from amp_zoo.tasks.rcnn.config import RcnnConfig
 from amp_zoo.tasks.rcnn.data import datasets, transfer
 from amp_zoo.tasks.rcnn.data.augment import ObjectAugmentation
 from amp_zoo.tasks.rcnn.data.scenes import Classes, Head, Split
-from amp_zoo.tasks.rcnn.data.skeleton import oks_sigmas
+from amp_zoo.tasks.rcnn.data.skeleton import oks_sigmas, warn_if_no_standard_sigmas
 from amp_zoo.tasks.rcnn.data.source import DataSource
 from amp_zoo.tasks.rcnn.keypoints import confidences, keypoint_errors
 from amp_zoo.tasks.rcnn.metrics import Scored, average_precisions
@@ -89,7 +89,12 @@ class Rcnn(Task):
         split = self._source.load_data(self.broken_file_log, self.data_record)
         if not self._keeps_sizes and (boxes := split.train.boxes()):
             given = self._fitted | given_sizes(self.config)
-            self._fit_to(self._fitted | fit_sizes(boxes, self.head, given))
+            fitted = self._fitted | fit_sizes(boxes, self.head, given)
+            if self.config.data.name == "deeplabcut":  # its projects have a fixed number of animals
+                fitted["max_tracks"] = boxes.most_in_an_image
+            self._fit_to(fitted)
+        if self.config.data.kpt_oks_sigmas is None:
+            warn_if_no_standard_sigmas(self.classes.keypoints)
         return split
 
     def _fit_to(self, fitted: Mapping[str, Any]) -> None:
@@ -174,7 +179,8 @@ class Rcnn(Task):
         detect = functools.partial(
             predict_results, infer=infer, model=self.model, config=config, sizes=self.sizes
         )
-        return ObjectPredictor(self, source, folder, config, self.head, self.classes, detect).run()
+        of_model = self.head, self.classes, self.sizes.max_tracks
+        return ObjectPredictor(self, source, folder, config, *of_model, detect).run()
 
     def predictor(self) -> Predictor:
         config, sizes = self.config, self.sizes

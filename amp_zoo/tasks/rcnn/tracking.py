@@ -5,6 +5,7 @@ As in ByteTrack, only a sure detection starts a track, and an unsure one may con
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,26 +40,54 @@ class _Track:
 
 
 class Tracker:
-    """Numbers the objects of one video, from 1. A detection that scores `sure_score` is sure."""
+    """Numbers the objects of one video, from 1. A detection that scores `sure_score` is sure.
 
-    def __init__(self, sure_score: float) -> None:
-        self.sure_score, self._numbers = sure_score, itertools.count(1)
+    With `max_tracks`, the video is known to show that many objects. Then only the surest count,
+    and one that was lost gets its number back, however late and wherever it returns.
+    """
+
+    def __init__(self, sure_score: float, max_tracks: int = 0) -> None:
+        self.sure_score, self._max_tracks = sure_score, max_tracks
+        self.overfull_frames = 0  # those with more sure objects than `max_tracks`
+        self._numbers = itertools.count(1)
         self._tracks: list[_Track] = []
 
     def update(self, frame: int, results: Sequence[Result]) -> list[Result]:
         """Return the frame's detections that belong to a track, each with its `track`."""
-        self._tracks = [x for x in self._tracks if frame - x.frame <= _MEMORY_FRAMES]
         results = sorted(results, key=lambda x: -x["score"])
+        if self._max_tracks:
+            results = self._surest(results)
+        else:
+            self._tracks = [x for x in self._tracks if frame - x.frame <= _MEMORY_FRAMES]
         sure = [x for x in results if x["score"] >= self.sure_score]
         tracked: list[Result] = []
         unmatched = self._match(frame, sure, tracked, are_sure=True)
-        self._match(frame, results[len(sure) :], tracked, are_sure=False)
         for result in unmatched:
             if not _repeats(result, tracked):
-                number, box = next(self._numbers), np.array(result["bbox"], float)
-                self._tracks.append(_Track(number, result["category_id"], box, frame))
-                tracked.append(result | {"track": number})
+                tracked.append(result | {"track": self._start_track(frame, result)})
+        self._match(frame, results[len(sure) :], tracked, are_sure=False)
         return sorted(tracked, key=lambda x: x["track"])
+
+    def _surest(self, results: list[Result]) -> list[Result]:
+        distinct: list[Result] = []
+        for result in results:
+            if not _repeats(result, distinct):
+                distinct.append(result)
+        others = distinct[self._max_tracks :]
+        self.overfull_frames += any(x["score"] >= self.sure_score for x in others)
+        return distinct[: self._max_tracks]
+
+    def _start_track(self, frame: int, result: Result) -> int:
+        """Return a new number, or if all are given out, that of the nearest lost track."""
+        box = np.array(result["bbox"], float)
+        if 0 < self._max_tracks == len(self._tracks):
+            lost = [track for track in self._tracks if track.frame < frame]
+            number = min(lost, key=lambda x: math.dist(_centres(x.box), _centres(box))).number
+            self._tracks = [track for track in self._tracks if track.number != number]
+        else:
+            number = next(self._numbers)
+        self._tracks.append(_Track(number, result["category_id"], box, frame))
+        return number
 
     def _match(
         self, frame: int, results: list[Result], tracked: list[Result], are_sure: bool
@@ -78,7 +107,7 @@ class Tracker:
         is_possible &= distances <= _REACH if are_sure else overlaps >= _UNSURE_OVERLAP
         # Of two detections of one object, the surer should continue its track.
         costs = 1 - overlaps + distances - np.array([x["score"] for x in results])
-        costs += np.array([[frame - track.frame] for track in tracks]) / _MEMORY_FRAMES
+        costs += np.array([[min(1, (frame - track.frame) / _MEMORY_FRAMES)] for track in tracks])
         matched = set()
         pairs = linear_sum_assignment(np.where(is_possible, costs, _IMPOSSIBLE))
         for row, column in zip(*pairs, strict=True):

@@ -5,9 +5,9 @@ def box(left, top=0, score=0.9, label=1, side=20):
     return {"category_id": label, "bbox": [left, top, side, side], "score": score}
 
 
-def tracks(*frames):
+def tracks(*frames, max_tracks=0):
     """Return for each frame the left edge of each track's box."""
-    tracker = Tracker(0.5)
+    tracker = Tracker(0.5, max_tracks)
     return [
         {x["track"]: x["bbox"][0] for x in tracker.update(number, found)}
         for number, found in enumerate(frames)
@@ -41,3 +41,9 @@ def test_a_track_outlasts_a_short_gap_only():
 def test_a_part_of_an_object_gets_no_track_but_another_class_does():
     part = box(2, 2, score=0.7, side=10)
     assert tracks([box(0), part], [part | {"category_id": 2}]) == [{1: 0}, {2: 2}]
+
+
+def test_a_known_number_of_objects_leaves_out_reflections_and_gives_numbers_back():
+    frames = [[box(0), box(100, score=0.8), box(200, score=0.6)], *[[box(0)]] * 40]
+    found = tracks(*frames, [box(0), box(300)], max_tracks=2)
+    assert (found[0], found[-1]) == ({1: 0, 2: 100}, {1: 0, 2: 300})

@@ -88,8 +88,13 @@ def oks_sigmas(names: Sequence[str], configured: Sequence[float] | None) -> list
         return list(configured)
     if all(name in _PERSON_SIGMAS for name in names):
         return [_PERSON_SIGMAS[name] for name in names]
-    log.warning(
-        "These keypoints have no standard sigmas, so AP uses %g for each. Set data.kpt_oks_sigmas.",
-        _UNIFORM_SIGMA,
-    )
     return [_UNIFORM_SIGMA] * len(names)
+
+
+def warn_if_no_standard_sigmas(names: Sequence[str]) -> None:
+    if not all(name in _PERSON_SIGMAS for name in names):
+        log.warning(
+            "These keypoints have no standard sigmas, so AP uses %g for each. Set "
+            "data.kpt_oks_sigmas.",
+            _UNIFORM_SIGMA,
+        )
