@@ -4,6 +4,8 @@ import csv
 import json
 import shutil
 import struct
+import subprocess
+import sys
 import types
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from amp_zoo.data.photos import sample_photos
 from amp_zoo.engine.task import records_of
 from amp_zoo.runs.config import PredictConfig
 from tests.helpers import build_task, refusal, run, write_video
+from tests.stored_runs import stored_run
 
 
 def read_table(path):
@@ -187,3 +190,29 @@ def test_an_rcnn_with_no_checkpoint_is_torchvisions_from_its_cache(head, label, 
     assert {x["class"] for x in rows} == {name} and ("left_ear_x" in rows[0]) == (head != "mask")
     results = json.loads((summary["folder"] / "predictions/results.json").read_text())
     assert {x["category_id"] for x in results} == {label}
+
+
+_PRINT_PEAK_MEMORY = """
+import pathlib, re, sys
+from amp_zoo.cli.main import main
+assert main(sys.argv[1:]) == 0
+print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+"""
+
+
+@pytest.mark.learning
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss would count the parent's memory")
+@pytest.mark.parametrize("task", ["optic_flow", "keypoint_rcnn"])
+def test_a_clip_ten_times_as_long_needs_no_more_memory(task, real_data):
+    """To keep just the frames of the longer clip would take 170 MiB more."""
+    frames, _ = read_movie(real_data / "flow/video/m3v1mp4.mp4")
+    model = f"task={task}" if task == "optic_flow" else f"checkpoint={stored_run(task)}"
+    peaks = []
+    for count in (20, 200):
+        write_video("clip.mp4", frames[:count], preset="ultrafast")
+        command = ["mode=predict", model, "input=clip.mp4", "precision=fp32", "device=cpu"]
+        command += ["data.max_side=160", "predict.per_frame=false"]
+        script = [sys.executable, "-c", _PRINT_PEAK_MEMORY, *command]
+        peaks.append(int(subprocess.check_output(script).split()[-1]))
+    print(f"{task}: {peaks}")
+    assert peaks[1] < 1.05 * peaks[0]

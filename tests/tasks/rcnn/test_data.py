@@ -16,7 +16,7 @@ from amp_zoo.errors import UserError
 from amp_zoo.tasks.rcnn.data import datasets, transfer
 from amp_zoo.tasks.rcnn.data.coco_file import read_coco
 from amp_zoo.tasks.rcnn.data.scenes import decode_mask, encode_mask
-from amp_zoo.tasks.rcnn.data.skeleton import mirror_order, oks_sigmas
+from amp_zoo.tasks.rcnn.data.skeleton import mirror_order, oks_sigmas, warn_if_no_standard_sigmas
 from amp_zoo.tasks.rcnn.data.source import DataSource
 from amp_zoo.tasks.rcnn.sizes import Sizes
 from tests.helpers import assert_identical, job
@@ -80,6 +80,7 @@ def test_sigmas_are_cocos_for_its_names_and_else_uniform_with_a_warning(caplog):
     assert oks_sigmas(["a", "b"], [0.1, 0.2]) == [0.1, 0.2]
     assert not caplog.text
     assert oks_sigmas(["a", "b"], None) == [0.05, 0.05]
+    warn_if_no_standard_sigmas(["a", "b"])
     assert "no standard sigmas" in caplog.text
     with pytest.raises(UserError, match="1 values for 2"):
         oks_sigmas(["a", "b"], [0.1])

@@ -24,7 +24,10 @@ def run_the_page(project, video, to_train=(), to_predict=()):
     commands = commands_in((ROOT / "docs/mice.md").read_text())[:2]
     for (command, _), more in zip(commands, (to_train, to_predict), strict=True):
         assert main(random_if_offline([*shlex.split(command), *more])) == 0
-    with (PREDICTIONS / "m3v1mp4.csv").open() as table, av.open(PREDICTIONS / "m3v1mp4.mp4") as movie:
+    with (
+        (PREDICTIONS / "m3v1mp4.csv").open() as table,
+        av.open(PREDICTIONS / "m3v1mp4.mp4") as movie,
+    ):
         return read_summary("outputs/mice"), list(csv.DictReader(table)), len([*movie.decode()])
 
 

@@ -85,8 +85,11 @@ def _point_columns(header: list[list[str]], path: Path) -> dict[tuple[str, str],
             individual, part = its_individual or individual, its_part or part  # merged cells
             if found.setdefault((individual, part), {}).setdefault(axis, column) != column:
                 raise UserError(f"{path} has two columns for {axis} of {part}.")
-    if not found or any(len(axes) < 2 or not part for (_, part), axes in found.items()):
-        raise UserError(f"{path}: each body part needs a name, a column x and a column y.")
+    if not found or any(not part for _, part in found):
+        raise UserError(f"{path}: its header needs a body part above each x and y.")
+    for key, axes in found.items():
+        if len(axes) < 2:
+            raise UserError(f"{path}: {' '.join(key).strip()} needs a column x and a column y.")
     return {key: (axes["x"], axes["y"]) for key, axes in found.items()}
 
 
