@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from amp_zoo.errors import UserError
+from amp_zoo.errors import UserError, require_path
 from amp_zoo.settings.schema import absolute
 
 CONFIG_NAME = "config"
@@ -36,7 +36,7 @@ class _Parser(argparse.ArgumentParser):
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """A parsed command line. The flags are Hydra's, which `--hydra-help` lists."""
+    """A parsed command line. The flags are Hydra's, less the one that unpickles a file."""
 
     overrides: list[str]  # with paths quoted for Hydra
     help: bool
@@ -64,16 +64,15 @@ class Arguments:
         parser.add_argument("--config-name", "-cn", default=CONFIG_NAME)
         parser.add_argument("--config-dir", "-cd")
         parser.add_argument("--config-path", "-cp")
-        parser.add_argument("--experimental-rerun")
         flags = vars(parser.parse_intermixed_args(argv))
-        if flags.pop("experimental_rerun"):
-            raise UserError("--experimental-rerun unpickles a file. Use resume=RUN instead.")
-        if flags.pop("run") and flags["multirun"]:
-            raise UserError("Give --run or --multirun, not both.")
+        del flags["run"]  # it is the default
         if (flags["resolve"] or flags["package"]) and not (flags["cfg"] or flags["help"]):
             raise UserError("--resolve and --package go with --cfg job, --cfg hydra or --cfg all.")
         for name in ("config_dir", "config_path"):
-            flags[name] = absolute(flags[name]) if flags[name] else None
+            flag = f"--{name.replace('_', '-')}"
+            flags[name] = flags[name] and require_path(absolute(flags[name]), flag)
+            if flags[name] and not flags[name].is_dir():
+                raise UserError(f"{flag} takes a folder, and {flags[name]} is a file.")
         flags["multirun"] |= "hydra.mode=MULTIRUN" in flags["overrides"]
         flags["overrides"] = [
             # `+experiment=` is how Hydra's own manual chooses a recipe.

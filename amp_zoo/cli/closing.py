@@ -3,19 +3,21 @@
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from amp_zoo.cli.arguments import quote
 from amp_zoo.cli.compose import Job, import_name
 from amp_zoo.compare.viewing import tensorboard_command, tensorboard_url
 from amp_zoo.distributed import ranks
+from amp_zoo.errors import first_few
 from amp_zoo.runs.folder import RunFolder
 from amp_zoo.runs.scores import ends_with_best
 from amp_zoo.runs.terminal import python_command, say, short_path
+from amp_zoo.runs.trust import code_in
 
 _SAFER = {"half": "amp", "amp_naive": "amp", "amp": "amp_bf16", "amp_bf16": "fp32"}
 
@@ -47,6 +49,9 @@ def print_closing(summary: Mapping[str, Any], folder: RunFolder, steps: Sequence
         lines.append(f"Each module's dtypes and range: {short_path(folder.modules_file)}")
         results = folder.diagnosis_file
     lines.append(f"Results: {short_path(results)}")
+    for kind, pattern in {"Movie": "*.mp4", "Table": "*.csv"}.items():
+        if summary["mode"] == "predict" and (files := sorted(results.glob(pattern))):
+            lines.append(f"{kind}: {first_few([*map(short_path, files)], 3)}")
     say("\n".join([*lines, *steps]))
 
 
@@ -77,10 +82,7 @@ def next_steps(summary: Mapping[str, Any], folder: RunFolder, job: Job) -> list[
         return []
     path = short_path(folder.path)
     commands = [tensorboard_command(folder.path)]
-    arguments = [
-        short_path(Path(x)) if Path(x).is_absolute() else shlex.quote(x)
-        for x in job.arguments_to_reopen()
-    ]
+    arguments = _arguments_to_reopen(job)
     run = " ".join([python_command(), "-m amp_zoo", *arguments])
     train = run
     if ranks.world_size() > 1 and os.environ.get("LOCAL_WORLD_SIZE") == str(ranks.world_size()):
@@ -95,7 +97,7 @@ def next_steps(summary: Mapping[str, Any], folder: RunFolder, job: Job) -> list[
             commands.append(f"{run} mode=evaluate checkpoint={path} precision=fp32")
         commands.append(f"{run} mode=export checkpoint={path}")
         if _can_predict(job):
-            hints.append("To run it on your files, use mode=predict, and add input=FILE_OR_FOLDER.")
+            hints.append("To run it on a video, an image or a folder, use mode=predict input=PATH.")
     elif not _is_about_precision(summary):
         commands.append(f"{train} resume={path}")
     elif safer := _SAFER.get(summary["precision"]):
@@ -112,6 +114,20 @@ def next_steps(summary: Mapping[str, Any], folder: RunFolder, job: Job) -> list[
         elif best:  # the last weights may be past saving
             commands.append(f"{train} checkpoint={best} precision={safer}")
     return ["Next:", *(f"  {command}" for command in commands), *hints]
+
+
+def _arguments_to_reopen(job: Job) -> list[str]:
+    """Return what a later command needs, beside `checkpoint=` or `resume=`, to open the run."""
+    files, arguments = job.composition.files, []
+    if not files.has_option("task", job.config.task["name"]):  # the primary config has it
+        folder = short_path(files.find(files.name)[0].parent)
+        arguments.append(f"--config-path {folder} --config-name {shlex.quote(files.name)}")
+    if len(folders := files.users_folders) == 1:
+        arguments.append(f"--config-dir {short_path(folders[0])}")
+    elif folders:
+        entries = ",".join(quote(f"file://{folder}") for folder in folders)
+        arguments.append(shlex.quote(f"hydra.searchpath=[{entries}]"))
+    return arguments + ["trust_code=true"] * bool(code_in(job.config.to_dict()))
 
 
 def _can_predict(job: Job) -> bool:

@@ -11,7 +11,6 @@ from amp_zoo.errors import UserError
 
 QUERIES = ("query=bash", "query=zsh", "query=fish")
 _COMMAND = re.compile(r".*?(?:-m\s*amp_zoo|scripts/run)\s")
-_COMMANDS = "python python3 scripts/run"
 
 _BASH = """\
 _amp_zoo_complete() {
@@ -27,7 +26,7 @@ _amp_zoo_complete() {
     type compopt >/dev/null 2>&1 && compopt -o nospace 2>/dev/null
     return 0
 }
-complete -o default -F _amp_zoo_complete COMMANDS"""
+complete -o default -F _amp_zoo_complete python python3 scripts/run"""
 
 _FISH = """\
 function _amp_zoo_complete
@@ -38,22 +37,15 @@ for name in python python3
         -n 'string match -q -- "*-m amp_zoo *" (commandline -cp)'
 end"""
 
-_SCRIPTS = {
-    "install=bash": _BASH,
-    "install=zsh": _BASH,  # through zsh's bashcompinit
-    "install=fish": _FISH,
-    "uninstall=bash": "complete -r COMMANDS\nunset -f _amp_zoo_complete",
-    "uninstall=zsh": "complete -r COMMANDS\nunset -f _amp_zoo_complete",
-    "uninstall=fish": "function _amp_zoo_complete\nend",
-}
+# zsh runs bash's through bashcompinit.
+_SCRIPTS = {"install=bash": _BASH, "install=zsh": _BASH, "install=fish": _FISH}
 
 
 def script(request: str) -> str:
-    """Return the script for `install=SHELL` or `uninstall=SHELL`."""
+    """Return the script for `install=SHELL`."""
     if request not in _SCRIPTS:
         raise UserError(f"--shell-completion takes one of {', '.join(_SCRIPTS)}.")
-    text = _SCRIPTS[request].replace("COMMANDS", _COMMANDS)
-    return text.replace("PYTHON", shlex.quote(sys.executable))
+    return _SCRIPTS[request].replace("PYTHON", shlex.quote(sys.executable))
 
 
 def typed_arguments(line: str) -> str:

@@ -3,30 +3,25 @@
 import dataclasses
 import importlib
 import inspect
-import logging
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from omegaconf import OmegaConf
-
-from amp_zoo.cli.arguments import CONFIG_NAME, quote
-from amp_zoo.cli.composition import Composition
-from amp_zoo.cli.keys import TASK_WIRING, exists, misplaced, misspelt, suggest
+from amp_zoo.cli.arguments import CONFIG_NAME
+from amp_zoo.cli.composition import Composition, unresolved_values
+from amp_zoo.cli.keys import TASK_WIRING, exists, misplaced, misspelt, suggest, typed_keys
 from amp_zoo.cli.secrets import secret_references
 from amp_zoo.errors import UserError, require_path
 from amp_zoo.runs.config import RunConfig
-from amp_zoo.runs.trust import code_in, require_trust
+from amp_zoo.runs.trust import require_trust
 from amp_zoo.settings.schema import BadKey, Settings, absolute, parse, unknown_keys
-from amp_zoo.settings.trees import assign, flatten, is_within, remove
+from amp_zoo.settings.trees import flatten, is_within, remove
 
 if TYPE_CHECKING:
     from amp_zoo.engine.task import Task
     from amp_zoo.runs.checkpoint import Checkpoint
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +36,7 @@ class Job:
 
     @property
     def is_resume(self) -> bool:
-        return self.composition.is_resume
-
-    @property
-    def steps_back(self) -> bool:
-        """Whether it resumes from the previous checkpoint."""
-        return self.composition.stored is not None and self.composition.stored.steps_back
+        return self.composition.stored is not None and self.composition.stored.is_resume
 
     def build_task(self, checkpoint: "Checkpoint | None") -> "Task":
         """Build the task. Outside training, a checkpoint's facts stand in for its data."""
@@ -65,32 +55,9 @@ class Job:
 
         A typed key wins over one from a file.
         """
-        composition = self.composition
-        value = composition.resolve(composition.config, hydra_key)
-        is_typed = any(x.key_or_group == hydra_key for x in composition.hydra_overrides)
-        if not value or (self.output_dir and not is_typed):
-            return self.output_dir
-        if self.output_dir in (None, absolute(value)):
-            return absolute(value)
-        if self.is_resume or composition.is_typed("output_dir"):
-            log.warning("%s is not used, as the folder is %s.", hydra_key, self.output_dir)
-            return self.output_dir
-        return absolute(value)
-
-    def arguments_to_reopen(self) -> list[str]:
-        """Return what a later command needs, beside `checkpoint=` or `resume=`, to open the run."""
-        files, arguments = self.composition.files, []
-        folders = [str(folder) for folder in dict.fromkeys(files.users_folders)]
-        if not files.has_option("task", self.config.task["name"]):  # the primary config has it
-            primary = files.find(files.name)[0]
-            arguments += ["--config-path", str(primary.parent), "--config-name", primary.stem]
-            folders = [folder for folder in folders if Path(folder) != primary.parent]
-        if folders:
-            arguments += ["--config-dir", folders.pop(0)]
-        if folders:
-            entries = ",".join(quote(f"file://{folder}") for folder in folders)
-            arguments.append(f"hydra.searchpath=[{entries}]")
-        return arguments + ["trust_code=true"] * bool(code_in(self.config.to_dict()))
+        is_typed, value = self.composition.is_typed, self.composition.resolve(hydra_key)
+        is_fixed = self.is_resume or is_typed("output_dir") or not is_typed(hydra_key)
+        return self.output_dir if (self.output_dir and is_fixed) or not value else absolute(value)
 
 
 def _with_keywords(task_class: Any, keywords: dict[str, Any]) -> Any:
@@ -113,31 +80,21 @@ def import_name(dotted: str) -> Any:
 
 
 def load_job(texts: Sequence[str], config_name: str = CONFIG_NAME, number: int = 0) -> Job:
-    """Compose and check one job. Typed keys win over a stored run's, which win over the YAML."""
-    return check_job(Composition(texts, config_name), number)
+    """Compose and check one job. `number` counts the jobs of a sweep."""
+    return check_job(Composition(texts, config_name, number))
 
 
-def check_job(composition: Composition, number: int = 0) -> Job:
-    """Check a composed config against its schemas. `number` counts the jobs of a sweep."""
-    hydra_job = composition.config.hydra.job
-    hydra_job.num, hydra_job.id = number, str(number)
-    for key, value in flatten(composition.unresolved()).items():
-        # Hydra would resolve it to the text "None".
-        if "${hydra:runtime.output_dir}" in str(value) and key != "output_dir":
+def check_job(composition: Composition) -> Job:
+    """Check a composed config against its schemas."""
+    for key, value in composition.unresolved.items():
+        if "${hydra:runtime.output_dir}" in str(value) and key != "output_dir":  # it gives "None"
             message = f"{key}: the run's folder is not known yet. Use ${{hydra:run.dir}}."
             raise composition.located(message, key)
-    _require_trust_in_references(composition)
-    tree = composition.resolve(composition.config)
-    tree["experiment"] = _experiment(composition, tree)
+    tree = _trusted_values(composition)
+    tree.setdefault("experiment", composition.config.hydra.runtime.choices.get("experiment"))
+    tree.pop("trust_code", None)
     output_dir = _output_dir(composition, tree.pop("output_dir", None), tree.pop("resume", None))
-    trust_code = tree.pop("trust_code", False)
-    if not isinstance(trust_code, bool):
-        raise composition.located(f"trust_code={trust_code}: it is true or false.", "trust_code")
     _name_task(composition, tree)
-    if stored := composition.stored:
-        own = composition.users_own_config()
-        require_trust(tree, stored.source, trust_code, own)
-        tree["task"] |= {key: own["task"].get(key) for key in ("_target_", "_schema_")}
 
     # A user's task or network may lie beside its YAML file.
     sys.path += [str(x) for x in composition.files.users_folders if str(x) not in sys.path]
@@ -147,64 +104,42 @@ def check_job(composition: Composition, number: int = 0) -> Job:
         others = [key for key in composition.known if not is_within(key, error.key)]
         hint = suggest(error.key, others) if str(error).endswith("is not a key.") else ""
         raise composition.located(f"{error}{hint}", error.key) from None
-    _check_mode(config, composition.is_resume)
-    if config.trainer.epochs and composition.is_typed("trainer.steps"):
-        raise UserError(
-            f"trainer.steps has no effect beside trainer.epochs={config.trainer.epochs:g}. "
-            "Change that, or add trainer.epochs=null."
-        )
-    composition.warnings += _keys_without_effect(config, composition)
-    unresolved = secret_references(composition.unresolved(), config, task_config)
-    config = config.model_copy(update={"unresolved": unresolved})
-    return Job(config, task_class, task_config, output_dir, composition)
+    secrets = secret_references(composition.unresolved, config, task_config)
+    config = config.model_copy(update={"unresolved": secrets})
+    job = Job(config, task_class, task_config, output_dir, composition)
+    _check_mode(job)
+    return job
 
 
-def _require_trust_in_references(composition: Composition) -> None:
-    """Refuse a stored `${...}` that the user has neither named too, nor replaced, nor trusted."""
-    if not (composition.stored and composition.stored.references):
-        return
-    values = flatten(composition.unresolved())
-    stored: dict[str, Any] = {"task": {}}
-    for key, reference in composition.stored.references.items():
-        if values.get(key) == reference:
-            assign(stored, key, reference)
-    own = composition.users_own_config(resolve=False)
-    is_trusted = composition.resolve(composition.config, "trust_code")
-    require_trust(stored, composition.stored.source, is_trusted, own)
-
-
-def _keys_without_effect(config: RunConfig, composition: Composition) -> list[str]:
-    """Return a warning for each typed setting that this job's mode does not use."""
-    warnings = []
-    if config.mode != "train" and config.logger.name != "tensorboard":
-        warnings.append(f"logger={config.logger.name} is for training, and gets nothing here.")
-    if config.mode != "export" and composition.is_typed("export"):
-        warnings.append("The export. keys export nothing here. They are for mode=export.")
-    elif config.export.format == "state_dict" and composition.is_typed("export.size"):
-        warnings.append("export.size has no effect without export.format=onnx or pt2.")
-    return warnings
-
-
-def _experiment(composition: Composition, tree: dict[str, Any]) -> Any:
-    if composition.stored and "experiment" in composition.stored.values:
-        return composition.stored.values["experiment"]
-    choice = composition.config.hydra.runtime.choices.get("experiment")
-    if isinstance(tree.get("experiment"), dict):
-        message = "nothing reads keys under `experiment`. Begin with `# @package _global_`."
-        raise composition.located(message, "experiment")
-    return choice or tree.get("experiment")
+def _trusted_values(composition: Composition) -> dict[str, Any]:
+    """Resolve the config. Refuse one in which a stored run names code that is not trusted."""
+    if (stored := composition.stored) is None:
+        return composition.values(composition.config)
+    is_trusted, own = composition.resolve("trust_code"), composition.without_stored_run()
+    # Resolving a stored `${...}` would already run code, so those are checked first.
+    kept = {key: x for key, x in stored.references.items() if composition.unresolved.get(key) == x}
+    require_trust({"task": {}} | kept, stored.source, is_trusted, unresolved_values(own))
+    tree = composition.values(composition.config)
+    try:
+        own_values = flatten(composition.values(own))
+    except UserError:  # a typed key refers to a stored one
+        own_values = unresolved_values(own)
+    require_trust(tree, stored.source, is_trusted, own_values)
+    # The user's YAML may build these from keys that the stored run sets.
+    tree["task"] |= {key: own_values.get(f"task.{key}") for key in ("_target_", "_schema_")}
+    return tree
 
 
 def _output_dir(composition: Composition, output_dir: Any, resume: Any) -> Path | None:
     """Return the folder that `resume` or `output_dir` names."""
-    if resume and not composition.is_resume:
-        raise composition.located("resume= belongs on the command line.", "resume")
-    folder = absolute(str(output_dir)) if output_dir else None
-    if not (composition.is_resume and composition.stored):
+    folder, stored = absolute(str(output_dir)) if output_dir else None, composition.stored
+    if not resume:
         return folder
-    if folder not in (None, composition.stored.source):
+    if not (stored and stored.is_resume):
+        raise composition.located("resume= belongs on the command line.", "resume")
+    if folder not in (None, stored.source):
         raise UserError("resume= goes on in place. For a new folder use checkpoint= instead.")
-    return composition.stored.source
+    return stored.source
 
 
 def _name_task(composition: Composition, tree: dict[str, Any]) -> None:
@@ -218,12 +153,10 @@ def _name_task(composition: Composition, tree: dict[str, Any]) -> None:
         raise UserError(f"{path}:1: a task needs a `name` and a `_target_`.{cure}")
     name = task.setdefault("name", choice)
     if "task" in composition.chosen and name != choice:
-        extended = [path for path, _, _ in composition.files.merged(composition.overrides)]
+        extended = [path for path, _, _ in composition.files.merged([f"task={choice}"])]
         if f"task/{name}" not in extended:
             message = f"task.name must be the file's name, {choice}."
             raise composition.located(message, "task.name")
-    if composition.stored and name != composition.stored.task:
-        raise UserError(f"{composition.stored.source} is a run of {composition.stored.task}.")
 
 
 def _parse(
@@ -239,20 +172,24 @@ def _parse(
     name, task_class, schema_name = (tree["task"].pop(key, None) for key in TASK_WIRING)
 
     outside: dict[str, Any] = {}
-    task_config: Settings | dict[str, Any]
+    task_config: Any = _task_values(tree)
+    checked = _task_values(tree)
     if schema_name:
         schema = import_name(schema_name)
-        for key in unknown_keys(schema, _task_values(tree), "task"):
+        for key in unknown_keys(schema, task_config, "task"):
             outside |= _set_aside(composition, tree, key, added)
         task_config = _apply_typed_keys(composition, parse(schema, _task_values(tree), "task"))
         checked = task_config.model_dump(mode="json")
-    else:
-        task_config, checked = _task_values(tree), _task_values(tree)
     tree |= {"data": checked.pop("data", {}), "task": {"name": name, **checked}}
     for key in unknown_keys(RunConfig, tree):
         outside |= _set_aside(composition, tree, key, added)
+    for key in (key for x in composition.typed if x.is_add() for key in typed_keys(x)):
+        if meant := misspelt(key, composition.known):  # a keyword of a user's class, say
+            raise BadKey(
+                f"{key} is not a key. Did you mean '{meant}'? If it is new, write ++{key}="
+            )
 
-    config = parse(RunConfig, tree | {"outside_schema": outside})
+    config = parse(RunConfig, tree | {"outside_schema": outside, "unresolved": {}})
     values = flatten(config.to_dict())
     key_lists = {
         "added_keys": tuple(sorted({key for key in added if exists(key, values)})),
@@ -280,25 +217,24 @@ def _set_aside(
     composition: Composition, tree: dict[str, Any], key: str, added: list[str]
 ) -> dict[str, Any]:
     """Take a key that no schema has out of `tree`, if the user meant it. Return {key: value}."""
-    unresolved = OmegaConf.to_yaml(composition.unresolved(), sort_keys=False)
-    if any(is_within(x, key) for x in re.findall(r"\$\{\s*([\w.]+)", unresolved)):
+    references = re.findall(r"\$\{\s*([\w.]+)", str(composition.unresolved))
+    if any(is_within(name, key) for name in references):
         added.append(key)  # a variable, which other keys read
-        return remove(tree, key)
-    if not any(is_within(name, key) for name in added):
-        return {}  # it stays, for the schema to refuse
-    if typed := [name for name in composition.added_keys() if is_within(name, key)]:
+    elif typed := next((x for x in composition.added_keys() if is_within(x, key)), None):
         others = [name for name in composition.known if not is_within(name, key)]
-        meant = misspelt(typed[0], others)
-        if not meant and key != "name":  # many sections have one, and +name= may just tag a run
-            meant = misplaced(typed[0], others, by_last_name=key == typed[0])
-        if meant:
+        # Many sections have a name, and +name= may just tag a run.
+        elsewhere = key != "name" and misplaced(typed, others, by_last_name=key == typed)
+        if meant := misspelt(typed, others) or elsewhere:
             raise BadKey(f"{key} is not a key. Did you mean '{meant}'?", key)
         composition.warnings.append(f"{key} is stored with the run, but amp_zoo does not read it.")
-    return remove(tree, key)
+    # Any other stays, for the schema to refuse.
+    return remove(tree, key) if any(is_within(name, key) for name in added) else {}
 
 
-def _check_mode(config: RunConfig, is_resume: bool) -> None:
-    if config.mode != "train" and is_resume:
+def _check_mode(job: Job) -> None:
+    """Refuse keys that do not go with the mode or with each other, and paths that are missing."""
+    config, composition = job.config, job.composition
+    if config.mode != "train" and job.is_resume:
         raise UserError(f"resume= goes on training. With mode={config.mode} use checkpoint=.")
     if config.mode in ("evaluate", "export"):
         require_path(config.checkpoint, "checkpoint")
@@ -308,3 +244,13 @@ def _check_mode(config: RunConfig, is_resume: bool) -> None:
         raise UserError("input= is for mode=predict. To train on your files, set data.root=.")
     if config.mode in ("train", "diagnose") and config.data.get("root"):
         require_path(Path(config.data["root"]), "data.root")
+    if config.trainer.epochs and composition.is_typed("trainer.steps"):
+        raise UserError(
+            f"trainer.steps has no effect beside trainer.epochs={config.trainer.epochs:g}. "
+            "Change that, or add trainer.epochs=null."
+        )
+    for mode in ("predict", "export"):
+        if config.mode != mode and composition.is_typed(mode):
+            composition.warnings.append(
+                f"The {mode}. keys are for mode={mode}, and do nothing here."
+            )

@@ -5,11 +5,15 @@ from amp_zoo.cli.plugins import GROUPS
 from amp_zoo.cli.yaml_files import read_yaml
 
 _USAGE = """\
-amp_zoo: real trainers on one mixed-precision engine. On a CPU, AMP is emulated.
+amp_zoo: five reference trainers in fp32 and mixed precision. On a CPU, AMP is emulated.
 
-Usage: python -m amp_zoo [-m] [--cfg job] [--config-dir DIR] key=value +new_key=value ~key ...
+Usage:
+  python -m amp_zoo [-m] key=value ...           train, sweep, evaluate, predict or export
+  python -m amp_zoo.compare FOLDER               judge finished runs against fp32
+  python -m amp_zoo.check train.py               find the AMP faults in your own script
+  python -m amp_zoo.check --port fp16 train.py   add AMP to your fp32 script, and compare the two
 
-The flags are Hydra's, and --hydra-help lists them all.
++key=value adds a key, and ~key removes one. --hydra-help lists the flags, such as --config-dir.
 """
 
 _KEYS_AND_EXAMPLES = """\
@@ -17,18 +21,19 @@ Common keys (--cfg job prints them all, with the values that a command would use
   mode=train|evaluate|predict|diagnose|export   seed=0   device=auto   output_dir=   resume=
   checkpoint=   input=   data.root=   precision.keep_fp32=[module,glob]   trainer.steps=
   trainer.batch_size=   trainer.compile=true   trainer.skip_broken_files=true
+  export.format=state_dict|onnx|pt2   export.precision=fp32|amp
 
 Examples:
   python -m amp_zoo task=optic_flow precision=amp
-  python -m amp_zoo data=video data.root=clip.mp4 output_dir=outputs/clip
-  python -m amp_zoo mode=predict checkpoint=outputs/clip input=clip.mp4
-  python -m amp_zoo resume=outputs/clip trainer.steps=5000
+  python -m amp_zoo task=optic_flow mode=predict input=clip.mp4
+  python -m amp_zoo task=keypoint_rcnn data=deeplabcut data.root=project output_dir=outputs/pose
+  python -m amp_zoo resume=outputs/pose trainer.steps=5000
+  python -m amp_zoo mode=predict checkpoint=outputs/pose input=clip.mp4
+  python -m amp_zoo mode=export checkpoint=outputs/pose export.format=onnx
   python -m amp_zoo task=perceptual data=images data.root=photos data.noise=0.1
   python -m amp_zoo task=mask_rcnn data=coco data.root=images data.annotations=labels.json
   python -m amp_zoo experiment=motionnet precision=amp_naive mode=diagnose
-  python -m amp_zoo experiment=motionnet precision=amp_naive precision.repair=true
-  python -m amp_zoo -m task=optic_flow precision=fp32,amp,amp_bf16 seed=0,1,2
-  python -m amp_zoo.compare outputs/sweep --out outputs/report --check"""
+  python -m amp_zoo -m task=optic_flow precision=fp32,amp,amp_bf16 seed=0,1,2"""
 
 
 def help_text() -> str:

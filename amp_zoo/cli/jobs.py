@@ -73,11 +73,12 @@ class SingleRun:
 def run_job(job: Job, path: Path | None) -> tuple[dict[str, Any], RunFolder]:
     """Run a job in `path`, or else in a new folder. Return its summary and its folder."""
     keep_freed_memory()
+    stored = job.composition.stored
     with opened_for_all_ranks(
         lambda: path or new_folder(OUTPUTS, run_name(job.config)),
         job.config,
         job.is_resume,
-        job.steps_back,
+        steps_back=stored is not None and stored.steps_back,
     ) as (folder, finished):
         if finished:
             log.info("This run has already finished, and is left as it is.")

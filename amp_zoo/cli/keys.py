@@ -6,10 +6,9 @@ from typing import Any
 
 from hydra.core.override_parser.types import Override
 
-from amp_zoo.cli.arguments import forced
 from amp_zoo.cli.plugins import GROUPS
 from amp_zoo.errors import UserError, nearest
-from amp_zoo.settings.trees import KEY_LISTS, flatten, is_within
+from amp_zoo.settings.trees import flatten, is_within
 
 TASK_WIRING = ("name", "_target_", "_schema_")
 _CHOSEN_BY_GROUP = ("data.name", *(f"task.{name}" for name in TASK_WIRING))
@@ -29,51 +28,22 @@ def exists(key: str, known: Mapping[str, Any]) -> bool:
     )
 
 
-def require_new_if_added(override: Override, known: Mapping[str, Any]) -> None:
-    """Refuse `+key=value` where the YAML files give the key a value, as Hydra does."""
-    key = override.key_or_group
-    if override.is_add() and known.get(key) is not None:
-        raise UserError(f"{key} exists, so it cannot be added. Leave out the +.")
+def require_settable(override: Override) -> None:
+    """Refuse to set what the choice of a task or of data decides."""
+    for key in set(typed_keys(override)) & set(_CHOSEN_BY_GROUP):
+        raise UserError(f"{key} cannot be set. Choose with {key.partition('.')[0]}=NAME.")
 
 
-def check_override(override: Override, known: Mapping[str, Any]) -> str:
-    """Refuse an override that the flat config `known` cannot take. Return it spelt for Hydra."""
-    name = override.key_or_group
-    adds = override.is_add() or override.is_force_add()
-    for key in [name] if override.is_delete() else typed_keys(override):
-        if key in _CHOSEN_BY_GROUP:
-            raise UserError(f"{key} cannot be set. Choose with {key.partition('.')[0]}=NAME.")
-        if key.partition(".")[0] in (*KEY_LISTS, "outside_schema", "unresolved"):
-            raise UserError(f"{key} is kept by amp_zoo, and cannot be set.")
-        inside = [x for x in known if x.startswith(f"{key}.")]
-        if inside and override.value() is not None and not override.is_delete():
-            raise UserError(f"{key} is a section. Set a key in it, such as {inside[0]}.")
-        if exists(key, known) or name in known:
-            continue
-        if not adds:
-            others = [x for x in known if x not in _CHOSEN_BY_GROUP]
-            can_add = not override.is_delete() and _plus_would_add(key, known, others)
-            cure = f" To add a new key, write +{key}=" if can_add else ""
+def require_known(override: Override, known: Mapping[str, Any]) -> None:
+    """Refuse to set or remove a key that the flat config `known` lacks."""
+    if override.is_add() or override.is_force_add() or override.key_or_group in known:
+        return
+    others = [x for x in known if x not in _CHOSEN_BY_GROUP]
+    for key in typed_keys(override):
+        if not exists(key, known):
+            is_slip = override.is_delete() or misspelt(key, others) or misplaced(key, others)
+            cure = "" if is_slip else f" To add a new key, write +{key}="
             raise UserError(f"{key} is not a key.{suggest(key, others)}{cure}")
-        if override.is_add() and (meant := misspelt(key, known)):
-            cure = f" If it is new, add it with ++{key}=" if _has_no_schema(key, known) else ""
-            raise UserError(f"{key} is not a key. Did you mean '{meant}'?{cure}")
-    # Hydra would refuse `+` for a key that a stored run has, where its own command added it so.
-    return forced(override) if adds and exists(name, known) else str(override.input_line)
-
-
-def _plus_would_add(key: str, known: Mapping[str, Any], others: Iterable[str]) -> bool:
-    """Return whether `+key=` would be taken, and not refused as a slip in its turn."""
-    section = key.rpartition(".")[0]
-    is_in_section = not section or any(x.startswith(f"{section}.") for x in known)
-    is_misplaced = misplaced(key, others, is_in_section) and not _has_no_schema(key, known)
-    return not (misspelt(key, known) or is_misplaced)
-
-
-def _has_no_schema(key: str, known: Mapping[str, Any]) -> bool:
-    """Return whether a key would be a keyword of a user's class, such as a task or a network."""
-    classes = [x.removesuffix("._target_") for x in known if x.endswith("._target_")]
-    return any(is_within(key, x) and not known.get(f"{x}._schema_") for x in classes)
 
 
 def suggest(key: str, known: Iterable[str]) -> str:

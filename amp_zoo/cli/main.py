@@ -5,8 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from amp_zoo.cli.arguments import Arguments
-from amp_zoo.cli.configs import config_folders, hydra_initialised, searching
-from amp_zoo.cli.entry import hydra_app
+from amp_zoo.cli.configs import config_folders, hydra_app, hydra_initialised, searching
 from amp_zoo.cli.jobs import FAILED, REFUSED, SIGNALLED, SingleRun
 from amp_zoo.cli.plan import Plan
 from amp_zoo.cli.show import show

@@ -8,7 +8,7 @@ import copy
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.object_type import ObjectType
@@ -45,6 +45,8 @@ def find_config(folder: Path | str, config_path: str) -> Path | None:
 class ConfigFolder(ConfigSource):
     """A folder of `.yaml` and `.yml` files."""
 
+    loaded: ClassVar[list[YamlFile]] = []  # so that an error can be traced to its file
+
     @staticmethod
     def scheme() -> str:
         return "folder"
@@ -68,15 +70,15 @@ class ConfigFolder(ConfigSource):
         if (path := find_config(self.path, config_path)) is None:
             raise ConfigLoadError(f"{self.path} has no {config_path}.")
         file, group = read_yaml(path), config_path.rpartition("/")[0].partition("/")[0]
-        content = copy.deepcopy(file.content)
-        package = file.package
+        self.loaded.append(file)
+        content, package = copy.deepcopy(file.content), file.package
         if isinstance(content, dict):
             package = _choose_package(file, group)
-            self._check_defaults(file, config_path)
+            self._check_defaults(file, group)
             if package == _GLOBAL:
                 _tidy_sections(content, file)
-            if package == _GLOBAL and group in ("data", "precision") and "defaults" in content:
-                content["defaults"] = [self._in_group(x, group) for x in content["defaults"]]
+            if package == _GLOBAL and group in ("data", "precision") and file.defaults:
+                content["defaults"] = [self._in_group(x, group) for x in file.defaults]
         elif group in ("", *GROUPS) or not isinstance(content, list):
             raise UserError(f"{file.place('0')}: a config file holds lines of `key: value`.")
         config = OmegaConf.create(content)
@@ -88,25 +90,24 @@ class ConfigFolder(ConfigSource):
         is_built_in = is_name and not self.is_config(f"{group}/{default}")
         return f"{default}@{group}" if is_built_in else default
 
-    def _check_defaults(self, file: YamlFile, config_path: str) -> None:
+    def _check_defaults(self, file: YamlFile, folder: str) -> None:
         """Refuse the usual slips in a `defaults` list, for which Hydra names no file or line."""
-        defaults = file.content.get("defaults", [])
-        if not isinstance(defaults, list):
+        if not isinstance(file.content.get("defaults", []), list):
             raise UserError(f"{file.place('defaults')}: `defaults` is a list, with a - for each.")
-        folder = config_path.rpartition("/")[0]
-        for index, entry in enumerate(defaults):
-            if isinstance(entry, str):
-                continue
+        for index, entry in enumerate(file.defaults):
             place = file.place(f"defaults.{index}")
-            if not isinstance(entry, dict) or len(entry) != 1:
-                raise UserError(f"{place}: each default is a name, or one `group: choice`.")
-            ((key, choice),) = entry.items()
-            if not isinstance(choice, str | list | None):
-                raise UserError(f"{place}: a choice is a file's name. Put {choice} in quotes.")
-            group = str(key).removeprefix("override ").removeprefix("/")
-            is_slip = group in GROUPS[:3] and key != f"override /{group}"
-            if is_slip and folder == "experiment" and not self.is_group(f"{folder}/{group}"):
-                raise UserError(f"{place}: write `- override /{group}: {choice}`.")
+            match list(entry.items()) if isinstance(entry, dict) else entry:
+                case [(key, str() | list() | None as choice)]:
+                    group = str(key).removeprefix("override ").removeprefix("/")
+                    is_slip = group in GROUPS[:3] and key != f"override /{group}"
+                    if (
+                        is_slip
+                        and folder == "experiment"
+                        and not self.is_group(f"{folder}/{group}")
+                    ):
+                        raise UserError(f"{place}: write `- override /{group}: {choice}`.")
+                case _ if not isinstance(entry, str):
+                    raise UserError(f"{place}: each default is a name, or one `group: name`.")
 
 
 def _choose_package(file: YamlFile, group: str) -> str | None:

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.trust import leaves
-from amp_zoo.settings.trees import flatten, is_within
+from amp_zoo.settings.trees import is_within
 
 _NAMES = ("task.name", "experiment", "device")
 
@@ -22,7 +22,7 @@ def secret_references(
     Numbers, choices and paths are left out. They are no secrets, and a run needs them to resume
     exactly, and to open where the variable is not set.
     """
-    references = {key: x for key, x in flatten(unresolved).items() if "${" in str(x)}
+    references = {key: x for key, x in unresolved.items() if "${" in str(x)}
     if not any("oc.env" in str(reference) for reference in references.values()):
         return {}
     public = {*_NAMES, *_choices_and_paths(config), *_choices_and_paths(task_config, "task.")}

@@ -16,8 +16,7 @@ from amp_zoo.cli import completion
 from amp_zoo.cli.arguments import Arguments
 from amp_zoo.cli.compose import Job
 from amp_zoo.cli.composition import Composition
-from amp_zoo.cli.configs import config_folders, hydra_initialised, searching
-from amp_zoo.cli.entry import hydra_app
+from amp_zoo.cli.configs import config_folders, hydra_app, hydra_initialised, searching
 from amp_zoo.cli.help import help_text
 from amp_zoo.cli.keys import TASK_WIRING, suggest
 from amp_zoo.cli.plan import Plan
@@ -88,30 +87,21 @@ def _ask_hydra(arguments: Arguments, *words: str) -> None:
 def _job_config(job: Job, resolve: bool) -> dict[str, Any]:
     """Return a job's whole config, which can be saved and given as `--config-name`."""
     composition, tree = job.composition, job.config.model_copy(update={"unresolved": {}}).to_dict()
-    composed = composition.resolve(composition.config)
+    composed = composition.values(composition.config)
     wiring = {key: composed["task"][key] for key in TASK_WIRING if key in composed["task"]}
     tree["task"] = wiring | tree["task"]
-    tree |= {key: composed.get(key) for key in ("resume", "output_dir")}
-    tree["trust_code"] = composed.get("trust_code", False)
+    tree |= {key: composed.get(key) for key in ("resume", "output_dir", "trust_code")}
     if not resolve:
-        for key, value in flatten(composition.unresolved()).items():
+        for key, value in composition.unresolved.items():
             if "${" in str(value):
                 assign(tree, key, value)
     return tree
 
 
 def _hydra_config(composition: Composition, resolve: bool) -> dict[str, Any]:
-    section = composition.config.hydra
-    names = [str(name) for name in section if name not in ("help", "hydra_help")]
-    tree: dict[str, Any] = {"hydra": yaml.safe_load(OmegaConf.to_yaml(section))}
-    tree["hydra"] = {name: tree["hydra"][name] for name in names}
-    for key, value in flatten(tree).items():
-        if resolve and "${" in str(value):
-            with contextlib.suppress(UserError):  # hydra.job.num, say, is set when a job starts
-                value = composition.resolve(composition.config, key)
-                is_list = OmegaConf.is_config(value)
-                assign(tree, key, OmegaConf.to_container(value, resolve=True) if is_list else value)
-    return tree
+    section = composition.resolve("hydra") if resolve else composition.config.hydra
+    values = yaml.safe_load(OmegaConf.to_yaml(section))  # which spells its enums
+    return {"hydra": {name: x for name, x in values.items() if not name.endswith("help")}}
 
 
 def _as_yaml(tree: dict[str, Any], package: str | None) -> str:

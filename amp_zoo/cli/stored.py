@@ -1,7 +1,7 @@
 """`resume=` and `checkpoint=`: hand a stored run's config to Hydra, as a layer over the YAML."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,19 +11,11 @@ from amp_zoo.cli.arguments import literal
 from amp_zoo.errors import UserError
 from amp_zoo.runs.folder import RunFolder
 from amp_zoo.runs.trust import plain_config
-from amp_zoo.settings.trees import KEY_LISTS, assign, flatten, is_within, remove
+from amp_zoo.settings.trees import KEY_LISTS, flatten, is_within, remove
 
 STORED_GROUP = "stored_run"
 # Only the user sets these. A stored config that has them was edited.
-_NEVER_INHERITED = (
-    "trust_code",
-    "output_dir",
-    "resume",
-    "hydra",
-    "defaults",
-    "outside_schema",
-    "unresolved",
-)
+_NEVER_INHERITED = ("trust_code", "output_dir", "resume", "hydra", "defaults")
 # They describe one use of a checkpoint, and not the weights in it.
 _OF_ONE_USE = ("mode", "checkpoint", "input", "device", "precision.backend", "logger")
 _OF_THE_WEIGHTS = ("model", "network")  # under `task`
@@ -37,6 +29,7 @@ class StoredRun:
     task: str
     values: dict[str, Any]
     implied: dict[str, str]  # the choices that it makes, by group
+    is_resume: bool = False
     steps_back: bool = False  # it resumes from the previous checkpoint
 
     @classmethod
@@ -49,7 +42,7 @@ class StoredRun:
         if config.get("mode") != "train":
             raise UserError(f"resume: {folder.path} holds no training run.")
         run = cls._under(chosen, config, folder.path)
-        run.steps_back = path == folder.previous_checkpoint
+        run.is_resume, run.steps_back = True, path == folder.previous_checkpoint
         return run
 
     @classmethod
@@ -96,17 +89,17 @@ class StoredRun:
 
     def as_override(self) -> str:
         """Store the values with Hydra, and return the override that merges them after the YAML."""
-        values = _escaped(self.values)
-        for key, reference in self.references.items():
-            assign(values, key, reference)
+        values = _escaped(self.values, self.references)
         ConfigStore.instance().store("config", values, STORED_GROUP, "_global_")
         return f"+{STORED_GROUP}=config"
 
 
-def _escaped(value: Any) -> Any:
-    """Keep Hydra from resolving anything in a stored value: it was resolved when it was stored."""
+def _escaped(value: Any, references: Container[str], key: str = "") -> Any:
+    """Keep Hydra from resolving a stored value again, unless its key is among `references`."""
+    if key.removeprefix(".") in references:
+        return value
     if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
+        return {name: _escaped(x, references, f"{key}.{name}") for name, x in value.items()}
     if isinstance(value, list):
-        return [_escaped(item) for item in value]
+        return [_escaped(item, ()) for item in value]
     return literal(value) if isinstance(value, str) else value

@@ -13,20 +13,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
 from omegaconf import DictConfig
 
-from amp_zoo.cli.arguments import forced, path_override
+from amp_zoo.cli.arguments import path_override
 from amp_zoo.cli.closing import print_closing
 from amp_zoo.cli.compose import Job, load_job
-from amp_zoo.cli.entry import hydra_app
+from amp_zoo.cli.configs import hydra_app
 from amp_zoo.cli.jobs import FAILED, REFUSED, SIGNALLED, exit_code, run_job
-from amp_zoo.cli.keys import exists, typed_keys
 from amp_zoo.cli.plan import Plan
-from amp_zoo.cli.search import search_overrides
-from amp_zoo.cli.sweep_folders import SweepFolders, require_no_foreign_hydra_files
-from amp_zoo.compare.files import require_no_foreign_report
-from amp_zoo.errors import UserError, first_line
+from amp_zoo.cli.sweep_folders import SweepFolders
+from amp_zoo.cli.sweeper import sweeper_overrides
+from amp_zoo.compare.files import HYDRA_FILES, REPORT_FILES, require_no_foreign_files
+from amp_zoo.errors import UserError
 from amp_zoo.runs.folder import OUTPUTS, RunFolder, make_folder, new_folder
 from amp_zoo.runs.scores import score_of
 from amp_zoo.runs.storage import DiskFull, atomic_write
@@ -43,10 +41,6 @@ class _Outcome:
     folder: str | None = None  # None if its config was refused
     score: float | None = None
     is_taken: bool = False  # its folder holds another run
-
-
-class _TrialFailed(Exception):
-    """Tells a sweeper that a job has no score."""
 
 
 class _Stopped(BaseException):
@@ -75,7 +69,7 @@ class _SweepJob:
         gc.collect()  # a task is full of cycles, and the next needs its memory
         self.is_stopped = outcome.code > SIGNALLED
         if self.count is None and outcome.score is None:
-            raise _TrialFailed(f"Run {number + 1} has no score.")
+            raise RuntimeError(f"Run {number + 1} has no score.")  # Optuna counts it as failed
         return outcome.score
 
     def _outcome(self, number: int) -> _Outcome:
@@ -101,11 +95,8 @@ class _SweepJob:
 def _run_in(job: Job, folder: RunFolder) -> _Outcome:
     try:
         summary, _ = run_job(job, folder.path)
-    except UserError as error:
-        code, message = REFUSED, str(error)
-        log.error("%s", message)
-    except DiskFull as error:
-        code, message = FAILED, str(error)
+    except (UserError, DiskFull) as error:
+        code, message = REFUSED if isinstance(error, UserError) else FAILED, str(error)
         log.error("%s", message)
     except Exception as error:
         code, message = FAILED, f"Stopped by {type(error).__name__}: {error}"
@@ -126,19 +117,26 @@ def sweep(plan: Plan, jobs: Sequence[Job]) -> int:
     """Run all jobs, and compare or rank them. One that fails does not stop the others."""
     if any(job.is_resume for job in jobs):
         raise UserError("To go on with a sweep, repeat its command with the same output_dir.")
-    overrides, held_back = _overrides_for_hydra(plan, jobs)
-    overrides += search_overrides(plan, jobs) if plan.is_search else []
+    overrides, held_back = sweeper_overrides(plan, jobs)
     root = jobs[0].folder("hydra.sweep.dir") or new_folder(OUTPUTS, "sweep").resolve()
     if RunFolder(root).config_file.exists():
         raise UserError(f"{root} holds a single run. Give the sweep another output_dir.")
-    require_no_foreign_report(root)
-    require_no_foreign_hydra_files(root)
+    require_no_foreign_files(root, REPORT_FILES | HYDRA_FILES)
     make_folder(root)
-    overrides += [path_override("hydra.sweep.dir", root), "hydra.mode=MULTIRUN"]
+    overrides += [path_override("hydra.sweep.dir", root), "hydra.mode=MULTIRUN", "--multirun"]
 
+    error = None
     with tempfile.TemporaryDirectory(prefix=".jobs-", dir=root) as name:
-        folders, count = SweepFolders.of(root, plan, jobs), None if plan.is_search else len(jobs)
-        error = _launch(plan, _SweepJob(folders, Path(name), count, held_back), overrides)
+        folders, count = SweepFolders(root, plan, jobs), None if plan.is_search else len(jobs)
+        job = _SweepJob(folders, Path(name), count, held_back)
+        try:
+            with (
+                contextlib.suppress(_Stopped),
+                hydra_app(job.run, plan.config_name, overrides) as app,
+            ):
+                app()
+        except Exception as raised:  # Slurm is missing, say, or it killed a job
+            error = raised
         files = sorted(Path(name).glob("*.json"))
         outcomes = [_Outcome(**json.loads(file.read_bytes())) for file in files]
     code = _exit_code(plan, outcomes, error)
@@ -167,47 +165,7 @@ def _exit_code(plan: Plan, outcomes: Sequence[_Outcome], error: Exception | None
         log.warning("%d of %d trials have no score.", failed, len(outcomes))
     if plan.is_search and outcomes and failed == len(outcomes):
         return max(code, FAILED)
-    if error:  # Slurm is missing, say, or it killed a job
+    if error:
         log.error("The sweep stopped: %s: %s", type(error).__name__, error)
         return FAILED
     return 0 if plan.is_search else code
-
-
-def _overrides_for_hydra(plan: Plan, jobs: Sequence[Job]) -> tuple[list[str], list[str]]:
-    """Return the overrides for Hydra's sweeper, and the `~key`s that it could not apply.
-
-    Hydra composes each job without its stored run, and before that a master config without the
-    swept choices: for `task=a,b` it has the default task. The jobs are checked already, so `++`
-    makes it take each key that would not fit those configs.
-    """
-    compositions = [job.composition for job in jobs]
-    overrides = [x for x in plan.first.implied if all(x in each.implied for each in compositions)]
-    values = {x.key_or_group for x in plan.first.typed}
-    overrides += [
-        str(x.input_line) for x in plan.typed if x.key_or_group not in {*values, "hydra.sweep.dir"}
-    ]
-    master, held_back = plan.first.files.master_keys(overrides), []
-    for override in (x for x in plan.typed if x.key_or_group in values - {"output_dir"}):
-        has_keys = all(exists(key, master) for key in typed_keys(override))
-        fits = override.is_sweep_override() or has_keys != override.is_add()
-        if fits and not any(x.stored for x in compositions):
-            overrides.append(str(override.input_line))
-        elif override.is_delete():
-            held_back.append(str(override.input_line))
-        else:
-            overrides.append(forced(override))
-    return overrides, held_back
-
-
-def _launch(plan: Plan, job: _SweepJob, overrides: list[str]) -> Exception | None:
-    """Let Hydra run the sweep. Return the error that ended it early, if one did."""
-    try:
-        with hydra_app(job.run, plan.config_name, ["--multirun", *overrides]) as app:
-            app()
-    except _Stopped:
-        pass
-    except HydraException as error:
-        raise UserError(f"{first_line(error)}.") from error
-    except Exception as error:
-        return error
-    return None

@@ -4,6 +4,7 @@ Such a run held files out by their position, so one more file moves others acros
 split is made again, and counts only if it is proved: by the files' times, or by the stored score.
 """
 
+import contextlib
 import logging
 import math
 from collections.abc import Sequence
@@ -39,18 +40,11 @@ def recover_listing(job: Job, checkpoint: Checkpoint) -> str:
     overrides += ["precision=fp32"] * (checkpoint.config["precision"]["name"] == "tf32")
     moved = [path_override(f"data.{key}", path) for key, path in now.items()]
     for paths in ([], moved) if moved else ([],):
-        before = logging.root.manager.disable
-        logging.disable(logging.WARNING)  # the run itself will say the same of its data
-        try:
+        with contextlib.suppress(UserError):  # the files have moved, say
             stored = load_job([*overrides, *paths], job.composition.files.name)
-            listing = _proved_listing(stored, checkpoint, is_in_place=not paths)
-        except UserError:
-            continue
-        finally:
-            logging.disable(before)
-        if listing:
-            log.info("The checkpoint lists no files, but its split is proved to be the same.")
-            return listing
+            if listing := _proved_listing(stored, checkpoint, is_in_place=not paths):
+                log.info("The checkpoint lists no files, but its split is proved to be the same.")
+                return listing
     return ""
 
 

@@ -20,17 +20,6 @@ _PACKAGE_LINE = re.compile(r"\s*#+\s*@\s*package[\s:]+([\w.]+)", re.IGNORECASE)
 _FALSE_SPACE = re.compile(r"[ -]*(?:[\w./@ ]+: *)?([\xa0\u200b\ufeff])")
 
 
-class _Constructor(yaml.constructor.SafeConstructor):
-    """Builds a document in depth, to give a cycle, or a value that does not fit its tag, a line."""
-
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        try:
-            return super().construct_object(node, deep=True)
-        except (KeyError, ValueError) as error:
-            problem = f"{node.value} is no {node.tag.rpartition(':')[2]}"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from error
-
-
 @dataclasses.dataclass(frozen=True)
 class YamlFile:
     """A parsed config file."""
@@ -83,7 +72,8 @@ def _parse(path: Path, content: bytes) -> YamlFile:
         if not package and (header := _PACKAGE_LINE.match(line_text)):
             package, lines[""] = header[1], number
     try:
-        if (node := _only_document(text)) is None:
+        yaml.load(text, yaml.CSafeLoader)  # so that an error has the line of this very text
+        if (node := yaml.compose(text, yaml.CSafeLoader)) is None:
             return YamlFile(path, text, {}, package, lines)
         lines |= _key_lines(node)
         is_scalar = isinstance(node, yaml.ScalarNode)
@@ -94,19 +84,10 @@ def _parse(path: Path, content: bytes) -> YamlFile:
     except OmegaConfBaseException as error:
         line = lines.get(error.full_key or "", 1)
         raise UserError(f"{path}:{line}: {first_line(error)}.") from None
+    except (ValueError, KeyError, RecursionError) as error:  # as for `!!int x`, or a cycle
+        raise UserError(f"{path}: a value cannot be built: {first_line(error)}.") from None
     values = None if config is None else OmegaConf.to_container(config)
     return YamlFile(path, text, values, package, lines)
-
-
-def _only_document(text: str) -> yaml.Node | None:
-    """Return the one document that is not empty, if there is one. Raise if it cannot be built."""
-    for node in yaml.compose_all(text, yaml.CSafeLoader):  # apart, as building changes the nodes
-        _Constructor().construct_document(node)
-    nodes = [x for x in yaml.compose_all(text, yaml.CSafeLoader) if not x.tag.endswith(":null")]
-    if len(nodes) > 1:
-        problem = "a second document begins. Remove the --- before it"
-        raise yaml.MarkedYAMLError(problem=problem, problem_mark=nodes[1].start_mark)
-    return next(iter(nodes), None)
 
 
 def _explain(error: yaml.YAMLError, content: bytes) -> str:
@@ -119,8 +100,8 @@ def _explain(error: yaml.YAMLError, content: bytes) -> str:
     if re.match(rb" *\t", [*content.splitlines(), b""][line - 1]):
         return f"{line}: YAML takes no tab in an indent. Use spaces"
     begun = error.context_mark
-    context = f", {error.context} from line {begun.line + 1}" if begun and error.context else ""
-    return f"{line}: {error.problem}{context}"
+    context = f"{error.context} from line {begun.line + 1}, " if begun and error.context else ""
+    return f"{line}: {context}{error.problem}"
 
 
 def _key_lines(node: yaml.Node, prefix: str = "") -> Iterator[tuple[str, int]]:

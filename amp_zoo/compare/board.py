@@ -113,9 +113,9 @@ def _markdown(
 
 
 def _markdown_table(rows: Sequence[Mapping[str, str]]) -> str:
-    """Format rows that are by column heading. The break after it keeps two tables apart."""
+    """Format rows that are by column heading. The rule after it keeps two tables apart."""
     heading, *body = (" | ".join(map(_as_text, x)) for x in (rows[0], *(x.values() for x in rows)))
-    return "\n".join([heading, " | ".join(["---"] * len(rows[0])), *body, "", "&nbsp;"])
+    return "\n".join([heading, " | ".join(["---"] * len(rows[0])), *body, "", "---"])
 
 
 def _as_text(text: str) -> str:

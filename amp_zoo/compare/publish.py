@@ -8,7 +8,7 @@ from pathlib import Path
 from amp_zoo.compare import report, table
 from amp_zoo.compare.board import write_board
 from amp_zoo.compare.comparison import Comparison, compare_group
-from amp_zoo.compare.files import REPORT, RESULTS, require_no_foreign_report
+from amp_zoo.compare.files import REPORT, REPORT_FILES, RESULTS, require_no_foreign_files
 from amp_zoo.compare.pairing import group_runs
 from amp_zoo.compare.ranking import Ranking, rank_runs
 from amp_zoo.compare.runs import Run
@@ -25,7 +25,7 @@ def publish(
     folders: Sequence[Path], out: Path, margins: Mapping[str | None, Margin]
 ) -> list[Comparison]:
     """Judge each precision against fp32. Where no run has an fp32 twin, rank the runs."""
-    require_no_foreign_report(out)
+    require_no_foreign_files(out, REPORT_FILES)
     found = [Run.read(folder) for folder in folders]
     runs = [run for run in found if run.summary.mode == "train"]
     tasks = sorted({run.summary.task for run in runs})

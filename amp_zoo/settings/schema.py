@@ -99,7 +99,7 @@ def _describe(problem: Mapping[str, Any], key: str) -> str:
         case "missing":
             return f"{key} needs a value."
         case "model_type":
-            return f"{key} is a section of keys, and cannot be {problem['input']!r}."
+            return f"{key} is a section. Set a key in it; --cfg job lists them."
         case "value_error":
             return str(problem["ctx"]["error"])
     return f"{key}={problem['input']}: {problem['msg'].replace('Input should', 'it should')}."

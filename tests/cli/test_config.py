@@ -1,6 +1,8 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import hydra
 import pytest
@@ -9,7 +11,7 @@ import yaml
 from amp_zoo.cli.configs import ConfigFiles, hydra_initialised
 from amp_zoo.cli.main import main
 from amp_zoo.cli.plugins import GROUPS
-from amp_zoo.runs.config import PrecisionConfig, TrainerConfig
+from amp_zoo.runs.config import ExportConfig, PrecisionConfig, TrainerConfig
 from tests.helpers import refusal
 
 with hydra_initialised():
@@ -47,7 +49,7 @@ def shown_config(capsys, *overrides):
         ("mode=eval", "Did you mean 'evaluate'?"),
         ("task.model.name=raft", "Did you mean 'raft_small'?"),
         ("task.loss.smoothness.order=3", "Choices: 1, 2."),
-        ("task.model=raft_small", "such as task.model.name"),
+        ("task.model=raft_small", "task.model is a section. Set a key in it"),
         ("task._target_=os.system", "cannot be set"),
         ("trainer.steps=0", "trainer.steps=0: it should be greater than 0"),
         ("trainer.steps=many", "trainer.steps=many: it should be a valid integer"),
@@ -91,7 +93,12 @@ def test_help_lists_every_choice(capsys):
     assert main(["--help"]) == 0
     text = capsys.readouterr().out
     assert all(f"  {option} " in text for options in OPTIONS.values() for option in options)
-    assert "python -m amp_zoo task=optic_flow precision=amp" in text
+    formats = get_args(ExportConfig.model_fields["format"].annotation)
+    assert f"export.format={'|'.join(formats)}" in text
+    assert "amp_zoo.check train.py" in text and "amp_zoo.check --port" in text
+    for command in re.findall(r"python -m amp_zoo ([^[].*)", text):
+        code, error = main([*command.split(), "-c", "job", "seed=0"]), capsys.readouterr().err
+        assert code == 0 or "does not exist" in error, command  # the user's file
 
 
 def test_help_and_a_wrong_key_do_not_import_torch():

@@ -17,7 +17,6 @@ from amp_zoo.cli.main import main
 from tests.cli.own_task import OWN, YAML, write_own_task
 from tests.cli.test_config import shown_config
 from tests.helpers import read_summary, refusal, run
-from tests.stored_runs import stored_run
 
 NETWORK = ("+task.network._target_=mine.build", "+task.network.width=8")
 
@@ -89,7 +88,7 @@ def test_glob_sweeps_a_group(capsys):
 
 def test_plus_adds_a_key_and_tilde_removes_one(capsys):
     config = shown_config(capsys, "task=perceptual", *NETWORK, "~trainer.clip_norm", "++seed=2")
-    assert "Leave out the +" in refusal(capsys, "+seed=2")
+    assert "already at 'seed'" in refusal(capsys, "+seed=2")
     assert config["task"]["network"] == {"_target_": "mine.build", "width": 8}
     assert (config["trainer"]["clip_norm"], config["seed"]) == (None, 2)
 
@@ -101,7 +100,7 @@ def test_an_added_key_that_nothing_reads_is_announced(capsys):
 
 
 def test_two_pluses_add_a_key_that_looks_like_a_typo(capsys):
-    assert refusal(capsys, *OWN, "+task.aims=2").endswith("add it with ++task.aims=")
+    assert refusal(capsys, *OWN, "+task.aims=2").endswith("write ++task.aims=")
     assert refusal(capsys, *OWN, "note=2").endswith("write +note=")
     assert shown_config(capsys, *OWN, "++task.aims=2")["task"]["aims"] == 2
 
@@ -112,18 +111,9 @@ def test_a_way_to_add_a_key_is_not_offered_where_it_would_be_refused(key, capsys
     assert "Did you mean" in refusal(capsys, "-c", "job", f"+{key}=3")
 
 
-@pytest.mark.parametrize(
-    ("typed", "warning"),
-    [
-        (["export.format=onnx"], "are for mode=export"),
-        (["mode=export", "checkpoint=run", "export.size=[8,8]"], "export.size has no effect"),
-        (["mode=diagnose", "logger=wandb", "trainer.freeze=null"], "is for training"),
-    ],
-)
-def test_a_setting_that_the_mode_does_not_use_is_announced(typed, warning, capsys):
-    stored_run("optic_flow").rename("run")
-    assert main(["-c", "job", *typed]) == 0
-    assert warning in capsys.readouterr().err
+def test_the_keys_of_another_mode_are_announced(capsys):
+    assert main([*OWN, "-c", "job", "export.format=onnx"]) == 0
+    assert "are for mode=export" in capsys.readouterr().err
 
 
 def test_added_and_removed_keys_belong_to_the_run(capsys):
@@ -211,6 +201,7 @@ def test_the_installed_completion_answers_in_bash(capsys):
 
 def test_each_command_printed_as_the_next_step_works_as_typed(capsys):
     output = printed(capsys, *OWN, *NETWORK, "~task.shape", "output_dir=my run")
+    assert "Results: 'my run'" in output
     lines = output.partition("Next:\n")[2].splitlines()
     commands = [shlex.split(line) for line in lines if line.startswith("  ")]
     assert [x[1:3] for x in commands] == [["-m", "tensorboard.main"], *[["-m", "amp_zoo"]] * 2]

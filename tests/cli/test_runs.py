@@ -1,6 +1,6 @@
 import os
 import re
-import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -42,6 +42,17 @@ def unbroken(tmp_path_factory):
     return run(*LONGER, folder=tmp_path_factory.mktemp("unbroken"))
 
 
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return run(*TINY, folder=tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def tiny_run(tiny):
+    """A finished run of `TINY`, in the folder `run`."""
+    shutil.copytree(tiny["folder"], "run")
+
+
 @pytest.mark.slow
 def test_kill_9_at_any_moment_ends_on_the_same_weights(unbroken):
     moments = [
@@ -76,7 +87,7 @@ def test_a_signal_to_all_processes_saves_and_stops(unbroken):
     assert run("resume=run", folder="run")["weights_sha256"] == unbroken["weights_sha256"]
 
 
-def test_default_folders_are_new_and_precision_changes_no_batch():
+def test_default_folders_are_new_and_precision_changes_no_batch(capsys):
     for precision in ("amp", "amp", "fp32"):
         assert main([*TINY, f"precision={precision}"]) == 0
     names = ["optic_flow-amp-seed0", "optic_flow-amp-seed0-2", "optic_flow-fp32-seed0"]
@@ -86,10 +97,10 @@ def test_default_folders_are_new_and_precision_changes_no_batch():
     assert (amp["backend"], fp32["backend"]) == ("emulated", "native")
     assert amp["activation_bytes"] < fp32["activation_bytes"]
     assert sorted(path.name for path in Path().iterdir()) == ["outputs"]
+    assert "step 3/3  loss" in capsys.readouterr().out
 
 
-def test_a_finished_run_is_left_and_another_config_refused(capsys):
-    run(*TINY, folder="run")
+def test_a_finished_run_is_left_and_another_config_refused(tiny_run, capsys):
     written = Path("run/checkpoints/last.pt").stat().st_mtime_ns
     run(*TINY, folder="run")
     assert "seed is 0 there, not 1" in refusal(capsys, *TINY, "seed=1", "output_dir=run")
@@ -115,43 +126,48 @@ def test_resume_refuses_by_name_what_the_state_cannot_take(capsys):
         assert (Path("run/config.yaml").read_text(), read_summary("run")) == before
 
 
-def test_evaluate_from_a_checkpoint_alone_repeats_the_runs_metrics(unbroken):
-    Path("alone.pt").write_bytes((unbroken["folder"] / "checkpoints/last.pt").read_bytes())
+def test_evaluate_from_a_checkpoint_alone_repeats_the_runs_metrics(tiny):
+    Path("alone.pt").write_bytes((tiny["folder"] / "checkpoints/last.pt").read_bytes())
     same = run("mode=evaluate", "checkpoint=alone.pt")
     assert (same["metrics"], same["weights_sha256"]) == (
-        unbroken["metrics"],
-        unbroken["weights_sha256"],
+        tiny["metrics"],
+        tiny["weights_sha256"],
     )
     fp32 = run("mode=evaluate", "checkpoint=alone.pt", "precision=fp32")
     assert fp32["metrics"] != same["metrics"]
     assert fp32["metrics"]["epe"] == pytest.approx(same["metrics"]["epe"], rel=0.01)
 
 
-def test_a_checkpoint_starts_a_new_run_also_under_another_recipe(unbroken):
-    start = f"checkpoint={unbroken['folder']}"
+def test_a_checkpoint_starts_a_new_run_also_under_another_recipe(tiny):
+    start = f"checkpoint={tiny['folder']}"
     summary = run(start, "experiment=sintel", "data=samples", *TINY, "trainer.workers=0")
-    assert summary["initial_weights_sha256"] == unbroken["weights_sha256"]
+    assert summary["initial_weights_sha256"] == tiny["weights_sha256"]
     assert read_checkpoint(summary["folder"])["config"]["task"]["loss"]["census_from"] == 0.05
 
 
-def test_a_stored_config_cannot_name_code_to_run(unbroken):
-    content = read_checkpoint(unbroken["folder"])
+def test_a_stored_config_cannot_name_code_to_run(tiny):
+    content = read_checkpoint(tiny["folder"])
     content["config"]["task"] |= {"_target_": "os.abort", "_schema_": "os.abort"}
     torch.save(content, "edited.pt")
-    assert run("mode=evaluate", "checkpoint=edited.pt")["metrics"] == unbroken["metrics"]
+    assert run("mode=evaluate", "checkpoint=edited.pt")["metrics"] == tiny["metrics"]
 
 
-def test_the_closing_lines_name_commands_that_work(capsys):
-    run(*TINY, folder="my run")
-    output = capsys.readouterr().out
-    assert "step 3/3  loss" in output
-    assert "Results: 'my run'" in output
-    (command,) = (line for line in output.splitlines() if "mode=evaluate" in line)
-    assert main(shlex.split(command)[3:]) == 0
+def test_the_closing_lines_of_a_prediction_name_its_movie_and_table(tiny_run, monkeypatch, capsys):
+    def predict(task, source, folder, *_):
+        folder.mkdir(exist_ok=True)
+        for name in ("my clip.mp4", "my clip.csv", "0.png"):
+            (folder / name).touch()
+        return 1
+
+    monkeypatch.setattr("amp_zoo.tasks.optic_flow.task.OpticFlow.predict", predict)
+    run("mode=predict", "checkpoint=run", "input=.", folder="out")
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        "Movie: 'out/predictions/my clip.mp4'",
+        "Table: 'out/predictions/my clip.csv'",
+    ]
 
 
-def test_scores_on_other_data_are_not_compared_and_the_old_best_is_kept():
-    run(*TINY, folder="run")
+def test_scores_on_other_data_are_not_compared_and_the_old_best_is_kept(tiny_run):
     best = Path("run/checkpoints/best.pt").read_bytes()
     summary = run("resume=run", "data.max_motion=12", "trainer.steps=4", folder="run")
     assert (summary["best"]["step"], summary["initial_metrics"]) == (4, {})

@@ -8,8 +8,14 @@ from tensorboard.plugins.hparams import metadata
 
 from amp_zoo.cli.main import main
 from amp_zoo.tasks.optic_flow.task import OpticFlow
+from tests.cli.own_task import OWN, write_own_task
 from tests.cli.test_runs import TINY, launch
 from tests.helpers import read_board, read_summary, refusal, run
+
+
+@pytest.fixture(autouse=True)
+def own_task(isolated):
+    write_own_task()
 
 
 def verdicts(folder):
@@ -43,6 +49,9 @@ def test_the_sweep_ends_with_paired_differences(sweep):
     assert (amp["precision"], bf16["precision"], amp["seeds"]) == ("amp", "amp_bf16", [0, 1])
     assert amp["difference"] == pytest.approx(sum(gaps) / 2)
     assert amp["speed_up"] is None
+    difference = read_board(next(sweep.glob("comparison/amp (*/*seed1")))
+    last = difference.Scalars("Difference from fp32/optic_flow: epe")[-1]
+    assert (last.step, last.value) == (3, pytest.approx(gaps[1], abs=1e-6))
     report = (sweep / "report.html").read_text()
     for shown in ("metrics/epe", "loss/census", "amp/loss_scale", "flow/sample_0, amp_bf16"):
         assert f'alt="{shown}"' in report
@@ -66,21 +75,20 @@ def test_tensorboard_overlays_the_runs_and_lists_their_keys(sweep):
 
 
 def test_a_failed_job_is_recorded_and_other_keys_form_groups():
-    command = ["-m", *TINY, "precision=tf32,fp32", "task.optimizer.lr=0.1,0.002", "output_dir=a, b"]
-    assert main(command) == 2
-    assert read_summary("a, b/optic_flow-fp32-seed0-task.optimizer.lr=0.1")["status"] == "finished"
-    refused = Path("a, b/optic_flow-tf32-seed0-task.optimizer.lr=0.1")
+    assert main(["-m", *OWN, "precision=tf32,fp32", "task.aim=0.1,2", "output_dir=a, b"]) == 2
+    assert read_summary("a, b/bowl-fp32-seed0-task.aim=0.1")["status"] == "finished"
+    refused = Path("a, b/bowl-tf32-seed0-task.aim=0.1")
     assert "needs a CUDA GPU" in read_summary(refused)["failure"]["message"]
-    assert verdicts("a, b") == {("tf32", 0.1): "failed", ("tf32", 0.002): "failed"}
-    assert run(*TINY, folder=refused)["status"] == "finished"  # it blocks no corrected command
+    assert verdicts("a, b") == {("tf32", 0.1): "failed", ("tf32", 2): "failed"}
+    assert run(*OWN, folder=refused)["status"] == "finished"  # it blocks no corrected command
 
 
 def test_a_job_whose_folder_holds_another_run_leaves_it(capsys):
-    before = run(*TINY, "trainer.steps=2", folder="sweep/optic_flow-amp-seed0")
-    assert main(["-m", *TINY, "seed=0", "output_dir=sweep"]) == 2
+    before = run(*OWN, "task.aim=2", "precision=fp32", folder="sweep/bowl-fp32-seed0")
+    assert main(["-m", *OWN, "precision=fp32", "output_dir=sweep"]) == 2
     assert read_summary(before["folder"])["weights_sha256"] == before["weights_sha256"]
     assert not Path("sweep/comparison.json").exists()  # an earlier one would have been kept
-    assert "single run" in refusal(capsys, "-m", *TINY, f"output_dir={before['folder']}")
+    assert "single run" in refusal(capsys, "-m", *OWN, f"output_dir={before['folder']}")
 
 
 def test_the_same_command_skips_finished_runs_and_resumes_broken_ones(sweep, monkeypatch, capsys):
@@ -123,7 +131,7 @@ def test_submitit_runs_the_jobs_elsewhere_and_their_outcomes_come_back(sweep):
 
 
 def test_a_precision_that_cannot_train_is_failed():
-    naive = ["experiment=motionnet", "data.val_samples=1", "trainer.batch_size=1", "device=cpu"]
-    naive += ["trainer.steps=20", "precision.initial_scale=1", "precision=fp32,amp_naive"]
-    assert main(["-m", *naive, "output_dir=sweep"]) == 1
-    assert verdicts("sweep") == {("amp_naive",): "failed"}
+    past_fp16 = ["task.aim=1e6", "trainer.steps=30", "precision=fp32,half"]
+    assert main(["-m", *OWN, *past_fp16, "output_dir=sweep"]) == 1
+    assert read_summary("sweep/bowl-fp32-seed0")["status"] == "finished"
+    assert verdicts("sweep") == {("half",): "failed"}

@@ -90,6 +90,12 @@ def test_a_stored_config_sets_no_hydra_key_and_reaches_no_other_file(capsys):
     config = shown_config(capsys, *FOLDER, "checkpoint=edited.pt", "--cfg", "all")
     assert (config["hydra"]["callbacks"], config["output_dir"]) == ({}, None)
 
+    dotted = "hydra.job.env_set.PYTHONPATH"
+    edit_checkpoint(**{dotted: "theirs"}, added_keys=[dotted], unresolved_keys=[dotted])
+    assert "theirs" not in str(
+        shown_config(capsys, *FOLDER, "checkpoint=edited.pt", "--cfg", "hydra")
+    )
+
     Path("run/beside.yaml").write_text(yaml.dump({"_target_": "other.run"}))
     edit_checkpoint({"name": "../../run/beside"})
     assert "--config-dir" in refusal(capsys, *FOLDER, "checkpoint=edited.pt", "--cfg", "job")

@@ -24,7 +24,7 @@ SPELLINGS = {
     "utf-16": (HEADER + RECIPE).encode("utf-16"),
     "crlf": (HEADER + RECIPE).replace("\n", "\r\n"),
     "comments first": "# @author A. Person, é\n" * 40 + HEADER + RECIPE,
-    "document marks": f"---\n{HEADER}{RECIPE}---\n",
+    "document marks": f"---\n{HEADER}{RECIPE}...\n",
     "loose header": "#@package: global  # all keys\n" + RECIPE,
     "empty section": HEADER + RECIPE + "data:\n  # noise: 0.1\n",
     "dotted key": RECIPE.replace("trainer:\n  steps", "trainer.steps"),
@@ -82,14 +82,13 @@ def test_files_of_every_group_apply_with_a_bom_and_no_header(name, content, key,
         ("seed: 1\n# café\n".encode("cp1252"), 2, "UTF-8"),
         ("seed: 1\ntrainer: {steps: 7\n", 3, "from line 2"),
         ("trainer: {steps: 7}\ntrainer: {batch_size: 1}\n", 2, "duplicate key trainer"),
-        ("seed: 1\n---\nseed: 2\n", 3, "second document"),
+        ("seed: 1\n---\nseed: 2\n", 2, "another document"),
         ("", 1, "empty"),
         ("trainer:\n\xa0\xa0steps: 7\n", 2, "U+00A0 is no space"),
         ("seed: 1\ndevice:\xa0cpu\n", 2, "U+00A0 is no space"),
         (HEADER + "\ufeffseed: 1\n", 2, "U+FEFF"),
         ("seed: 1\ndevice: c\x00\n", 2, "character"),
-        ("seed: 1\ntrainer: {steps: !!int x}\n", 2, "x is no int"),
-        ("seed: 1\ntrainer: &a {steps: *a}\n", 2, "recursive"),
+        ("# A comment.\nseed: 1\ndevice: {{ device }}\n", 3, "unhashable key"),
         ("- seed: 1\n", 1, "key: value"),
         ("seed: 1\ntrainer:\n  steps:7\n", 2, "key: value"),
         ("seed: 1\ntrainer:\n  stepz: 7\n", 3, "Did you mean 'trainer.steps'?"),
@@ -104,7 +103,7 @@ def test_files_of_every_group_apply_with_a_bom_and_no_header(name, content, key,
         ("seed: 1\nextra: ???\n", 2, "extra"),
         ("seed: 1\nresume: run\n", 2, "command line"),
         ("# A recipe.\n# @package trianer\nsteps: 7\n", 2, "Did you mean 'trainer'?"),
-        ("# @package experiment\ntrainer: {steps: 7}\n", 1, "@package _global_"),
+        ("# @package experiment\ntrainer: {steps: 7}\n", 1, "experiment="),
     ],
 )
 def test_anything_else_gets_its_file_line_and_cause(content, line, cause, capsys):
@@ -112,6 +111,12 @@ def test_anything_else_gets_its_file_line_and_cause(content, line, cause, capsys
     error = refusal(capsys, "--config-dir", "mine", "experiment=x", "--cfg", "job")
     assert re.match(rf"Error: \S*mine/experiment/x.yaml:{line}: ", error), error
     assert cause in error
+
+
+@pytest.mark.parametrize("content", ["seed: !!int x", "seed: !!bool x", "trainer: &a {steps: *a}"])
+def test_a_value_that_yaml_cannot_build_gets_its_file(content, capsys):
+    save("experiment/x.yaml", content)
+    assert "x.yaml: a value" in refusal(capsys, "--config-dir", "mine", "experiment=x")
 
 
 def test_a_typed_value_is_not_blamed_on_the_file(capsys):
