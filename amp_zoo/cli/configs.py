@@ -208,4 +208,4 @@ class ConfigFiles:
                 for index, entry in enumerate(file.defaults):
                     if missing[2] in re.split(r"[^\w.-]+", str(entry)):
                         return f"{file.place(f'defaults.{index}')}: {cause}"
-        return f"{files[0].place('defaults')}: {cause}" if files else message
+        return f"{files[0].place('defaults')}: {cause}" if files else cause

@@ -8,7 +8,7 @@ from hydra.core.override_parser.types import Override
 
 from amp_zoo.cli.plugins import GROUPS
 from amp_zoo.errors import UserError, nearest
-from amp_zoo.settings.trees import flatten, is_within
+from amp_zoo.settings.trees import KEY_LISTS, flatten, is_within
 
 TASK_WIRING = ("name", "_target_", "_schema_")
 _CHOSEN_BY_GROUP = ("data.name", *(f"task.{name}" for name in TASK_WIRING))
@@ -29,9 +29,13 @@ def exists(key: str, known: Mapping[str, Any]) -> bool:
 
 
 def require_settable(override: Override) -> None:
-    """Refuse to set what the choice of a task or of data decides."""
-    for key in set(typed_keys(override)) & set(_CHOSEN_BY_GROUP):
-        raise UserError(f"{key} cannot be set. Choose with {key.partition('.')[0]}=NAME.")
+    """Refuse to set what a group's choice decides, or what amp_zoo records of a run."""
+    for key in typed_keys(override):
+        section = key.partition(".")[0]
+        if key in _CHOSEN_BY_GROUP:
+            raise UserError(f"{key} cannot be set. Choose with {section}=NAME.")
+        if section in (*KEY_LISTS, "outside_schema", "unresolved"):
+            raise UserError(f"{key} is kept by amp_zoo, and cannot be set.")
 
 
 def require_known(override: Override, known: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from amp_zoo.cli.main import main
-from tests.helpers import read_checkpoint, read_summary, refusal, run
+from tests.helpers import read_checkpoint, read_summary, refusal, run, write_video
 
 TINY = [
     *("device=cpu", "data.crop=[32,32]", "data.val_samples=2", "precision.initial_scale=1024"),
@@ -152,15 +152,9 @@ def test_a_stored_config_cannot_name_code_to_run(tiny):
     assert run("mode=evaluate", "checkpoint=edited.pt")["metrics"] == tiny["metrics"]
 
 
-def test_the_closing_lines_of_a_prediction_name_its_movie_and_table(tiny_run, monkeypatch, capsys):
-    def predict(task, source, folder, *_):
-        folder.mkdir(exist_ok=True)
-        for name in ("my clip.mp4", "my clip.csv", "0.png"):
-            (folder / name).touch()
-        return 1
-
-    monkeypatch.setattr("amp_zoo.tasks.optic_flow.task.OpticFlow.predict", predict)
-    run("mode=predict", "checkpoint=run", "input=.", folder="out")
+def test_the_closing_lines_of_a_prediction_name_its_movie_and_table(capsys):
+    write_video("my clip.mp4", torch.randint(256, (3, 3, 32, 32), dtype=torch.uint8))
+    run("mode=predict", "input=my clip.mp4", "precision=fp32", folder="out")
     assert capsys.readouterr().out.splitlines()[-2:] == [
         "Movie: 'out/predictions/my clip.mp4'",
         "Table: 'out/predictions/my clip.csv'",
