@@ -329,7 +329,7 @@ def test_a_stack_or_animation_is_a_clip_and_as_an_image_gets_a_warning(kind, tmp
     STACKS[kind]()
     (clip,) = pickle.loads(pickle.dumps(find_clips(tmp_path, ImageReader())))
     assert (len(clip), caplog.text) == (5, "")
-    assert clip.output_names(tmp_path)[4] == Path("a_000004")
+    assert clip.frame_name(tmp_path, 4) == Path("a_000004")
     for start in (3, 0, 2):
         for offset, frame in enumerate(clip.read(start, 2)):
             assert_shows(frame, FRAMES[start + offset] / 255)

@@ -114,8 +114,8 @@ def test_each_video_and_each_folder_is_a_clip_of_its_own(tmp_path):
     video, first, second = find_clips(tmp_path, ImageReader())
     assert (len(video), len(first), len(second)) == (3, 2, 1)
     assert_identical(first.read(0, 2), frames[:2])
-    assert video.output_names(tmp_path)[2] == Path("v_000002")
-    assert first.output_names(tmp_path) == [Path("a/f2"), Path("a/f10")]
+    assert video.frame_name(tmp_path, 2) == Path("v_000002")
+    assert [first.frame_name(tmp_path, n) for n in (0, 1)] == [Path("a/f2"), Path("a/f10")]
 
 
 def test_a_frame_of_another_size_is_named(tmp_path):

@@ -19,8 +19,8 @@ from amp_zoo.tasks.domain_adaptation.data import datasets as adaptation
 from amp_zoo.tasks.optic_flow.data import datasets as flow
 from amp_zoo.tasks.perceptual.data import datasets as perceptual
 from amp_zoo.tasks.rcnn.data.coco_layout import find_listed
-from amp_zoo.tasks.rcnn.data.datasets import DataSource
 from amp_zoo.tasks.rcnn.data.scenes import Classes
+from amp_zoo.tasks.rcnn.data.source import DataSource
 from tests.data.image_files import stored_as
 from tests.helpers import job, write_video
 
