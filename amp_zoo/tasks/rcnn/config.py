@@ -73,6 +73,13 @@ class ModelConfig(Settings):
     coco_classes: bool = False
 
 
+class PoseAugmentConfig(Settings):
+    rotation: float = Field(ge=0, le=180)
+    zoom: tuple[PositiveFloat, PositiveFloat]
+    blur: float = Field(ge=0, le=50)
+    brightness: Fraction
+
+
 class DataConfig(Settings):
     name: str
     root: AbsolutePath | None
@@ -94,6 +101,7 @@ class DataConfig(Settings):
     white_level: PositiveFloat | None = None
     ignore_exif: bool | None = None
     label_values: Literal["indices", "greys"] | None = None
+    augment: PoseAugmentConfig | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -101,6 +109,8 @@ class DataConfig(Settings):
             raise ValueError(f"data={self.name} reads no data.annotations. Add data=coco.")
         if self.name in ("shapes", "figures") and (self.root or self.val_root):
             raise ValueError(f"data={self.name} reads no data.root. For your files add data=coco.")
+        if self.augment and self.name != "deeplabcut":
+            raise ValueError("data.augment is for data=deeplabcut. Use task.augment.")
         if self.name == "coco" and self.val_root and not self.val_annotations:
             raise ValueError("data.val_root needs data.val_annotations.")
         return self

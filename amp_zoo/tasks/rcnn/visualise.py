@@ -69,8 +69,9 @@ def overlay(image: Tensor, objects: Objects, classes: Classes) -> Tensor:
         track = f" {result['track']}" if "track" in result else ""
         score = f" ({result['score']:.2f})" if "score" in result else ""
         caption = classes.names[result["category_id"] - 1] + track + score
-        above = max(0, top - 12 * line)  # so that it hides no keypoint
-        pen.text((left, above), caption, colour, font, stroke_width=1, stroke_fill="black")
+        right = max(0, canvas.width - pen.textlength(caption, font))
+        place = min(left, right), max(0, top - 12 * line)  # above the box, to hide no keypoint
+        pen.text(place, caption, colour, font, stroke_width=1, stroke_fill="black")
         _draw_keypoints(pen, result.get("keypoints", ()), classes, colour, line)
     if objects.results and classes.keypoints:
         _write_legend(canvas, classes.keypoints, line)

@@ -10,6 +10,8 @@ from amp_zoo.data.images import write_png
 from amp_zoo.data.record import DataRecord
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.rcnn.data.deeplabcut import read_project
+from amp_zoo.tasks.rcnn.data.poses import augment_poses
+from amp_zoo.tasks.rcnn.data.scenes import Instance, Scene
 from amp_zoo.tasks.rcnn.data.skeleton import flip_order
 from amp_zoo.tasks.rcnn.data.source import DataSource
 from tests.helpers import job
@@ -160,6 +162,26 @@ def test_another_project_is_scored_by_the_parts_names():
 def test_parts_with_no_side_in_their_names_are_not_flipped():
     assert flip_order(["ear1", "ear2", "tail"], None) is None
     assert flip_order(["leftear", "rightear", "tail"], None) == [1, 0, 2]
+
+
+def test_augmented_points_stay_on_what_they_mark():
+    image = torch.zeros(3, 60, 90, dtype=torch.uint8)
+    image[0, 18:22, 28:32] = image[1, 33:37, 53:57] = 255
+    scene = Scene(
+        image, [Instance(1, (25, 15, 35, 25), 1, keypoints=[30, 20, 2, 55, 35, 2, 0, 0, 0])]
+    )
+    config, noses = job("task=keypoint_rcnn", "data=deeplabcut").task_config.data.augment, set()
+    for _ in range(8):
+        view = augment_poses(scene, config)
+        (moved,) = view.instances
+        for channel in (0, 1):
+            spot = (view.image[channel] > 0.6 * view.image[channel].max()).nonzero()
+            point = (spot.float().mean(0) + 0.5).flip(0).tolist()
+            assert moved.keypoints[3 * channel : 3 * channel + 2] == pytest.approx(point, abs=0.6)
+            assert moved.box[0] < point[0] < moved.box[0] + moved.box[2]
+        assert moved.keypoints[6:] == [0, 0, 0]
+        noses.add(round(moved.keypoints[1]))
+    assert len(noses) > 3
 
 
 def test_a_real_project_has_the_points_of_its_coco_twin(real_data):

@@ -24,6 +24,7 @@ from torch import Tensor
 from amp_zoo.data import rng
 from amp_zoo.data.images import resize
 from amp_zoo.tasks.rcnn.config import DataConfig
+from amp_zoo.tasks.rcnn.data.poses import augment_poses
 from amp_zoo.tasks.rcnn.data.scenes import (
     Classes,
     Head,
@@ -140,6 +141,8 @@ class TrainSamples:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         scene, sizes = self.scenes[index], self.sizes
+        if self.config.augment:
+            scene = augment_poses(scene, self.config.augment)
         size = _network_size(scene.image, rng.choice(sizes.short_sides), sizes.max_side)
         target = make_target(scene, size, self.head, self.classes)
         is_flipped = False
