@@ -19,5 +19,5 @@ def tensorboard_url(colouring: str = "") -> str:
     They are not smoothed. By default a curve of a few evaluations is drawn far from its values.
     """
     query = {"smoothing": "0"} | ({"runColorGroup": f"regex:{colouring}"} if colouring else {})
-    encoded = urllib.parse.urlencode(query, quote_via=urllib.parse.quote)
+    encoded = urllib.parse.urlencode(query, quote_via=urllib.parse.quote, errors="replace")
     return f"http://localhost:{_PORT}/?{encoded}#timeseries"
