@@ -80,7 +80,8 @@ class Loop:
         self.frozen = Frozen(self.task, self.options.freeze)
         self.recomputed = Recomputed(self.task, self.options.activation_checkpointing)
         scored = len(self.validation)
-        self.eval_every = evaluation_period(self.options, total_steps, scored, ranks.world_size())
+        cost = scored * getattr(self.validation, "cost", 1)
+        self.eval_every = evaluation_period(self.options, total_steps, cost, ranks.world_size())
         self.patience = Patience(
             self.task, self.options.patience, self.eval_every, self.plan, state, scored > 0
         )

@@ -22,7 +22,7 @@ _EVALUATION_PERIODS = (40, 500)  # the fewest and the most steps between two
 _TRAINED_PER_SCORED = 2  # samples between two evaluations, at least, which bounds their cost
 
 
-def evaluation_period(options: TrainerConfig, steps: int, scored: int, rank_count: int) -> int:
+def evaluation_period(options: TrainerConfig, steps: int, scored: float, rank_count: int) -> int:
     """Return `trainer.eval_every`, or for null a period that suits a run and `scored` samples."""
     if options.eval_every is not None:
         return options.eval_every

@@ -16,7 +16,8 @@ class Samples(Protocol):
 
     The engine seeds torch, NumPy and `random` before it loads each sample, so random augmentation
     is reproducible. If the data set has `groups`, an integer for each sample, then each training
-    batch comes from one group, as for images of like aspect ratio.
+    batch comes from one group, as for images of like aspect ratio. If validation data has a
+    `cost`, each sample's size in training samples, then `trainer.eval_every=null` allows for it.
     """
 
     def __len__(self) -> int: ...

@@ -11,7 +11,7 @@ import amp_zoo
 from amp_zoo.engine.stages import evaluation_period
 from amp_zoo.runs import progress
 from amp_zoo.runs.config import TrainerConfig
-from tests.helpers import read_metrics
+from tests.helpers import build_task, read_metrics, write_video
 
 
 class Mean(amp_zoo.Task):
@@ -57,6 +57,12 @@ def test_null_scores_about_ten_times_unless_that_would_cost_too_much():
     options = TrainerConfig(eval_every=None, batch_size=2)
     assert evaluation_period(options, steps=800, scored=23, rank_count=1) == 80
     assert evaluation_period(options, steps=800, scored=5000, rank_count=1) > 800
+
+
+def test_whole_frames_are_scored_less_often_than_crops():
+    write_video("clip.mp4", torch.zeros(24, 3, 128, 256, dtype=torch.uint8))
+    task = build_task("data=video", "data.root=clip.mp4", "data.crop=[32,32]")
+    assert task.validation_data().cost == 16
 
 
 def test_slow_scoring_shows_its_progress(monkeypatch, caplog):

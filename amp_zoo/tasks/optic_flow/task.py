@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +17,13 @@ from amp_zoo.engine.task import Task
 from amp_zoo.engine.task_types import Infer, Losses, Predictor, Progress, Samples
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.config import FlowConfig
-from amp_zoo.tasks.optic_flow.data.datasets import DEFAULT_CROP, FlowData, TrainSamples, load_data
+from amp_zoo.tasks.optic_flow.data.datasets import (
+    DEFAULT_CROP,
+    FlowData,
+    TrainSamples,
+    ValidationSamples,
+    load_data,
+)
 from amp_zoo.tasks.optic_flow.data.transfer import finish_batch
 from amp_zoo.tasks.optic_flow.geometry import lands_in_frame, resize_flow
 from amp_zoo.tasks.optic_flow.losses import FlowLoss
@@ -155,7 +162,11 @@ class OpticFlow(Task):
     # Evaluation and prediction
 
     def validation_data(self) -> Samples:
-        return self.data.validation
+        samples = self.data.validation
+        if isinstance(samples, ValidationSamples) and self._motion:
+            # Whole frames are scored, one way. Crops are trained on, both ways.
+            samples.cost = math.prod(self._motion.size) / math.prod(self._crop) / 2
+        return samples
 
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """Return each pair's `flow` at the frames' size, and for `pictures` its `reverse` too."""

@@ -204,6 +204,8 @@ class TrainSamples:
 class ValidationSamples:
     """Evenly spaced pairs of whole frames: those with true flow, or any if none has it."""
 
+    cost = 1.0  # the task sets it, once it knows the crop
+
     def __init__(self, spans: list[Span], frame_count: int, limit: int | None) -> None:
         self.spans, self.frame_count, self.limit = spans, frame_count, limit
         self.has_target = any(span.flow_files for span in spans)
