@@ -79,7 +79,8 @@ def test_it_is_obeyed_and_resumed_exactly(name, in_a_list, capsys):
     assert fit(Scheduled(SCHEDULERS[name], 4, in_a_list), **options)["steps"] == 5
     resumed = fit(Scheduled(SCHEDULERS[name], None, in_a_list), **options)
     assert resumed["weights_sha256"] == unbroken["weights_sha256"]
-    assert capsys.readouterr().err == ""
+    # Nine steps need not help. Any other warning is torch's or ours, about the scheduler.
+    assert [x for x in capsys.readouterr().err.splitlines() if "no better than" not in x] == []
 
 
 def test_the_tasks_own_factor_multiplies_the_schedulers_rate():

@@ -40,7 +40,9 @@ def test_it_runs_as_typed():
     def shell(command):
         done = subprocess.run(command, shell=True, env=environment, capture_output=True, text=True)
         print(done.stdout)
-        assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+        # A search may try a rate that does not learn.
+        errors = done.stderr.replace("Warning: The run ends no better", "")
+        assert done.returncode == 0 and "Warning" not in errors, done.stderr
         return done.stdout
 
     Path("mine.py").write_text(NETWORK)

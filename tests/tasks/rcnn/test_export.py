@@ -33,6 +33,7 @@ def actual_and_expected(model, weights, task):
     images = [torch.rand(3, 128, 128)]
     actual, expected = model.eval()(images)[0], task({"image": images})[0]
     assert len(expected["boxes"]) == 3
+    expected.pop("keypoints_confidence", None)  # torchvision has none
     return actual, expected
 
 

@@ -9,6 +9,7 @@ import av
 import numpy as np
 import pytest
 import torch
+from scipy import ndimage
 
 from amp_zoo.cli.main import main
 from tests.helpers import random_if_offline, read_summary, write_video
@@ -53,13 +54,15 @@ def test_the_held_out_error_is_within_4_px_and_one_track_follows_the_mouse(real_
     print(summary["metrics"])
     assert summary["metrics"]["keypoint_error"] <= 4 and summary["metrics"]["keypoint_missed"] == 0
     assert [(int(x["frame"]), x["track"]) for x in rows] == [(n, "1") for n in range(frames)]
-    # The mouse is the only black thing on the floor. Its back lies between its ears and its tail.
     with av.open(video) as file:
-        greys = [frame.to_ndarray(format="gray") for frame in file.decode()]
-    on_mouse = []
-    for row, grey in zip(rows, greys, strict=True):
-        parts = ("leftear", "rightear", "tailbase", "tailbase")
-        x, y = (round(np.mean([float(row[f"{part}_{axis}"]) for part in parts])) for axis in "xy")
-        on_mouse.append(grey[y, x] < 60)
-    print(f"on the mouse in {sum(on_mouse)} of {frames} frames")
-    assert np.mean(on_mouse) >= 0.95
+        for row, frame in zip(rows, file.decode(), strict=True):
+            assert is_around_the_mouse(row, frame), row
+
+
+def is_around_the_mouse(row, frame):
+    """Return whether a row's box holds the mouse's back, which is the darkest large spot."""
+    blurred = ndimage.uniform_filter(frame.to_ndarray(format="gray").astype(float), 31)
+    floor = blurred[40:440, 30:610]  # the walls are dark too
+    y, x = np.add(np.unravel_index(floor.argmin(), floor.shape), (40, 30))
+    left, top, width, height = (float(row[key]) for key in ("left", "top", "width", "height"))
+    return left < x < left + width and top < y < top + height and max(width, height) < 240
