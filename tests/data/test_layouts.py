@@ -139,7 +139,7 @@ def test_lzw_in_any_layout(layout, dtype):
 
 
 def test_floats_with_the_predictor_that_libtiff_writes():
-    cv2 = pytest.importorskip("cv2")
+    cv2 = pytest.importorskip("cv2", minversion="5.0")  # earlier ones do not compress floats
     values = quantised("float32")[0]
     options = [cv2.IMWRITE_TIFF_COMPRESSION, 5, cv2.IMWRITE_TIFF_PREDICTOR, 3]
     for samples in (values[..., 0], values):
