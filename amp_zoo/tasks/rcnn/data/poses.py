@@ -42,8 +42,8 @@ def augment_poses(scene: Scene, config: PoseAugmentConfig) -> Scene:
     keypoints[..., 0], keypoints[..., 1] = points.real, points.imag
     is_inside = ((keypoints[..., :2] >= 0) & (keypoints[..., :2] <= size[::-1])).all(axis=2)
     keypoints[~is_inside | (keypoints[..., 2] == 0)] = 0
-    kept = np.flatnonzero(keypoints[..., 2].any(axis=1))
-    if not len(kept):
+    kept = np.flatnonzero(keypoints[..., 2].any(axis=1)).tolist()
+    if not kept:
         return scene
     boxes = boxes_around(keypoints[kept], [size] * len(kept)).tolist()
     instances = [
