@@ -1,5 +1,6 @@
 """Run one job of the command line, and turn its outcome into an exit code."""
 
+import contextlib
 import functools
 import logging
 import re
@@ -14,6 +15,7 @@ from amp_zoo.cli.allocator import keep_freed_memory
 from amp_zoo.cli.arguments import path_override
 from amp_zoo.cli.closing import next_steps, print_closing
 from amp_zoo.cli.compose import Job
+from amp_zoo.cli.former_defaults import with_former_defaults
 from amp_zoo.distributed import ranks
 from amp_zoo.errors import UserError
 from amp_zoo.runs.config import RunConfig
@@ -73,6 +75,11 @@ class SingleRun:
 def run_job(job: Job, path: Path | None) -> tuple[dict[str, Any], RunFolder]:
     """Run a job in `path`, or else in a new folder. Return its summary and its folder."""
     keep_freed_memory()
+    if path:
+        with contextlib.suppress(
+            UserError
+        ):  # it holds no run, or opening it will say what is wrong
+            job = with_former_defaults(job, [RunFolder(path).read_config()])
     stored = job.composition.stored
     with opened_for_all_ranks(
         lambda: path or new_folder(OUTPUTS, run_name(job.config)),

@@ -19,6 +19,7 @@ from amp_zoo.cli.arguments import path_override
 from amp_zoo.cli.closing import print_closing
 from amp_zoo.cli.compose import Job, load_job
 from amp_zoo.cli.configs import hydra_app
+from amp_zoo.cli.former_defaults import with_former_defaults
 from amp_zoo.cli.jobs import FAILED, REFUSED, SIGNALLED, exit_code, run_job
 from amp_zoo.cli.plan import Plan
 from amp_zoo.cli.sweep_folders import SweepFolders
@@ -79,6 +80,8 @@ class _SweepJob:
         try:
             with contextlib.chdir(hydra.runtime.cwd):  # typed paths start where they were typed
                 job = load_job(texts, str(hydra.job.config_name), number)
+                # Also for a job that has not begun, or it could not be compared with the others.
+                job = with_former_defaults(job, self.folders.existing.values())
         except UserError as error:  # a value that a search has chosen
             say(title)
             log.error("%s", error)
