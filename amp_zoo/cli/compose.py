@@ -178,7 +178,9 @@ def _parse(
         schema = import_name(schema_name)
         for key in unknown_keys(schema, task_config, "task"):
             outside |= _set_aside(composition, tree, key, added)
-        task_config = _apply_typed_keys(composition, parse(schema, _task_values(tree), "task"))
+        task_config = _apply_typed_keys(
+            composition, parse(schema, _task_values(tree), "task"), tree
+        )
         checked = task_config.model_dump(mode="json")
     tree |= {"data": checked.pop("data", {}), "task": {"name": name, **checked}}
     for key in unknown_keys(RunConfig, tree):
@@ -198,11 +200,12 @@ def _parse(
     return config.model_copy(update=key_lists), task_class, task_config
 
 
-def _apply_typed_keys(composition: Composition, config: Settings) -> Settings:
+def _apply_typed_keys(composition: Composition, config: Settings, tree: dict[str, Any]) -> Settings:
     """Let the typed keys settle a task's automatic choices, and warn of those that it ignores."""
     if not isinstance(config, Settings):  # a user's schema may be any pydantic model
         return config
-    config = config.chosen_by(composition.is_typed)
+    paths = {key: bool(tree.get(key)) for key in ("input", "checkpoint")}  # typed, or in a file
+    config = config.chosen_by(lambda key: paths.get(key, composition.is_typed(key)))
     for section, reason in config.unused_sections().items():
         if composition.is_typed(section):
             composition.warnings.append(f"The {section}. keys have no effect, as {reason}.")

@@ -19,7 +19,10 @@ class Settings(BaseModel):
     )
 
     def chosen_by(self, is_typed: Callable[[str], bool]) -> Self:
-        """Return a task's config with any choice made that depends on which keys were typed."""
+        """Return a task's config with any choice made that depends on which keys were typed.
+
+        `input` and `checkpoint` count as typed if they have a value, wherever it was set.
+        """
         return self
 
     def unused_sections(self) -> dict[str, str]:

@@ -129,3 +129,22 @@ def test_a_file_that_a_built_in_one_hides_is_refused(capsys):
     save("experiment/kitti.yaml", RECIPE)
     error = refusal(capsys, "--config-dir", "mine", "experiment=kitti", "--cfg", "job")
     assert "mine/experiment/kitti.yaml" in error and "Rename" in error
+
+
+@pytest.mark.parametrize(
+    ("in_file", "typed", "is_untrained"),
+    [
+        ("checkpoint: mine", ["input=mine"], False),
+        ("input: mine", [], True),
+        ("checkpoint: mine", ["input=mine", "checkpoint=null"], True),
+    ],
+)
+def test_paths_in_a_file_choose_the_model_as_typed_ones_do(in_file, typed, is_untrained, capsys):
+    save("experiment/x.yaml", f"mode: predict\n{in_file}\n")
+    command = ["--config-dir", "mine", "experiment=x", *typed]
+    rcnn, flow = (
+        shown_config(capsys, *command, f"task={task}")["task"]["model"]
+        for task in ("mask_rcnn", "optic_flow")
+    )
+    assert rcnn["coco_classes"] == is_untrained
+    assert flow["name"] == ("shared_pyramid" if is_untrained else "pwc_lite")

@@ -190,7 +190,7 @@ class FlowConfig(OwnPartsConfig):
         elif (
             is_typed("task.model.shared_pyramid")
             or self.data.name != "samples"
-            or is_typed("input")
+            or (is_typed("input") and not is_typed("checkpoint"))
         ):
             name = "shared_pyramid"
         else:
