@@ -1,7 +1,7 @@
 """`mode=predict`: write overlays and COCO's `results.json`, and for a video its tracks."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +81,10 @@ class ObjectPredictor(FilePredictor):
 
     def predict_clip(self, clip: Clip) -> Results:
         tracker, has_tracks = Tracker(self._config.overlay_score, self._max_tracks), False
-        for number, frame in clip.readable_frames():
-            found = self._detect(frame, f"frame {number} of {clip.path}")
+        frames = self._detections(clip)
+        if self._max_tracks and self._config.max_tracks is None:  # it is a guess from the labels
+            frames = tracker.making_room(frames)
+        for (number, frame), found in frames:
             tracked = tracker.update(number, found)
             has_tracks |= bool(tracked)
             image_id = clip.frame_name(self.source, number).as_posix()
@@ -96,13 +98,17 @@ class ObjectPredictor(FilePredictor):
             log.warning(
                 "%d frames show more objects than task.max_tracks=%d, so only the surest were "
                 "kept. If the others are real, raise that, or set it to 0.",
-                *(tracker.overfull_frames, self._max_tracks),
+                *(tracker.overfull_frames, tracker.max_tracks),
             )
         if not has_tracks:
             log.warning(
                 "Nothing in %s scores task.overlay_score=%g, so its table is empty.",
                 *(clip.path, tracker.sure_score),
             )
+
+    def _detections(self, clip: Clip) -> Iterator[tuple[tuple[int, Tensor], Detections]]:
+        for number, frame in clip.readable_frames():
+            yield (number, frame), self._detect(frame, f"frame {number} of {clip.path}")
 
     def _record(self, found: Detections, origin: dict[str, Any], ids: Mapping[int, object]) -> None:
         self._results.add(origin | x | {"category_id": ids[x["category_id"]]} for x in found)

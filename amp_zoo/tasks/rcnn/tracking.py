@@ -3,23 +3,26 @@
 As in ByteTrack, only a sure detection starts a track, and an unsure one may continue it.
 """
 
+import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from pycocotools import mask as coco_mask
 from scipy.optimize import linear_sum_assignment
 
 Result = dict[str, Any]  # one detection, in COCO's form
+Frame = TypeVar("Frame")
 
 _MEMORY_FRAMES = 30  # after which a lost track is ended
 _COASTING_FRAMES = 3  # for which a lost track is taken to keep its speed
 _REACH = 1.5  # the farthest that a sure detection may be from its track, in box sizes
 _UNSURE_OVERLAP = 0.3  # the IoU that an unsure detection needs with its track
 _DUPLICATE = 0.7  # the fraction of the smaller box that a second detection of one object shares
+_LASTING_FRAMES = 10  # in a row, which make an unexpected object a real one
 _IMPOSSIBLE = 1e6
 
 
@@ -47,7 +50,7 @@ class Tracker:
     """
 
     def __init__(self, sure_score: float, max_tracks: int = 0) -> None:
-        self.sure_score, self._max_tracks = sure_score, max_tracks
+        self.sure_score, self.max_tracks = sure_score, max_tracks
         self.overfull_frames = 0  # those with more sure objects than `max_tracks`
         self._numbers = itertools.count(1)
         self._tracks: list[_Track] = []
@@ -55,7 +58,7 @@ class Tracker:
     def update(self, frame: int, results: Sequence[Result]) -> list[Result]:
         """Return the frame's detections that belong to a track, each with its `track`."""
         results = sorted(results, key=lambda x: -x["score"])
-        if self._max_tracks:
+        if self.max_tracks:
             results = self._surest(results)
         else:
             self._tracks = [x for x in self._tracks if frame - x.frame <= _MEMORY_FRAMES]
@@ -68,19 +71,34 @@ class Tracker:
         self._match(frame, results[len(sure) :], tracked, are_sure=False)
         return sorted(tracked, key=lambda x: x["track"])
 
+    def making_room(
+        self, frames: Iterable[tuple[Frame, list[Result]]]
+    ) -> Iterator[tuple[Frame, list[Result]]]:
+        """Pass frames and their detections on, and raise `max_tracks` to the objects that last.
+
+        It reads ahead, so that such an object has its track from its first frame on.
+        """
+        ahead: collections.deque[tuple[Frame, list[Result]]] = collections.deque()
+        counts: collections.deque[int] = collections.deque(maxlen=_LASTING_FRAMES)
+        for frame, results in frames:
+            ahead.append((frame, results))
+            counts.append(len(_distinct(x for x in results if x["score"] >= self.sure_score)))
+            if len(ahead) == _LASTING_FRAMES:
+                self.max_tracks = max(self.max_tracks, min(counts))
+                yield ahead.popleft()
+        self.max_tracks = max(self.max_tracks, min(counts, default=0))  # for a shorter clip
+        yield from ahead
+
     def _surest(self, results: list[Result]) -> list[Result]:
-        distinct: list[Result] = []
-        for result in results:
-            if not _repeats(result, distinct):
-                distinct.append(result)
-        others = distinct[self._max_tracks :]
+        distinct = _distinct(results)
+        others = distinct[self.max_tracks :]
         self.overfull_frames += any(x["score"] >= self.sure_score for x in others)
-        return distinct[: self._max_tracks]
+        return distinct[: self.max_tracks]
 
     def _start_track(self, frame: int, result: Result) -> int:
         """Return a new number, or if all are given out, that of the nearest lost track."""
         box = np.array(result["bbox"], float)
-        if 0 < self._max_tracks == len(self._tracks):
+        if 0 < self.max_tracks == len(self._tracks):
             lost = [track for track in self._tracks if track.frame < frame]
             number = min(lost, key=lambda x: math.dist(_centres(x.box), _centres(box))).number
             self._tracks = [track for track in self._tracks if track.number != number]
@@ -120,6 +138,15 @@ class Tracker:
 
 def _centres(boxes: np.ndarray) -> np.ndarray:
     return boxes[..., :2] + boxes[..., 2:] / 2
+
+
+def _distinct(results: Iterable[Result]) -> list[Result]:
+    """Return the surest detection of each object, in the order of their scores."""
+    distinct: list[Result] = []
+    for result in sorted(results, key=lambda x: -x["score"]):
+        if not _repeats(result, distinct):
+            distinct.append(result)
+    return distinct
 
 
 def _repeats(result: Result, tracked: Sequence[Result]) -> bool:

@@ -19,7 +19,7 @@ task:
     detections: null        # the most in an image; null is 30, or more if the labels need it
     min_score: 0.05
   overlay_score: 0.5        # overlays show the detections above this, and in a video they start a track
-  max_tracks: null          # how many objects a video has; 0 is any number, and so is null but for data=deeplabcut
+  max_tracks: null          # how many objects a video has; 0 is any number; null too, but data=deeplabcut guesses it
   mask_pasting: null        # null is exact; torchvision rounds boxes to whole pixels, as published APs do
 
   # Your own parts, each built by Hydra's instantiate; see docs/own_parts.md.

@@ -47,3 +47,14 @@ def test_a_known_number_of_objects_leaves_out_reflections_and_gives_numbers_back
     frames = [[box(0), box(100, score=0.8), box(200, score=0.6)], *[[box(0)]] * 40]
     found = tracks(*frames, [box(0), box(300)], max_tracks=2)
     assert (found[0], found[-1]) == ({1: 0, 2: 100}, {1: 0, 2: 300})
+
+
+def test_a_guessed_number_rises_for_an_object_that_lasts_but_not_for_a_glimpse():
+    def counts(frames):
+        tracker = Tracker(0.5, max_tracks=1)
+        return [len(tracker.update(*frame)) for frame in tracker.making_room(enumerate(frames))]
+
+    one, two = [box(0)], [box(0), box(100, score=0.8)]
+    assert counts([one] * 12 + [two] * 9 + [one] * 2 + [two] * 10) == [1] * 23 + [2] * 10
+    assert counts([two] * 3) == [2] * 3
+    assert counts([]) == []
