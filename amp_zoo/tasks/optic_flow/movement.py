@@ -25,7 +25,8 @@ COLUMNS = (
 _MEASURED_SIDE = 320  # larger frames are shrunk first
 _SLOWEST = 0.5  # pixels a frame. Less is at rest.
 _FULL_TEXTURE = 0.02  # the change in brightness from pixel to pixel that earns a whole vote
-_PLAIN_VOTE = 0.02  # so that one object on a blank background is not taken for the camera's motion
+_PLAIN_VOTE = 0.02  # of a pixel with no texture
+_BACKGROUND_SPAN = 0.5  # of the frame's width or height. Texture within less is an object's.
 _FITTED_EVERY = 4  # pixels
 _FITTING_ROUNDS = 8
 _SMALLEST_CHANGE = 0.02  # of brightness, and at least `_NOISE_FACTOR` times the median change
@@ -66,7 +67,8 @@ def find_movement(first: Tensor, second: Tensor, flow: Tensor) -> Movement:
     size = first.shape[1:]
     scale = torch.tensor([flow.shape[2] / size[1], flow.shape[1] / size[0]]).view(2, 1, 1)
     flow = resize_flow(flow[None], size)[0] * scale
-    camera = _fit_camera(flow, _votes(first))
+    votes = _votes(first)
+    camera = _fit_camera(flow, votes) if _has_background(votes) else torch.zeros_like(flow)
     is_object = _lengths(flow - camera) >= _SLOWEST
     outline = is_object & _has_changed(first, second, camera / scale)
     return Movement(flow, camera, is_object & _filled(outline))
@@ -77,6 +79,15 @@ def _votes(image: Tensor) -> Tensor:
     grey = image.mean(0)[None, None]
     texture = local_mean((grey - local_mean(grey, 3)).abs(), 5)[0, 0]
     return (3 * texture / _FULL_TEXTURE).square().clamp(_PLAIN_VOTE, 1)
+
+
+def _has_background(votes: Tensor) -> bool:
+    """Return whether texture is spread widely enough to show how the camera moves."""
+    places = (votes > _PLAIN_VOTE).nonzero() / torch.tensor(votes.shape)
+    if not len(places):
+        return False
+    low, high = places.quantile(torch.tensor([0.01, 0.99]), dim=0)
+    return bool((high - low).max() >= _BACKGROUND_SPAN)
 
 
 def _fit_camera(flow: Tensor, votes: Tensor) -> Tensor:

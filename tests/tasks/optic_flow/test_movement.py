@@ -52,3 +52,13 @@ def test_a_still_scene_has_no_speed():
         None,
         None,
     )
+
+
+@pytest.mark.parametrize("side", [0, 30])
+def test_a_blank_background_is_at_rest_whatever_flow_is_guessed_for_it(side):
+    first, second = torch.full((2, 3, 120, 160), 0.8)
+    texture = torch.rand(3, side, side) / 2
+    first[:, 40 : 40 + side, 60 : 60 + side] = second[:, 40 : 40 + side, 63 : 63 + side] = texture
+    measured = row(first, second, torch.tensor([3.0, 0]).view(2, 1, 1).repeat(1, 120, 160))
+    assert measured["camera_speed"] == 0
+    assert measured["moving_fraction"] == pytest.approx(side**2 / 19200, rel=0.4)
