@@ -90,7 +90,7 @@ class Rcnn(Task):
         if not self._keeps_sizes and (boxes := split.train.boxes()):
             given = self._fitted | given_sizes(self.config)
             fitted = self._fitted | fit_sizes(boxes, self.head, given)
-            if self.config.data.name == "deeplabcut":  # its projects have a fixed number of animals
+            if self.config.data.name == "deeplabcut":  # its videos tend to show as many
                 fitted["max_tracks"] = boxes.most_in_an_image
             self._fit_to(fitted)
         if self.config.data.kpt_oks_sigmas is None:

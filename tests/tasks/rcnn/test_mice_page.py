@@ -41,7 +41,9 @@ def test_the_commands_lead_from_labels_to_a_movie_and_its_table():
     unsure = ["task.overlay_score=0", "task.model.min_score=0", "device=cpu"]
     summary, rows, frames = run_the_page("project", video, brief, unsure)
     assert {"keypoint_error", "keypoint_error/tail"} < set(summary["metrics"])
-    assert frames == 2 and [(x["frame"], x["track"]) for x in rows] == [("0", "1"), ("1", "1")]
+    # The labels have one animal, but all three detections last.
+    assert (frames, summary["facts"]["sizes"]["max_tracks"]) == (2, 1)
+    assert [(x["frame"], x["track"]) for x in rows] == [(x, y) for x in "01" for y in "123"]
     assert list(rows[0])[-4:] == ["nose_confidence", "tail_x", "tail_y", "tail_confidence"]
     keypoints = json.loads((PREDICTIONS / "results.json").read_text())[0]["keypoints"]
     assert 0 < keypoints[2] == float(rows[0]["nose_confidence"]) < 0.5  # it has learned nothing
