@@ -27,7 +27,8 @@ _CHANGED: dict[str, list[tuple[Any, Any]]] = {
 
 def with_former_defaults(job: Job, stored_configs: Iterable[Mapping[str, Any]]) -> Job:
     """Return the job with the defaults that its task's older runs among these were begun with."""
-    values, former = job.config.to_dict(), {}
+    values = job.config.to_dict()
+    former: dict[str, Any] = {}
     for stored in stored_configs:
         is_older = "predict" not in stored  # that section came with today's defaults
         changes = changed_keys(stored, values)
