@@ -195,9 +195,11 @@ class OpticFlow(Task):
     ) -> dict[str, Tensor]:
         pair = int(batch["pair"])
         first, second = batch["image"][0, pair : pair + 2]
-        flow, reverse = outputs["flow"][pair, None], outputs["reverse"][pair, None]
+        flow = outputs["flow"][pair, None]
         target = batch["target"][0] if "target" in batch else None
-        visible = lands_in_frame(flow) * self.loss.unoccluded(flow, reverse)
+        visible = lands_in_frame(flow)
+        if "reverse" in outputs:  # a subclass's samples may lack `is_shown`
+            visible = visible * self.loss.unoccluded(flow, outputs["reverse"][pair, None])
         return tensorboard_images(first, second, flow[0], target, visible[0])
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:

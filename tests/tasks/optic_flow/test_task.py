@@ -44,11 +44,18 @@ def test_reverse_flow_is_the_flow_of_the_reversed_frames_at_any_size(model):
     task = build_task(*model_overrides(model)).eval()
     frames = torch.rand(1, task.model.frame_count, 3, 21, 37)
     with torch.no_grad():
-        both = task({"image": frames, "pair": 0})
+        both = task({"image": frames, "is_shown": True})
         flow, reverse = (task({"image": x})["flow"] for x in (frames, frames.flip(1)))
     assert flow.shape == (task.model.frame_count - 1, 2, 21, 37)
     torch.testing.assert_close(both["flow"], flow, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(both["reverse"], reverse.flip(0), atol=1e-3, rtol=1e-3)
+
+
+@torch.no_grad()
+def test_a_sample_that_is_not_marked_as_shown_has_pictures_too():
+    task = build_task(*model_overrides("pwc_lite")).eval()
+    batch = {"image": torch.rand(1, task.model.frame_count, 3, 32, 32), "pair": 0}
+    assert task.pictures(batch, task(batch))
 
 
 def test_raft_with_a_weights_file_is_torchvisions():
