@@ -17,7 +17,7 @@ from amp_zoo.cli.allocator import keep_freed_memory
 from amp_zoo.errors import UserError
 from amp_zoo.precision.devices import find_device
 from amp_zoo.runs.terminal import printing_log
-from benchmarks import counts, loading, measures, stand_in, watching
+from benchmarks import counts, flow_peers, loading, measures, stand_in, watching
 from benchmarks.timing import Times, spread
 from benchmarks.workloads import DEFAULT_SIZE, FULL_SIZE, Workload
 
@@ -85,6 +85,11 @@ def measure_watch(options: argparse.Namespace, results: Results) -> None:
         print(f"  {name:<22}{line.format(**cost)}", flush=True)
 
 
+def measure_flow(options: argparse.Namespace, results: Results) -> None:
+    keep_freed_memory()
+    _record("flow", flow_peers.flow_times(options.rounds), results)
+
+
 def _workload_to_time(name: str, options: argparse.Namespace) -> Workload:
     is_full = options.full_size or options.device != "cpu"
     return Workload.build(name, (FULL_SIZE if is_full else DEFAULT_SIZE)[name], options.device)
@@ -111,12 +116,13 @@ OF_EACH_TASK = {
     "compiled": measure_compiled,
     "counts": measure_counts,
 }
-OF_NO_TASK = {"loading": measure_loading, "watch": measure_watch}
+OF_NO_TASK = {"loading": measure_loading, "watch": measure_watch, "flow": measure_flow}
 HEADINGS = {
     "counts": "One amp step on the stand-in, which is not a GPU. It fuses nothing, so a compiled "
     "step's launches are those from before fusing.",
     "loading": "A worker's mean CPU time for a full-size batch of synthetic files, and its size.",
     "watch": "The mean CPU time of a step under amp_zoo.watch(), with AMP emulated on one core.",
+    "flow": "The CPU time of one 640×480 pair's flow, in fp32 on one thread.",
 }
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from amp_zoo.errors import UserError, first_few, require_path
 from amp_zoo.precision.tensors import map_tensors
 from amp_zoo.runs.folder import RunFolder
+from amp_zoo.runs.migrations import migrated
 from amp_zoo.runs.state import RunState
 from amp_zoo.runs.storage import atomic_write, require_format
 
@@ -98,7 +99,7 @@ class Checkpoint:
             state = {name: content["state"][name] for name in _STATE_FIELDS}
             optional = content.get("optional_state", {})
             state |= {name: optional[name] for name in _OPTIONAL_STATE_FIELDS if name in optional}
-            fields["state"] = RunState(**state)
+            fields |= {"state": RunState(**state), "config": migrated(content["config"])}
             return cls(**fields)
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is not a complete amp_zoo checkpoint ({error}).") from error

@@ -15,6 +15,7 @@ from amp_zoo.distributed import ranks
 from amp_zoo.errors import UserError, first_few
 from amp_zoo.runs.config import RunConfig
 from amp_zoo.runs.logs import logging_to
+from amp_zoo.runs.migrations import migrated
 from amp_zoo.runs.results import Results
 from amp_zoo.runs.storage import DiskFull, atomic_write, duplicate, require_format, write_error
 from amp_zoo.settings.trees import changed_keys
@@ -95,7 +96,7 @@ class RunFolder:
         except (OSError, yaml.YAMLError) as error:
             raise UserError(f"Cannot read {self.config_file}: {error}") from error
         content = require_format(content, CONFIG_FORMAT, self.config_file, "run config")
-        return {key: value for key, value in content.items() if key != "format"}
+        return migrated({key: value for key, value in content.items() if key != "format"})
 
     def write_config(self, config: RunConfig) -> None:
         content = {"format": CONFIG_FORMAT, **config.to_dict()}

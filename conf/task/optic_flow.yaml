@@ -19,6 +19,7 @@ task:
     name: auto
     shared_pyramid:
       levels: null       # of the image pyramid; null is enough for the motion in the training frames
+      solver: global     # global keeps the flow smooth on plain and repeating surfaces; local is Lucas-Kanade
       iterations: 2      # at each level, to predict; training takes one
       pyramid: [16, 32]  # channels at 1/2 and 1/4 of each level
       decoder: [48, 32, 32]

@@ -19,6 +19,8 @@ RATIOS = {
     "emulation_cost": ("ours_emulated", "ours"),
     "versus_cpu_autocast": ("emulated", "cpu_autocast"),
     "amp_versus_fp32": ("ours", "ours_fp32"),
+    "versus_deep_flow": ("ours", "deep_flow"),
+    "versus_dis": ("ours", "dis"),
 }
 
 

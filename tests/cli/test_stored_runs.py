@@ -21,7 +21,7 @@ from tests.helpers import build_task, read_checkpoint, read_summary, refusal, ru
 STORED = Path(__file__).parent.parent / "stored"
 # Of the large tasks, the default suite opens only the oldest runs.
 ARCHIVES = [
-    pytest.param(x, marks=[] if x.match("0.1.0/*") or x.match("optic*") else pytest.mark.slow)
+    pytest.param(x, marks=[] if x.match("0.1.0/*") or x.match("[os]*") else pytest.mark.slow)
     for x in sorted(STORED.glob("*/*.tar.xz"))
 ]
 

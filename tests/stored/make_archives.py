@@ -28,6 +28,11 @@ RUNS = {
         *("task.model.pwc_lite.pyramid=[4,4]", "task.model.pwc_lite.decoder=[4,4]"),
         *("task.model.pwc_lite.context=[]", "data.crop=[32,32]", "trainer.steps=4"),
     ),
+    "shared_pyramid": (
+        "optic_flow.task.OpticFlow",
+        *("task.model.shared_pyramid.pyramid=[4,4]", "task.model.shared_pyramid.decoder=[4,4]"),
+        *("task.model.shared_pyramid.context=[]", "data.crop=[32,32]", "trainer.steps=4"),
+    ),
     "perceptual": (
         "perceptual.task.Perceptual",
         *("task.model.weights=random", "task.loss.weights=random", "task.loss.layers=[relu1_2]"),
@@ -67,13 +72,14 @@ def anonymous(entry):
 
 if __name__ == "__main__":
     target = Path(sys.argv[1]).resolve()
-    for task, (class_name, *overrides) in RUNS.items():
+    for name, (class_name, *overrides) in RUNS.items():
+        task = "optic_flow" if name == "shared_pyramid" else name
         start_thin(import_name(f"amp_zoo.tasks.{class_name}"))
         with tempfile.TemporaryDirectory() as scratch:
             os.chdir(scratch)
-            folder = Path(f"{task}-amp-seed0")
+            folder = Path(f"{name}-amp-seed0")
             common = ("device=cpu", "precision.initial_scale=64", "data.val_samples=4")
             assert main([f"task={task}", *overrides, *common, f"output_dir={folder}"]) == 0
             with tarfile.open(target / f"{folder}.tar.xz", "w:xz") as archive:
-                for name in ("config.yaml", "summary.json", "checkpoints/last.pt"):
-                    archive.add(folder / name, filter=anonymous)
+                for file in ("config.yaml", "summary.json", "checkpoints/last.pt"):
+                    archive.add(folder / file, filter=anonymous)

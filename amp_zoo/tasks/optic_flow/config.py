@@ -32,6 +32,7 @@ class PwcLiteConfig(Settings):
 
 class SharedPyramidConfig(Settings):
     levels: int | None = Field(default=None, ge=2)
+    solver: Literal["global", "local"] = "local"  # that of a stored run without this key
     iterations: PositiveInt = 2
     pyramid: tuple[PositiveInt, PositiveInt] = (16, 32)
     decoder: tuple[PositiveInt, ...] = Field(default=(48, 32, 32), min_length=2)

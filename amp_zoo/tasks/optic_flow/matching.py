@@ -9,13 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from amp_zoo.networks.any_size import as_new_symbol
-from amp_zoo.tasks.optic_flow.geometry import lands_in_frame, resize_flow, warp
+from amp_zoo.tasks.optic_flow.geometry import destinations, lands_in_frame, resize_flow, warp
 
 BLOCK = 4
 
 _TEXTURE_WINDOW = 9
 _TEXTURE_CONTRAST = 0.06  # a typical photo's
 _NOISE = 0.01  # less contrast than this is not amplified
+_SOFTENING = 0.6  # how far a pixel moves toward the mean of its 3×3 neighbours
+_SOFTENED_NOISE = 0.004
 _DISTANCES = (2, 5, 12)  # in blocks: how far a vector can travel in one step
 _LARGEST_ERROR = 0.1  # of one pixel, so that an occlusion cannot outvote the rest of its block
 _OWN_ADVANTAGE = 5e-4  # a block keeps its own vector, unless another is this much better
@@ -30,18 +32,39 @@ class Propagation(nn.Module):
     In half, its pixel coordinates would lose their fractions.
     """
 
+    pixels: Tensor
+
+    def __init__(self, is_sparse: bool = False) -> None:
+        """With `is_sparse`, it compares only the black pixels of a chessboard in each block."""
+        super().__init__()
+        pixels = [n for n in range(BLOCK**2) if sum(divmod(n, BLOCK)) % 2 or not is_sparse]
+        self.register_buffer("pixels", torch.tensor(pixels), persistent=False)
+
     def forward(self, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
         candidates = _with_neighbours(flow)  # (N, K, 2, h, w)
-        count = candidates.shape[1]
-        flows = F.interpolate(BLOCK * candidates.flatten(0, 1), scale_factor=BLOCK)
-        warped = warp(second.repeat_interleave(count, dim=0), flows)
-        differences = first - warped[:, 0].unflatten(0, (-1, count))
-        errors = F.avg_pool2d(differences.abs().clamp(max=_LARGEST_ERROR), BLOCK)
+        own = F.pixel_unshuffle(first, BLOCK).index_select(1, self.pixels)
+        differences = _sample_blocks(second, candidates, self.pixels) - own[:, :, None]
+        errors = differences.abs().clamp(max=_LARGEST_ERROR).mean(1)
         errors = (errors + local_mean(errors, 3)) / 2
         errors = torch.cat([errors[:, :1] - _OWN_ADVANTAGE, errors[:, 1:]], dim=1)
         # An argmin would let the smallest rounding error flip the choice.
         weights = torch.softmax(-errors / _TEMPERATURE, dim=1)
         return (weights[:, :, None] * candidates).sum(1)
+
+
+def _sample_blocks(image: Tensor, flows: Tensor, pixels: Tensor) -> Tensor:
+    """Return the values (N, P, K, h, w) where each of K flows takes P pixels of each block."""
+    (count, _, rows, columns), half_pixel = flows.shape[1:], 0.5
+    x, y = destinations(flows.flatten(0, 1).nan_to_num())  # a NaN may crash grid_sample
+    # In grid_sample's units, where the image spans -1 to 1.
+    corners = torch.stack([2 * x / columns - 1, 2 * y / rows - 1], dim=-1)
+    across, down = (pixels % BLOCK + half_pixel) / columns, (pixels // BLOCK + half_pixel) / rows
+    offsets = (2 / BLOCK * torch.stack([across, down], dim=-1)).to(corners.dtype)
+    # With x and y last, adding them one by one would be slow.
+    grid = corners.reshape(-1, 1, count * rows, 2 * columns) + offsets.repeat(1, columns)[:, None]
+    grid = grid.flatten(1, 2).unflatten(2, (columns, 2))
+    values = F.grid_sample(image, grid, padding_mode="border", align_corners=False)
+    return values[:, 0].unflatten(1, (len(pixels), count, rows))
 
 
 def _with_neighbours(flow: Tensor) -> Tensor:
@@ -66,17 +89,30 @@ class LucasKanade(nn.Module):
 
         Pixels where the mask `inside` is 0 do not count.
         """
-        mean = F.pad((first + warped) / 2, [1] * 4, mode="replicate")
-        dx = (mean[..., 1:-1, 2:] - mean[..., 1:-1, :-2]) / 2
-        dy = (mean[..., 2:, 1:-1] - mean[..., :-2, 1:-1]) / 2
-        dt = first - warped
-        products = torch.cat([dx * dx, dy * dy, dt * dt, dx * dy, dx * dt, dy * dt], dim=1)
-        moments = F.avg_pool2d(products * inside, BLOCK)
-        of_block = _solve(moments, _DAMPING)
-        of_window = _solve(local_mean(moments, 3), _DAMPING / 3)
-        energies = (moments[:, :3] / 1e-3 + 0.01).log() / 2
-        clues = torch.cat([of_block.clamp(-2, 2), of_window.clamp(-2, 2), energies], dim=1)
-        return of_window / BLOCK, clues
+        step, clues = local_clues(block_moments(first, warped, inside), 0.0)
+        return step / BLOCK, clues
+
+
+def block_moments(first: Tensor, warped: Tensor, weights: Tensor) -> Tensor:
+    """Return each block's weighted means of xx, yy, tt, xy, xt and yt: products of gradients."""
+    mean = F.pad((first + warped) / 2, [1] * 4, mode="replicate")
+    dx = (mean[..., 1:-1, 2:] - mean[..., 1:-1, :-2]) / 2
+    dy = (mean[..., 2:, 1:-1] - mean[..., :-2, 1:-1]) / 2
+    dt = first - warped
+    pairs = (dx, dx), (dy, dy), (dt, dt), (dx, dy), (dx, dt), (dy, dt)
+    return torch.cat([F.avg_pool2d(a * b * weights, BLOCK) for a, b in pairs], dim=1)
+
+
+def local_clues(moments: Tensor, taken: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Return the shift in pixels that suits a window of 3×3 blocks, and clues for a network.
+
+    They are the block's and the window's shift, less the one `taken`, and the gradients' sizes.
+    """
+    of_block = _solve(moments, _DAMPING)
+    of_window = _solve(local_mean(moments, 3), _DAMPING / 3)
+    energies = (moments[:, :3] / 1e-3 + 0.01).log() / 2
+    shifts = [(shift - taken).clamp(-2, 2) for shift in (of_block, of_window)]
+    return of_window, torch.cat([*shifts, energies], dim=1)
 
 
 def _solve(moments: Tensor, damping: float) -> Tensor:
@@ -96,14 +132,29 @@ def warp_by_blocks(first: Tensor, second: Tensor, flow: Tensor) -> tuple[Tensor,
     return first + inside * (warp(second, flow) - first), inside
 
 
-def image_pyramid(images: Tensor, levels: int) -> list[Tensor]:
-    """Return images whose sides are whole blocks, and then ever smaller ones of about half."""
+def image_pyramid(images: Tensor, levels: int, blurs: bool = False) -> list[Tensor]:
+    """Return images whose sides are whole blocks, and then ever smaller ones of about half.
+
+    Unless it `blurs` each before it is halved, a fine pattern such as a row of windows turns into
+    a coarse one that moves the wrong way.
+    """
     pyramid = [images]
     for _ in range(levels - 1):
         blocks = [(side // BLOCK + 1) // 2 for side in pyramid[-1].shape[-2:]]
         size = [BLOCK * as_new_symbol(count) for count in blocks]
-        pyramid.append(F.interpolate(pyramid[-1], size, mode="bilinear"))
+        image = _window_mean(_window_mean(pyramid[-1], 1), 1) if blurs else pyramid[-1]
+        pyramid.append(F.interpolate(image, size, mode="bilinear"))
     return pyramid
+
+
+def _window_mean(maps: Tensor, spacing: int) -> Tensor:
+    """Return the mean of 3×3 pixels that are `spacing` apart, with the border repeated."""
+    maps = F.pad(maps, [spacing] * 4, mode="replicate")
+    for dim in (-1, -2):
+        length = maps.shape[dim] - 2 * spacing
+        before, middle, after = (maps.narrow(dim, n * spacing, length) for n in range(3))
+        maps = before + middle + after
+    return maps / 9
 
 
 def local_mean(maps: Tensor, side: int) -> Tensor:
@@ -118,3 +169,15 @@ def texture(images: Tensor) -> Tensor:
     detail = grey - local_mean(grey, _TEXTURE_WINDOW)
     variance = local_mean(detail * detail, _TEXTURE_WINDOW)
     return _TEXTURE_CONTRAST * detail / (variance + _NOISE**2).sqrt()
+
+
+def faint_texture(images: Tensor, level: int) -> Tensor:
+    """Return a `texture` that also shows the faint grain and shading of a plain surface.
+
+    Each halving of the images halves their noise, so a higher `level` amplifies fainter detail.
+    """
+    grey = images.mean(1, keepdim=True)
+    grey = grey.lerp(_window_mean(grey, 1), _SOFTENING)
+    detail = grey - _window_mean(_window_mean(grey, 1), 3)
+    variance = _window_mean(_window_mean(detail * detail, 1), 3)
+    return _TEXTURE_CONTRAST * detail * (variance + (_SOFTENED_NOISE / 2**level) ** 2).rsqrt()

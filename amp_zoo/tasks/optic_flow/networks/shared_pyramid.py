@@ -26,6 +26,7 @@ from amp_zoo.tasks.optic_flow.networks.layers import (
     standardise_pixels,
 )
 from amp_zoo.tasks.optic_flow.networks.upsampling import ConvexUpsampling
+from amp_zoo.tasks.optic_flow.smoothing import HornSchunck
 
 _DEFAULT_LEVELS = 5  # until the motion is measured
 _SMALLEST_TRAINING_SIDE = 12  # of a level. In less, nearly every pixel is at a border.
@@ -54,9 +55,10 @@ class SharedPyramid(FlowModel):
         self.config, self.levels = config, config.levels or _DEFAULT_LEVELS
         self.pyramid = nn.Sequential(*feature_pyramid(config.pyramid))
         self.summary = conv_layer(config.pyramid[-1], SUMMARY_CHANNELS, kernel=1)
-        self.propagation = matching.Propagation()
+        self.is_global = config.solver == "global"
+        self.propagation = matching.Propagation(is_sparse=self.is_global)
         self.warp = BlockWarp()
-        self.lucas_kanade = matching.LucasKanade()
+        self.lucas_kanade = HornSchunck() if self.is_global else matching.LucasKanade()
         self.correlation = Correlation(config.radius)
         costs, clues = (2 * config.radius + 1) ** 2, matching.LucasKanade.CLUE_CHANNELS
         self.decoder = Decoder(costs + SUMMARY_CHANNELS + 2 + clues, config.decoder)
@@ -71,20 +73,23 @@ class SharedPyramid(FlowModel):
 
     def forward(self, frames: Tensor, both_ways: bool) -> list[Tensor]:
         images = fit_to_stride(frames, BLOCK).flatten(0, 1)
-        pyramid = matching.image_pyramid(images, self.levels)
+        pyramid = matching.image_pyramid(images, self.levels, blurs=self.is_global)
         if self.training:
             pyramid[2:] = [x for x in pyramid[2:] if min(x.shape[-2:]) >= _SMALLEST_TRAINING_SIDE]
 
         flows: list[Tensor] = []  # from the coarsest level up; each new one goes in front
-        for level in reversed(pyramid):
+        for number, level in reversed(list(enumerate(pyramid))):
             # The coarser levels share their weights with the two that have a loss, so they
             # need no gradient of their own.
-            coarser = flows[0].detach() if flows else None
-            stacks = torch.cat([level, texture(level)], dim=1).unflatten(0, frames.shape[:2])
+            flow = flows[0].detach() if flows else None
+            grain = matching.faint_texture(level, number) if self.is_global else texture(level)
+            stacks = torch.cat([level, grain], dim=1).unflatten(0, frames.shape[:2])
             first, second = split_pairs(stacks, both_ways)
-            flow, features = self._refine(first, second, coarser)
-            for _ in range(0 if self.training else self.config.iterations - 1):
-                flow, features = self._refine(first, second, flow)
+            for _ in range(self._iterations(number) - 1):
+                # With the global solver, the network gains nothing from being repeated.
+                repeated = self._match if self.is_global else self._refine
+                flow = repeated(first, second, flow)[0]
+            flow, features = self._refine(first, second, flow)
             flows.insert(0, flow)
 
         if self.upsampling is None:
@@ -94,23 +99,40 @@ class SharedPyramid(FlowModel):
         half = resize_flow(flows[1], pyramid[1].shape[-2:])
         return [resize_flow(full, frames.shape[-2:]), flows[0], half, flows[1]]
 
-    def _refine(
+    def _iterations(self, level: int) -> int:
+        if self.training:
+            return 1
+        if self.is_global and level == 0:  # the finest level is three quarters of the work
+            return min(self.config.iterations, 2)
+        return self.config.iterations
+
+    def _match(
         self, first: Tensor, second: Tensor, earlier: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Return one level's flow, at ¼ of its images' size, and the features that it came from.
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Take the two classical steps. Return the flow after both, after the first, and clues.
 
         The images have four channels: red, green, blue and their `texture`.
         """
-        size = tuple(side // BLOCK for side in first.shape[-2:])
+        size, textures = (
+            tuple(side // BLOCK for side in first.shape[-2:]),
+            (first[:, 3:], second[:, 3:]),
+        )
         if earlier is None:
             start = first.new_zeros(len(first), 2, *size)
         else:
-            start = self.propagation(first[:, 3:], second[:, 3:], resize_flow(earlier, size))
-        warped, inside = self.warp(first, second, start)
-        step, clues = self.lucas_kanade(first[:, 3:], warped[:, 3:], inside)
-        flow = start + step
+            start = self.propagation(*textures, resize_flow(earlier, size))
+        warped, inside = self.warp(*textures, start)
+        neighbourhood = (start, first[:, :3]) if self.is_global else ()
+        step, clues = self.lucas_kanade(textures[0], warped, inside, *neighbourhood)
+        return start + step, start, clues
 
-        costs, summary = self._compare(first[:, :3], warped[:, :3])
+    def _refine(
+        self, first: Tensor, second: Tensor, earlier: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return one level's flow, at ¼ of its images' size, and the features that it came from."""
+        flow, start, clues = self._match(first, second, earlier)
+        warped, _ = self.warp(first[:, :3], second[:, :3], flow if self.is_global else start)
+        costs, summary = self._compare(first[:, :3], warped)
         hidden, residual = self.decoder(join(costs, summary, _detail(flow), clues))
         flow = flow + residual
         if self.context is not None:
