@@ -242,8 +242,12 @@ def test_each_stored_run_is_exported_for_any_size(task, format, caplog):
     [
         (["task.model.name=motionnet", "task.model.motionnet={frames:3,width:4}"], 3),
         (["task.model.name=raft_small", "task.model.raft_small.iterations=2"], 2),
+        (
+            ["task.model.name=shared_pyramid", "task.model.shared_pyramid={levels:2,iterations:1}"],
+            2,
+        ),
     ],
-    ids=["motionnet", "raft_small"],
+    ids=["motionnet", "raft_small", "shared_pyramid"],
 )
 def test_the_other_flow_networks_are_exported_for_any_size(overrides, count, format, caplog):
     path = export(checkpoint := with_new_weights("optic_flow", *overrides), format)
