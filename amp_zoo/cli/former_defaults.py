@@ -19,6 +19,7 @@ _CHANGED: dict[str, list[tuple[Any, Any]]] = {
     "data.test_short_side": [(256, None)],
     "data.max_side": [(448, None)],
     "task.model.anchor_sizes": [([24, 48, 96, 192, 384], None)],
+    "task.model.shared_pyramid.solver": [("local", "global")],
     "task.model.detections": [(30, None)],
     "task.model.test_proposals.before_nms": [(300, None)],
     "task.model.test_proposals.after_nms": [(100, None)],

@@ -76,9 +76,8 @@ def run_job(job: Job, path: Path | None) -> tuple[dict[str, Any], RunFolder]:
     """Run a job in `path`, or else in a new folder. Return its summary and its folder."""
     keep_freed_memory()
     if path:
-        with contextlib.suppress(
-            UserError
-        ):  # it holds no run, or opening it will say what is wrong
+        # It may hold no run. If it is damaged, opening it will say so.
+        with contextlib.suppress(UserError):
             job = with_former_defaults(job, [RunFolder(path).read_config()])
     stored = job.composition.stored
     with opened_for_all_ranks(
