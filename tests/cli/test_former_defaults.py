@@ -9,7 +9,7 @@ from amp_zoo.cli.former_defaults import with_former_defaults
 from amp_zoo.cli.main import main
 from amp_zoo.runs.folder import RunFolder
 from tests.helpers import job, read_summary, refusal, run
-from tests.stored.make_archives import RUNS
+from tests.stored.make_archives import RUNS, task_of
 
 COMMON = ("device=cpu", "precision.initial_scale=64", "data.val_samples=4")
 
@@ -19,7 +19,7 @@ def unpack(task, only_config=False):
     name = f"{task}-amp-seed0"
     with tarfile.open(Path(__file__).parents[1] / "stored/0.2.0" / f"{name}.tar.xz") as archive:
         archive.extractall("root", [archive.next()] if only_config else None, filter="data")
-    return RunFolder(Path("root", name)), [f"task={task}", *RUNS[task][1:], *COMMON]
+    return RunFolder(Path("root", name)), [f"task={task_of(task)}", *RUNS[task][1:], *COMMON]
 
 
 @pytest.mark.parametrize("task", RUNS)

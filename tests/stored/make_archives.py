@@ -48,6 +48,10 @@ RUNS = {
 }
 
 
+def task_of(name):
+    return "optic_flow" if name == "shared_pyramid" else name
+
+
 def start_thin(task_class):
     load_pretrained = task_class.load_pretrained
 
@@ -73,13 +77,12 @@ def anonymous(entry):
 if __name__ == "__main__":
     target = Path(sys.argv[1]).resolve()
     for name, (class_name, *overrides) in RUNS.items():
-        task = "optic_flow" if name == "shared_pyramid" else name
         start_thin(import_name(f"amp_zoo.tasks.{class_name}"))
         with tempfile.TemporaryDirectory() as scratch:
             os.chdir(scratch)
             folder = Path(f"{name}-amp-seed0")
             common = ("device=cpu", "precision.initial_scale=64", "data.val_samples=4")
-            assert main([f"task={task}", *overrides, *common, f"output_dir={folder}"]) == 0
+            assert main([f"task={task_of(name)}", *overrides, *common, f"output_dir={folder}"]) == 0
             with tarfile.open(target / f"{folder}.tar.xz", "w:xz") as archive:
                 for file in ("config.yaml", "summary.json", "checkpoints/last.pt"):
                     archive.add(folder / file, filter=anonymous)
