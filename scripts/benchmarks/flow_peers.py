@@ -1,7 +1,9 @@
 """The CPU time of predicting one pair's flow: ours, and OpenCV's DeepFlow and DIS."""
 
+import importlib
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -19,9 +21,8 @@ LEVELS = 6  # for motion of up to 32 px
 def flow_times(rounds: int) -> Times:
     """Return each contender's seconds, on one thread and in turns. Weights change no time."""
     try:
-        import cv2
-
-        deep_flow = cv2.optflow.createOptFlow_DeepFlow()  # type: ignore[attr-defined]
+        cv2: Any = importlib.import_module("cv2")  # its stubs refuse None for the starting flow
+        deep_flow = cv2.optflow.createOptFlow_DeepFlow()
     except (ImportError, AttributeError):
         raise UserError("--only flow needs opencv-contrib-python-headless.") from None
     dis = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
@@ -37,7 +38,7 @@ def flow_times(rounds: int) -> Times:
     contenders: dict[str, Callable[[], object]] = {
         "ours": lambda: task({"image": frames[None]}),
         "deep_flow": lambda: deep_flow.calc(*greys, None),
-        "dis": lambda: dis.calc(greys[0], greys[1], None),
+        "dis": lambda: dis.calc(*greys, None),
     }
     times: Times = {name: [] for name in contenders}
     with torch.no_grad():
