@@ -24,10 +24,10 @@ def test_the_default_run_learns_as_well_in_amp_as_in_fp32():
     )
 
 
-@pytest.mark.parametrize(("folder", "tv_l1"), [("middlebury", 0.41), ("middlebury_fast", 1.08)])
-def test_one_recipe_beats_tv_l1_and_its_own_start(folder, tv_l1, real_data):
+@pytest.mark.parametrize(("folder", "deep_flow"), [("middlebury", 0.2), ("middlebury_fast", 0.58)])
+def test_one_recipe_beats_deep_flow_and_its_own_start(folder, deep_flow, real_data):
     summary = run("experiment=middlebury", f"data.root={real_data}/flow/{folder}")
-    assert summary["metrics"]["epe"] < min(tv_l1, summary["initial_metrics"]["epe"])
+    assert summary["metrics"]["epe"] < min(deep_flow, summary["initial_metrics"]["epe"])
 
 
 def test_a_real_video(real_data):
