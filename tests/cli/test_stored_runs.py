@@ -98,6 +98,7 @@ def test_a_checkpoint_of_another_task_is_refused(folder, capsys):
     assert "is a run of optic_flow" in refusal(capsys, "task=perceptual", "checkpoint=run")
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_one_line_and_leaves_the_last_checkpoint(folder):
     before = (folder / "checkpoints/last.pt").read_bytes()
     script = (

@@ -68,6 +68,7 @@ def test_what_no_fp32_set_cures_still_fails():
     assert (summary["status"], summary["repairs"]) == ("failed", [])
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_diagnosed_at_its_failing_step_and_resumes_repaired():
     failed = run(*MOTIONNET, "trainer.steps=8", "precision.initial_scale=0.0003", code=1)
     diagnosis = diagnose(f"checkpoint={failed['folder']}")

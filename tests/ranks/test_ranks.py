@@ -21,6 +21,8 @@ from tests.helpers import (
 )
 from tests.ranks.on_each_rank import BRIEF, FLOW, TASKS, InParts, Whole, with_controls
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

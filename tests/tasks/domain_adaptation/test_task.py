@@ -109,6 +109,7 @@ def test_resuming_inside_and_between_stages_is_exact_and_needs_no_target_labels(
     shutil.rmtree("run")
 
 
+@pytest.mark.slow
 def test_each_stage_runs_alone_from_a_checkpoint(whole_run, capsys):
     checkpoint = whole_run[1]["folder"] / "checkpoints/after-warmup.pt"
     error = refusal(capsys, f"checkpoint={checkpoint}", "task.stages=stage1")

@@ -35,6 +35,7 @@ def batch_of(task, size, objects):
     [("fp32", "cpu"), pytest.param("amp", "cuda", marks=pytest.mark.standin)],
 )
 @pytest.mark.parametrize("head", TASKS)
+@pytest.mark.slow
 def test_other_image_sizes_and_numbers_of_rois_compile_nothing(
     head, precision, device, monkeypatch
 ):

@@ -47,6 +47,7 @@ def test_the_light_model_predicts_what_the_task_does(head):
 
 
 @pytest.mark.parametrize(("head", "data"), [("mask", "shapes"), ("keypoint", "figures")])
+@pytest.mark.slow
 def test_the_reference_model_runs_in_torchvision_alone(head, data):
     task, weights = export(f"experiment=coco_{head}", f"data={data}")
     options = {

@@ -153,6 +153,7 @@ def test_a_users_files_train_and_are_predicted_with_their_own_ids(head, capsys):
 
 
 @pytest.mark.parametrize("head", TASKS)
+@pytest.mark.slow
 def test_real_coco_trains_and_evaluates(head, real_data):
     summary = run(*real_coco(real_data, head), *BRIEF, "data.val_samples=4")
     assert summary["skipped_steps"] == 0
