@@ -1,5 +1,13 @@
 #!/usr/bin/env python3
-"""Measure our step and our loading against a plain loop and others. See docs/performance.md."""
+"""Measure our step and our loading against a plain loop and others."""
+
+# Each module of benchmarks/ gives its method. Beside the run's settings, the JSON has:
+#   seconds            by task and contender, the quartiles of a step's time
+#   ratios             by name (see measures.RATIOS) and task, the median; ratio_spreads, quartiles
+#   activation_bytes   by task and precision, what is saved for backward
+#   compile_seconds    by task, the time of the first compiled step
+#   counts             by task and contender, a step's launches, host waits and graph calls
+#   loading, watch     by recipe or model, the costs that their modules return
 
 import argparse
 import json

@@ -1,4 +1,7 @@
-"""Write `metrics.jsonl`: a line of strict JSON for each logged step and each evaluation."""
+"""Write `metrics.jsonl`: a line of strict JSON for each logged step and each evaluation.
+
+A line has `step`, `stage` and TensorBoard's tags. A value that is not finite is null.
+"""
 
 import json
 import math

@@ -40,6 +40,9 @@ def watch(*, fix: bool = False, emulate: bool = False) -> "Watcher":
     no result, never stops training, and leaves torch as it found it. The first step is compared
     with fp32, and takes a few times as long.
 
+    To cost little, it records only the first step of each kind. A later step that fails is
+    diagnosed on that one's ops and labels, with its own inputs. It protects no file.
+
     Args:
         fix: Whether to put each checked fp32 set in force, until the block ends.
         emulate: Whether code that asks for CUDA runs on the CPU, under CUDA's autocast rules.

@@ -14,7 +14,7 @@ from amp_zoo.errors import first_few
 
 @dataclasses.dataclass(frozen=True)
 class Side:
-    """What the runs of one precision scored and cost, on average."""
+    """What the runs of one precision scored and cost, on average. The steps are totals."""
 
     runs: list[str]
     score: float | None
@@ -42,26 +42,26 @@ class Side:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """An entry of `comparison.json`."""
+    """An entry of `comparisons` in `comparison.json`. Differences are in the units of `metric`."""
 
     task: str
     precision: str
     settings: dict[str, Any]  # what sets it apart from other comparisons of the same two
     metric: str | None
     higher_is_better: bool
-    seeds: list[int]
-    differences: list[float]
-    difference: float | None
-    interval: tuple[float, float] | None
-    margin: float | None
-    verdict: str
-    seeds_needed: int | None
+    seeds: list[int]  # those that both precisions ran
+    differences: list[float]  # for each seed, the precision's score minus fp32's
+    difference: float | None  # their mean
+    interval: tuple[float, float] | None  # 90%, of that mean; it takes two pairs
+    margin: float | None  # the smallest difference that matters
+    verdict: str  # equivalent, worse, better, inconclusive or failed
+    seeds_needed: int | None  # the total at which this mean and spread would decide
     too_few_seeds: bool  # to estimate the spread, and so to say what more would show
-    speed_up: float | None
+    speed_up: float | None  # fp32's step time over the precision's
     candidate: Side
     fp32: Side
     notes: list[str]
-    control: AgainstControl | None = None
+    control: AgainstControl | None = None  # only if the sweep has fp32_nudged
 
     @property
     def by_seed(self) -> dict[int, float]:

@@ -58,7 +58,10 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True)
 class Ranking:
-    """The configs of one task that were scored by one metric, best first."""
+    """The configs of one task that were scored by one metric, best first.
+
+    The best is chosen on the validation data, so its score is optimistic.
+    """
 
     task: str
     metric: str | None

@@ -38,7 +38,13 @@ def diagnose(
     """Compare a model under autocast with fp32, and report each fault with its line and a cure.
 
     It needs no GPU: on a CPU, CUDA's autocast rules are emulated. The model, its gradients, the
-    modules that `loss_fn` calls and the global random generators are left as they were.
+    modules that `loss_fn` calls and the global random generators are left as they were. Your
+    own Python objects, such as a list that `loss_fn` appends to, are not.
+
+    In the fp32 reference your own autocast block is off, and casts such as `.half()` give fp32.
+    Frozen half weights are upcast for it. Trained ones are a finding, and the rest of the report
+    is then about `model.float()`. Compiled code runs eagerly. A fault that acts only through a
+    sort is the likeliest to be missed.
 
     Args:
         model: A module, or a dict or list of them, such as a network, a criterion and a teacher.

@@ -19,6 +19,8 @@ class Report(Verdict):
     Attributes:
         status: "inconclusive" means that the time limit, or a limit of the diagnoser, stopped it
             before a verdict, or before the cause of a `symptom`. "faulty" always has a finding.
+            "needs_loss_scale" is healthy, at an unusual `loss_scale`. "broken_in_fp32" means that
+            the fp32 reference fails too.
         dtype: "fp16" or "bf16".
         emulated: Whether CUDA's autocast was emulated on a CPU.
         passes: How often `loss_fn` was called.

@@ -48,6 +48,7 @@ class GradientAverager:
         self._is_attached = False
         if ranks.world_size() > 1:
             trained = [parameter for parameter in parameters if parameter.requires_grad]
+            # DDP may warn of `find_unused_parameters`, but its search of this graph costs nothing.
             self._ddp = DistributedDataParallel(_Touching(trained), find_unused_parameters=True)
 
     def attach(self, loss: Tensor) -> Tensor:

@@ -1,4 +1,14 @@
-"""`export.format=onnx` and `pt2`: trace a task's prediction, and check it at several sizes."""
+"""`export.format=onnx` and `pt2`: trace a task's prediction, and check it at several sizes.
+
+Limits:
+- ProDA and R-CNN resize an 8-bit image in 8 bits, and the file resizes floats. So it matches
+  `predict` on the float image, and may differ a little from `mode=predict` on the image's file.
+- ONNX keeps only the traced side of an `if` on the image's size. That is noticed only if one of
+  `CHECKED_SIZES` takes the other side.
+- Where a resized side falls exactly on half a pixel, the file may round it the other way.
+- Loops are unrolled, so the shared pyramid's file repeats its work for each level and iteration.
+- On torch 2.11, PWC-lite can be traced only for a fixed size, and ONNX is untested.
+"""
 
 import logging
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""`mode=export`: write a task's weights or its whole prediction, and the names of its results."""
+"""`mode=export`: write a task's weights or its whole prediction, and the names of its results.
+
+`names.json` has `format`, `class_names` and `keypoint_names`. The graphs hold those lists too, as
+JSON: in ONNX's `custom_metadata_map`, and in the `extra_files` of `torch.export.load`.
+"""
 
 import json
 from collections.abc import Sequence

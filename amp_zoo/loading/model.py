@@ -49,6 +49,9 @@ class TrainedModel:
     def predict(self, *images: ImageLike) -> Any:
         """Predict for one image, or for optic flow's two frames, as `mode=predict` does.
 
+        During a call the precision's settings are the whole process's, so run no torch in other
+        threads.
+
         Args:
             images: Each a path, a PIL image, an array (H, W, 3) or a tensor (3, H, W). Values are
                 RGB or grey: uint8, uint16, or floats in [0, 1].
@@ -57,6 +60,7 @@ class TrainedModel:
             CPU tensors at the input's size: a flow (2, H, W) in pixels, an image (3, H, W) in
             [0, 1], class ids (H, W), or torchvision's dict of detections. MotionNet also takes up
             to a whole stack of T frames, and then returns their flows (T − 1, 2, H, W).
+            Masks are probabilities. A keypoint's third value is 1, as in torchvision.
         """
         predictor = self._predictor()
         most = len(predictor.inputs)

@@ -81,6 +81,9 @@ def keep_fp32(model: Modules, patterns: str | Iterable[str]) -> Fp32Set:
     It renames no parameter, and a saved or scripted model is the same as without it. Meanwhile
     `torch.compile` assumes that `backward()` is called outside autocast.
 
+    It installs no emulation. A deep copy of the model is in the set too, and so is a trace or an
+    export that runs under autocast.
+
     Args:
         model: The network, or a dict or list of modules, as for `amp_zoo.autocast`.
         patterns: Names as in `model.named_modules()`, or globs. "" is the whole model.

@@ -15,6 +15,12 @@ class OptimizerConfig(Settings):
 
 
 class ScheduleConfig(Settings):
+    """The learning rate's course in a stage, after a linear warm-up.
+
+    `cosine`, `poly` and `exponential` fall from the fraction `decay_from` of the stage down to
+    `final_factor`. `steps` multiplies by 0.1 at each fraction in `milestones`.
+    """
+
     name: Literal["constant", "cosine", "poly", "exponential", "steps"]
     warmup_steps: NonNegativeInt
     decay_from: float = Field(ge=0, lt=1)

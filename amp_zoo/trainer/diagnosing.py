@@ -1,4 +1,8 @@
-"""`mode=diagnose`: diagnose one training step of a task or a stored run."""
+"""`mode=diagnose`: diagnose one training step of a task or a stored run.
+
+`diagnosis.json` has `format`, `step` and the attributes of the report. A finding does not change
+the exit code.
+"""
 
 import logging
 from collections.abc import Mapping

@@ -1,5 +1,19 @@
 # @package _global_
 # domain_adaptation: the paper's recipe, which published mIoU 0.537 after stage 1 and 0.575 at the end.
+#
+# It departs from the reference in these ways:
+# - distil1's new student starts from ImageNet weights. The published figures need SimCLRv2's, in a
+#   file with torchvision's keys.
+# - A stage hands on its last weights. The reference hands on those that scored best on the
+#   validation data, which flatters its figures.
+# - The backbone takes one update at three times the rate, and not three that share a momentum.
+# - Distillation's target is the flip-averaged prediction on the whole image, warped into the strong
+#   view. Its KL divergence takes log-probabilities.
+# - The EMA teacher is in evaluation mode, and an empty mask gives a loss of 0.
+# - A class has no prototype, and gets no pseudo-label, until the teacher has predicted it.
+# - Target images are drawn with replacement, and the regulariser leaves out padding.
+# - The learning rate is up to 3% above the reference's curve.
+# - Maps are resized with align_corners=False, to agree with the views.
 defaults:
   - override /task: domain_adaptation
   - override /data: gta5_cityscapes

@@ -1,5 +1,10 @@
 # @package _global_
 # optic_flow: ARFlow on KITTI's multi-view frames, scored on the pairs that it leaves out; for a GPU.
+#
+# It departs from ARFlow as sintel.yaml does, and in these ways:
+# - It does not pretrain on raw KITTI. sintel.yaml shows how to do that in a run of its own.
+# - The second pass shifts a view further, and also changes its contrast and saturation.
+# - The image edges that weight the second-order smoothness span two pixels.
 defaults:
   - sintel
   - override /data: kitti

@@ -1,5 +1,15 @@
 # @package _global_
 # optic_flow: ARFlow (Liu et al., 2020) on Sintel, with its network, losses and second pass; for a GPU.
+#
+# It departs from ARFlow in these ways:
+# - The second pass has no squeeze, vertical flip, noise, gamma, blur or synthetic occlusion. It
+#   shifts a view as far as its zoom allows.
+# - The occlusion mask weights each term's map, and not the images.
+# - It does not pretrain on the raw film. These two runs do that:
+#     python -m amp_zoo experiment=sintel data=video data.root=film.mkv data.max_side=null \
+#       output_dir=outputs/film
+#     python -m amp_zoo experiment=sintel data=sintel data.root=Sintel checkpoint=outputs/film \
+#       task.loss.census_from=0 task.second_pass.start=0
 defaults:
   - override /task: optic_flow
   - override /data: sintel

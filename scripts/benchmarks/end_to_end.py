@@ -1,4 +1,11 @@
-"""Time a recipe as a user runs it: on files, with workers, from the command line."""
+"""Time a recipe as a user runs it: on files, with workers, from the command line.
+
+A result has these keys:
+    images_per_second: After the warm-up. A flow pair counts as one, as does ProDA's pair.
+    data_wait_fraction: The part of that time in which the loop waited for a batch.
+    compile_seconds: How much longer the warm-up took than as many later steps.
+    peak_memory_bytes, skipped_steps, recompilations: Of the whole run.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,13 @@
-"""The parts of `scripts/gpu_check`. Each returns a dict for its JSON, or raises."""
+"""The parts of `scripts/gpu_check`. Each returns a dict for its JSON, or raises.
+
+    cuda_tests             runs the tests marked `cuda`
+    speed/RECIPE/VARIANT   trains from random weights on synthetic files; see `end_to_end`
+    peers/TASK             races the benchmark's contenders, without loading
+    emulation/TASK         compares emulated with native dtypes and gradients
+    diagnosis/TASK         expects no alarm, and for motionnet its known fault
+
+The variant `plain` is PyTorch's AMP recipe with as many workers. It does not group images by shape.
+"""
 
 import dataclasses
 import functools

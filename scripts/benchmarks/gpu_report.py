@@ -1,4 +1,8 @@
-"""The JSON file of `scripts/gpu_check`, to which each part adds its result."""
+"""The JSON file of `scripts/gpu_check`, to which each part adds its result.
+
+Beside its header it has each result under `parts`, the names of those that `failed`, and for each
+recipe the `ratios` of `RATIOS`.
+"""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,8 @@
-"""A worker's CPU time for a full-size batch, in this checkout and in another revision."""
+"""A worker's CPU time for a full-size batch, in this checkout and in another revision.
+
+It runs from reading the files to handing the batch over, so without `after_transfer`. Timing begins
+after the first epoch. The files are so few that the operating system keeps them in memory.
+"""
 
 import contextlib
 import json

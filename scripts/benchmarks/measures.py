@@ -1,4 +1,10 @@
-"""The measurements of one task."""
+"""The measurements of one task.
+
+Every contender gets a copy of the same task, weights and batches, and loading is not timed. A ratio
+is the median, over the rounds, of two times in the same round. All share the task's tuned losses,
+so those count in no ratio. Where a recipe does not clip, the plain loops skip our pass over the
+gradients that detects overflow.
+"""
 
 import contextlib
 import functools

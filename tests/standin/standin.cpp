@@ -1,4 +1,4 @@
-// A stand-in "cuda:0" for a CUDA build of torch on a machine with no GPU. See docs/gpu.md.
+// A stand-in "cuda:0" for a CUDA build of torch on a machine with no GPU. See standin.py.
 //
 // Tensors carry the real CUDA dispatch keys, and live in host memory. Each op's CUDA kernel is
 // replaced by `Relay`, which applies CUDA's rules about devices, relabels the tensors as CPU ones,

@@ -1,6 +1,16 @@
 """A stand-in `cuda:0` on a machine with no GPU: torch's CUDA dispatch over CPU kernels.
 
-With this folder on PYTHONPATH, every Python process installs it. docs/gpu.md says what it shows.
+With this folder on PYTHONPATH, every Python process installs it. It needs g++ and a CUDA build
+of torch. `STANDIN_CAPABILITY=7.5` makes it an older card.
+
+It runs for real: CUDA's autocast and its cache, GradScaler, every `is_cuda` branch, autograd's
+device thread, the DataLoader's pinning thread, Dynamo and AOTAutograd. It raises as CUDA does for
+tensors on two devices, for a CPU generator, and in a forked worker.
+
+It cannot show: speed, memory, CUDA's own rounding, dtypes that only CUDA's kernels lack, cuDNN,
+NCCL, a second GPU, streams and races. `torch.compile` stops before Inductor, so there are no CUDA
+graphs. Tests of sparse tensors, RNN cells and attention skip.
+
 An op that raises "no NVIDIA driver" reaches CUDA past the dispatcher: add it to `ALSO_RELAYED`.
 """
 

@@ -1,4 +1,8 @@
-"""Estimate how a script that runs nothing in half would fare in fp16 and in bf16."""
+"""Estimate how a script that runs nothing in half would fare in fp16 and in bf16.
+
+It replays recorded ops, so it sees no code after the loss. Nor does it see a `.float()` that does
+nothing in fp32, so it may warn of an overflow that the script already prevents.
+"""
 
 import collections
 import dataclasses

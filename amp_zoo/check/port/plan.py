@@ -1,4 +1,9 @@
-"""Write the edits that port a script, from what its fp32 run has shown."""
+"""Write the edits that port a script, from what its fp32 run has shown.
+
+Branches that did not run are ported if their function ran. Other calls that seem to train are left
+to the user, as is a checkpoint that is no dict. fp16 is refused where a GradScaler has no safe
+place; each `CannotPort` in `scaling.py` is such a case. bf16 needs no scaler, so it takes them.
+"""
 
 import dataclasses
 from collections.abc import Iterator

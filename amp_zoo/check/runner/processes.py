@@ -1,4 +1,7 @@
-"""Start the script, and end all that it started, with their shared memory."""
+"""Start the script, and end all that it started, with their shared memory.
+
+Only Linux lets us adopt orphans. On macOS, a daemon that detaches between two searches can escape.
+"""
 
 import _multiprocessing
 import _posixshmem

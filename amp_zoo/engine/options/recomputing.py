@@ -1,4 +1,9 @@
-"""`trainer.activation_checkpointing`: recompute named modules in backward, to save memory."""
+"""`trainer.activation_checkpointing`: recompute named modules in backward, to save memory.
+
+Name a network's blocks, and not all of it: a module that is run again holds all its activations at
+once. It must not change its inputs in place, or draw from NumPy's or Python's generators. The
+summary's `activation_bytes` then leaves out its inputs and its second pass.
+"""
 
 import contextlib
 import logging

@@ -3,6 +3,21 @@
 torch's CPU autocast stays in charge, with the rules that differ from CUDA's replaced. Below
 autograd, half convolutions and matmuls run as on a tensor core: half operands, fp32
 accumulation, a rounded result. So activations, saved tensors and gradients are truly half.
+
+What CUDA does was read from its source and from torch's tables of op tests, and not run on a GPU.
+These differences are known:
+
+- An RNN keeps its state in fp32 between steps. Under bf16 it returns bf16, where cuDNN may use
+  fp16. An FFT rounds only its result. A half `rrelu` raises.
+- The gradients of `grid_sample` and of bilinear resizing are summed in fp32, where CUDA rounds each
+  addition. So is a deterministic `scatter_add`, which CUDA rounds as it does `index_put`.
+- A host scalar is rounded to half if it is added, or is a tensor on the left of `*` or `/`. CUDA
+  keeps it in fp32. An `alpha` of `add` that half cannot hold raises. See also `device_scalars`.
+- Without a GPU, torch disables a `torch.autocast("cuda")` that is built before the emulation
+  begins. A decorator is put right from its source, but an object in a variable stays disabled.
+- `einsum`, `mv` and RNN cells cast their weights at each call, without autocast's cache.
+- Attention with dropout saves more bytes for backward.
+- The CPU has half kernels that CUDA lacks, such as sparse products. Those run here.
 """
 
 import contextlib

@@ -2,6 +2,9 @@
 
 It is plain Python, so it needs no compiler and no CUDA build of torch. The script and its libraries
 are told that there is a GPU, while torch and amp_zoo still see that there is none.
+
+Unlike on a GPU, `x.cuda()` copies only what came from `cpu()`, and the memory counters leave out
+workspaces and an optimiser's temporaries. CUDA extensions, Triton and CUDA graphs cannot run.
 """
 
 import contextlib

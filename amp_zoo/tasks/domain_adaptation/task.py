@@ -216,6 +216,11 @@ class DomainAdaptation(TrainedStages):
         }
 
     def summarize(self, measurements: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
+        """Return the IoUs over all validation pixels, and how the pseudo-labels fare.
+
+        `raw_label_miou` and `rectified_label_miou` score them on the validation images.
+        `rectified_labels` and `rectified_share` count those that rectification changed in training.
+        """
         ious = {}
         for name in measurements[0]:
             matrices = [measurement[name] for measurement in measurements]

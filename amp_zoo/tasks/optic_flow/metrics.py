@@ -1,4 +1,8 @@
-"""Score a predicted flow: end-point error (EPE), KITTI's Fl-all, and photometric error."""
+"""Score a predicted flow: end-point error (EPE), KITTI's Fl-all, and photometric error.
+
+Fl-all is the fraction of pixels that are off by over 3 px and 5%. The `zero_flow_` scores are those
+of predicting no motion.
+"""
 
 import dataclasses
 import statistics

@@ -34,7 +34,11 @@ _TRIAL_SIZE = (64, 96)
 
 
 class OwnFlowNetwork(FlowModel):
-    """Wraps a user's network of two frames, so that it takes stacks of any size."""
+    """Wraps a user's network of two frames, so that it takes stacks of any size.
+
+    The first flow is the prediction, so reverse a list like RAFT's. In eval mode that one is
+    enough. If the network has an attribute `smallest_side`, smaller frames are enlarged to it.
+    """
 
     smoothness_scales = (1.0,)
 

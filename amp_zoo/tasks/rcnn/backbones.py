@@ -1,4 +1,7 @@
-"""Make a feature pyramid of any backbone: one of timm's, or the user's `task.network`."""
+"""Make a feature pyramid of any backbone: one of timm's, or the user's `task.network`.
+
+Of timm's downloads only ResNets have been run. Other kinds are tested on small models from files.
+"""
 
 import logging
 import math

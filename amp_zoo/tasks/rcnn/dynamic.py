@@ -3,6 +3,9 @@
 torch compiles for the first sizes that it meets, unless they are marked as dynamic, and always
 compiles a size of 0 or 1 separately. So each `forward` here prepares its input, uncompiled, and
 calls torchvision's own as `dynamic_forward`, which is what `trainer.compile` compiles.
+
+A CPU run can still compile again a few times. Inductor writes other code once a feature map passes
+4096 pixels, and for a batch of one, torch chooses convolution kernels by the image's size.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,9 @@
 torchvision drops boxes at each step, branches on how many are left, and loops over them in Python.
 Here the numbers of proposals and detections are fixed: a dropped box stays, with a score of
 `_DROPPED`, until the end. The networks are the model's own, and so are all thresholds.
+
+It does more work than the original: it pools each box from every level, and enlarges each
+keypoint's heatmap to the image's size.
 """
 
 from collections.abc import Sequence

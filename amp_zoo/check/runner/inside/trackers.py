@@ -1,4 +1,7 @@
-"""Switch off experiment trackers and uploads, in ways that let the script run on."""
+"""Switch off experiment trackers and uploads, in ways that let the script run on.
+
+Only W&B, MLflow and the Hub are tested. A script that reads from its tracker needs `--write`.
+"""
 
 from __future__ import annotations
 

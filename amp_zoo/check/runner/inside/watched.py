@@ -1,4 +1,7 @@
-"""Run the script under a watcher, here and in the ranks that it spawns, and send the reports."""
+"""Run the script under a watcher, here and in the ranks that it spawns, and send the reports.
+
+Ranks are those of `torch.multiprocessing.spawn`. Training in other children is not watched.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,7 @@
-"""Read a PWC-lite's weights from one of ARFlow's checkpoints, or from an export of ours."""
+"""Read a PWC-lite's weights from one of ARFlow's checkpoints, or from an export of ours.
+
+It is tested on random weights in ARFlow's layout, and not on a published file.
+"""
 
 import re
 from pathlib import Path

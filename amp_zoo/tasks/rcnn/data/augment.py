@@ -1,4 +1,8 @@
-"""`task.augment`: apply a user's transform to an image with its boxes, and masks or keypoints."""
+"""`task.augment`: apply a user's transform to an image with its boxes, and masks or keypoints.
+
+The target has `boxes`, `labels`, and `masks` or `keypoints` with their `visibility`. With keypoints
+it also has `corners`, three more points. A transform must move them too, as they show a flip.
+"""
 
 from collections.abc import Mapping
 from typing import Any
