@@ -27,9 +27,11 @@ def print_closing(summary: Mapping[str, Any], folder: RunFolder, steps: Sequence
     console = Console(markup=False, highlight=False, emoji=False)
     emulated = " (emulated)" if summary["backend"] == "emulated" else ""
     results = folder.predictions if summary["mode"] == "predict" else folder.path
+    precision = summary["precision"] + emulated
     if summary["mode"] == "export":
-        results = folder.export_file(folder.read_config()["export"]["format"])
-    lines = [f"\n{summary['task']} in {summary['precision']}{emulated}: {summary['status']}"]
+        export = folder.read_config()["export"]
+        results, precision = folder.export_file(export["format"]), export["precision"]
+    lines = [f"\n{summary['task']} in {precision}: {summary['status']}"]
     if summary["metrics"]:
         with console.capture() as table:
             console.print(_table(summary))

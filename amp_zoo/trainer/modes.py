@@ -144,7 +144,8 @@ def precision_applied(
 def _announce(config: RunConfig, policy: Policy) -> None:
     count = ranks.world_size()
     where = policy.device if count == 1 else f"{count} × {policy.device.type}"
-    line = f"{config.mode}: {config.task['name']} in {policy.name} on {where}"
+    precision = config.export.precision if config.mode == "export" else policy.name
+    line = f"{config.mode}: {config.task['name']} in {precision} on {where}"
     line += ", emulating CUDA's numerics." if policy.backend == "emulated" else "."
     if policy.precision.autocast_dtype:
         line += f" Kept in fp32: {', '.join(policy.keep_fp32) or 'nothing'}."

@@ -71,6 +71,7 @@ def test_an_overflow_that_onnx_runtime_hides_is_refused_until_it_is_kept(checkpo
     assert "not finite" in error and "precision.keep_fp32" in error and not Path("out").exists()
     path = export(checkpoint, "onnx", AMP, "precision.keep_fp32=[model.1]")
     assert convolution_dtypes(path) == ["float16"]
+    assert "perceptual in amp: finished" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("format", ["state_dict", "pt2"])
