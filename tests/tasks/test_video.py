@@ -125,6 +125,14 @@ def test_flow_needs_no_training_and_can_leave_out_the_frames_files():
     assert all(float(x["moving_fraction_without_camera"]) < 0.02 for x in rows)
 
 
+def test_untrained_flow_does_not_depend_on_the_seed():
+    write_video("clip.mp4", panning(2, speed=3), crf="10")
+    options = ["mode=predict", "task=optic_flow", "input=clip.mp4", "precision=fp32", "device=cpu"]
+    first, second = (run(*options, f"seed={x}", folder=f"out{x}")["folder"] for x in (0, 1))
+    name = "predictions/clip_000000.flo"
+    assert (first / name).read_bytes() == (second / name).read_bytes()
+
+
 def test_a_flow_movie_has_one_colour_scale():
     speeds = [2, 8, 8, 8, 8, 8, 2]
     frames = torch.stack([torch.full((3, 32, 32), 20 * x) for x in [*speeds, 0]]).byte()

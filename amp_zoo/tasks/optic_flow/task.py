@@ -31,6 +31,7 @@ from amp_zoo.tasks.optic_flow.metrics import PairScore, score_pair, summarize_pa
 from amp_zoo.tasks.optic_flow.model import build_model
 from amp_zoo.tasks.optic_flow.motion import Motion, measure_motion
 from amp_zoo.tasks.optic_flow.networks.base import split_pairs
+from amp_zoo.tasks.optic_flow.networks.shared_pyramid import SharedPyramid
 from amp_zoo.tasks.optic_flow.own_parts import FrameAugmentation, OwnFlowNetwork, build_extra_losses
 from amp_zoo.tasks.optic_flow.predict import network_frames, predict_frames
 from amp_zoo.tasks.optic_flow.predict_files import FlowPredictor
@@ -204,6 +205,8 @@ class OpticFlow(Task):
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
         config, is_unfitted = self.config.data, not self._is_restored
+        if is_unfitted and isinstance(self.model, SharedPyramid):
+            self.model.clear_corrections()
         return FlowPredictor(self, source, folder, config, self.model, infer, is_unfitted).run()
 
     def predictor(self) -> Predictor:

@@ -71,6 +71,12 @@ class SharedPyramid(FlowModel):
         self.levels = self.config.levels or motion.levels()
         self.reach = 2.0 ** (self.levels + 1)
 
+    def clear_corrections(self) -> None:
+        """Leave the flow to the classical steps. Untrained, the network would only add noise."""
+        nn.init.zeros_(self.decoder.head.weight)
+        if self.context is not None:
+            nn.init.zeros_(self.context[-1].weight)
+
     def forward(self, frames: Tensor, both_ways: bool) -> list[Tensor]:
         images = fit_to_stride(frames, BLOCK).flatten(0, 1)
         pyramid = matching.image_pyramid(images, self.levels, blurs=self.is_global)
