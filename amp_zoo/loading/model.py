@@ -46,6 +46,11 @@ class TrainedModel:
         """The name of each class id, or of each R-CNN label, of which 0 is the background."""
         return list(self._predictor().class_names)
 
+    @property
+    def keypoint_names(self) -> list[str]:
+        """The name of each keypoint, in the order of `predict`'s result."""
+        return list(self._predictor().keypoint_names)
+
     def predict(self, *images: ImageLike) -> Any:
         """Predict for one image, or for optic flow's two frames, as `mode=predict` does.
 

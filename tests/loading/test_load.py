@@ -78,6 +78,7 @@ def test_detections_are_those_of_results_json(task):
     assert results
     assert found["scores"].tolist() == [x["score"] for x in results]
     classes = read_checkpoint(f"{task}-amp-seed0")["facts"]["classes"]
+    assert model.keypoint_names == list(classes["keypoints"])
     names = dict(zip(classes["ids"], classes["names"], strict=True))
     for index, result in enumerate(results):
         assert model.class_names[found["labels"][index]] == names[result["category_id"]]
@@ -88,8 +89,8 @@ def test_detections_are_those_of_results_json(task):
             mask = coco_mask.decode(result["segmentation"])
             assert np.array_equal(found["masks"][index, 0] > 0.5, mask)
         else:
-            points = found["keypoints"][index].flatten().tolist()
-            assert points == pytest.approx(result["keypoints"], abs=0.006)
+            points = np.reshape(result["keypoints"], (-1, 3))  # with confidences, unlike ours
+            np.testing.assert_allclose(found["keypoints"][index, :, :2], points[:, :2], atol=0.006)
 
 
 @pytest.fixture

@@ -115,6 +115,17 @@ def test_masks_are_tracked_in_each_video_of_a_folder_beside_its_images():
     assert [x.get("track") for x in results] == [None] * 3 + [1, 2] * 3
 
 
+@pytest.mark.parametrize(("score", "is_named"), [(0.5, False), (0.01, True)])
+def test_an_empty_table_is_blamed_on_the_keys_that_emptied_it(score, is_named, caplog):
+    write_video("clip.mp4", grey_frames(2))
+    task = build_task("task=mask_rcnn", "data.test_short_side=32", f"task.overlay_score={score}")
+    nothing = {"labels": torch.zeros(0).long(), "scores": torch.zeros(0)}
+    nothing |= {"boxes": torch.zeros(0, 4), "masks": torch.zeros(0, 1, 2, 2)}
+    task.predict(Path("clip.mp4"), Path("out"), lambda _: [nothing])
+    assert f"scores task.overlay_score={score}" in caplog.text
+    assert ("task.model.min_score=0.05" in caplog.text) == is_named
+
+
 def test_flow_needs_no_training_and_can_leave_out_the_frames_files():
     write_video("clip.mp4", panning(3, speed=3), crf="10")
     options = ["mode=predict", "task=optic_flow", "input=clip.mp4", "precision=fp32"]

@@ -101,10 +101,10 @@ class ObjectPredictor(FilePredictor):
                 *(tracker.overfull_frames, tracker.max_tracks),
             )
         if not has_tracks:
-            log.warning(
-                "Nothing in %s scores task.overlay_score=%g, so its table is empty.",
-                *(clip.path, tracker.sure_score),
-            )
+            keys = f"task.overlay_score={tracker.sure_score:g}"
+            if self._config.model.min_score > tracker.sure_score:
+                keys += f" and task.model.min_score={self._config.model.min_score:g}"
+            log.warning("Nothing in %s scores %s, so its table is empty.", clip.path, keys)
 
     def _detections(self, clip: Clip) -> Iterator[tuple[tuple[int, Tensor], Detections]]:
         for number, frame in clip.readable_frames():

@@ -17,7 +17,7 @@ task:
     box_width: 256
     head_widths: [64, 64, 64]  # the convolutions of the mask or keypoint head
     detections: null        # the most in an image; null is 30, or more if the labels need it
-    min_score: 0.05
+    min_score: 0.05         # detections below this are dropped
   overlay_score: 0.5        # overlays show the detections above this, and in a video they start a track
   max_tracks: null          # how many objects a video has; 0 is any number; null too, but data=deeplabcut guesses it
   mask_pasting: null        # null is exact; torchvision rounds boxes to whole pixels, as published APs do
