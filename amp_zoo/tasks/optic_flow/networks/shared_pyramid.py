@@ -75,7 +75,7 @@ class SharedPyramid(FlowModel):
         """Leave the flow to the classical steps. Untrained, the network would only add noise."""
         nn.init.zeros_(self.decoder.head.weight)
         if self.context is not None:
-            nn.init.zeros_(self.context[-1].weight)
+            nn.init.zeros_(self.context[-1].get_parameter("weight"))
 
     def forward(self, frames: Tensor, both_ways: bool) -> list[Tensor]:
         images = fit_to_stride(frames, BLOCK).flatten(0, 1)
