@@ -14,10 +14,16 @@ log = logging.getLogger(__name__)
 # By key, what the tasks and recipes had up to 0.2.0, each with what they have now.
 _CHANGED: dict[str, list[tuple[Any, Any]]] = {
     "trainer.eval_every": [*((old, None) for old in (0, 250, 350, 400, 500, 2500)), (400, 200)],
+    "trainer.steps": [(1600, 2000)],
+    "trainer.batch_size": [(1, 2)],
     "data.val_samples": [(16, 8)],
+    "data.crop": [([224, 224], [64, 64])],
+    "data.colour_jitter": [(0.4, 0.9), (0.0, 0.9)],
     "data.short_sides": [([256], None)],
     "data.test_short_side": [(256, None)],
     "data.max_side": [(448, None)],
+    "task.loss.resize": [(224, None)],
+    "task.freeze_statistics_from": [(0.1, 0.4)],
     "task.model.anchor_sizes": [([24, 48, 96, 192, 384], None)],
     "task.model.shared_pyramid.solver": [("local", "global")],
     "task.model.detections": [(30, None)],

@@ -1,5 +1,5 @@
 # @package _global_
-# perceptual: reconstruct images from VGG16's features alone, with smooth L1, at 224 px.
+# perceptual: reconstruct images from VGG16's features alone, with smooth L1.
 # No pixel term stands in for the feature term: if that fails, nothing is learned.
 defaults:
   - override /task: perceptual
@@ -9,19 +9,19 @@ task:
     network: vgg16
     weights: pretrained  # fail without them, since nothing else would be left to learn from
     layers: [relu1_2, relu2_2, relu3_3, relu4_3]
-    resize: 224
     distance: smooth_l1
     feature_weight: 1.0
     style_weight: 0.0
     pixel_weight: 0.0
-  freeze_statistics_from: 0.1  # one image's statistics hide its colour from the network
 
-# Crops of the size that VGG sees. Some runs of this length end in wrong colours, in fp32 too;
-# see docs/perceptual.md.
+# These features care little for colour. On a photo's own mild colours the network learns
+# brightness and one axis of colour, and stalls: orange is grey, and blue is purple. So each crop
+# gets strong colours of its own.
 data:
-  crop: [224, 224]
+  crop: [64, 64]  # at 32 px the deepest map is one pixel, and whole images can then blow up
+  colour_jitter: 0.9
 
 trainer:
-  steps: 1600
-  batch_size: 1
+  steps: 2000
+  batch_size: 2
   eval_every: 200

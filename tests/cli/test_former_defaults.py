@@ -29,6 +29,16 @@ def test_each_task_has_its_stored_config_again(task):
     assert folder.holds(with_former_defaults(job(*command), [folder.read_config()]).config)
 
 
+@pytest.mark.parametrize(("data", "jitter"), [([], 0.4), (["data=images", "data.root=."], 0.0)])
+def test_the_vgg_autoencoder_has_its_former_recipe_again(data, jitter):
+    command = ["experiment=vgg_autoencoder", *data]
+    former = ["task.loss.resize=224", "task.freeze_statistics_from=0.1", "data.crop=[224,224]"]
+    former += [f"data.colour_jitter={jitter}", "trainer.batch_size=1", "trainer.eval_every=400"]
+    wanted = job(*command, *former, "trainer.steps=1600").config.to_dict()
+    stored = {key: x for key, x in wanted.items() if key != "predict"}
+    assert with_former_defaults(job(*command), [stored]).config.to_dict() == wanted
+
+
 def test_an_unfinished_run_goes_on_unless_a_typed_key_differs(capsys):
     folder, command = unpack("optic_flow")
     wanted = folder.read_summary()["weights_sha256"]

@@ -13,12 +13,15 @@ def downloaded(source):
     return source
 
 
-def test_vggs_features_alone_teach_a_sharp_image():
+@pytest.mark.parametrize("precision", ["fp32", "amp"])
+def test_vggs_features_alone_teach_a_sharp_image_in_the_right_colours(precision):
     source = downloaded(timm_source("vgg16", "tv_in1k"))
-    summary = run("experiment=vgg_autoencoder")
+    summary = run("experiment=vgg_autoencoder", f"precision={precision}")
     assert summary["pretrained"]["features"] == source
-    # It starts at 0.16. PSNR is no test here, as a run finds the right colours only by chance.
-    assert summary["metrics"]["ssim"] > 0.85
+    metrics = summary["metrics"]
+    assert metrics["ssim"] > 0.85
+    # With one axis of colour, these are about 22 and −0.26.
+    assert metrics["psnr"] > 27 and abs(metrics["saturation_shift"]) < 0.1
 
 
 def test_pretrained_features_denoise_cocos_photos(real_data):

@@ -102,14 +102,17 @@ def test_the_gram_matrix_overflows_fp16_but_for_the_tasks_fp32_set():
             assert task.loss.gram(features).flatten().tolist() == [expected] * 4
 
 
-def test_the_vgg_autoencoders_loss_is_smooth_l1_of_vgg16s_features_at_224_and_nothing_else():
+@pytest.mark.parametrize("resize", [[], ["task.loss.resize=224"]], ids=["as it is", "resized"])
+def test_the_vgg_autoencoders_loss_is_smooth_l1_of_vgg16s_features_and_nothing_else(resize):
     stock = stock_vgg()
     torch.save(stock.state_dict(prefix="features."), "vgg.pth")
-    recipe = job("experiment=vgg_autoencoder", "task.loss.weights=vgg.pth").task_config
+    recipe = job("experiment=vgg_autoencoder", "task.loss.weights=vgg.pth", *resize).task_config
     loss = PerceptualLoss(recipe.loss)
     loss.features.load_pretrained()
     images = torch.rand(2, 1, 3, 40, 56)
-    x = F.interpolate(normalize(images[:, 0], MEAN, STD), (224, 224), mode="bilinear")
+    x = normalize(images[:, 0], MEAN, STD)
+    if resize:
+        x = F.interpolate(x, (224, 224), mode="bilinear")
     expected = 0
     for start, stop in [(0, 4), (4, 9), (9, 16), (16, 23)]:
         x = stock[start:stop](x).detach()
