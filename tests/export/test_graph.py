@@ -195,8 +195,8 @@ def test_a_users_task_says_why_it_cannot(capsys):
 
 @pytest.mark.parametrize("format", PT2_FIRST)
 def test_the_manuals_predictor_lets_a_users_task_predict_and_export(format, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/using.md").read_text()
-    exec(page.split("```py\n")[2].split("```")[0], names := {})
+    page = (Path(__file__).parents[2] / "docs/own_task.md").read_text()
+    exec(page.split("```py\n")[1].split("```")[0], names := {})
     monkeypatch.setattr(Bowl, "predictor", names["Digits"].predictor)
     net = nn.Sequential(nn.Conv2d(3, 10, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     monkeypatch.setattr(Bowl, "net", net, raising=False)

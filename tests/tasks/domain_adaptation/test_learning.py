@@ -1,4 +1,4 @@
-"""The figures of docs/domain_adaptation.md, as targets. Run with `scripts/test -m learning`."""
+"""The figures of docs/results.md, as targets. Run with `scripts/test -m learning`."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The figures of docs/optic_flow.md, as targets. Run with `scripts/test -m learning`."""
+"""The figures of docs/results.md, as targets. Run with `scripts/test -m learning`."""
 
 import statistics
 

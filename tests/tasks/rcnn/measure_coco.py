@@ -1,4 +1,4 @@
-"""Measure the loading of a synthetic COCO file of train2017's size, for docs/files.md. Linux only.
+"""Measure the loading of a synthetic COCO file of train2017's size, for the manual. Linux only.
 
     python -m tests.tasks.rcnn.measure_coco FOLDER
 
