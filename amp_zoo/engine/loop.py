@@ -294,10 +294,11 @@ class Loop:
         state.data_wait_seconds += waited
         state.training_seconds += waited + run.step_seconds
         self.saver.step_seconds.append(run.step_seconds)
-        self.saver.can_save = True
         is_first_or_last = state.steps in (1, run.total_steps)
         run.is_logged_step = is_first_or_last or is_multiple(state.steps, self.options.log_every)
         run.logged = records_of(self.task).logged.means() if run.is_logged_step else {}
+        # Only now: if a rank dies in that gathering, the step is not logged, and must be redone.
+        self.saver.can_save = True
         for callback in self.callbacks:
             callback.after_step(run, progress, result)
 

@@ -10,6 +10,7 @@ import torch
 
 import amp_zoo
 from amp_zoo.callbacks import trackers
+from amp_zoo.engine.support.logged_values import LoggedValues
 from tests.engine.toys import Classifier, fit
 from tests.helpers import read_board, read_metrics
 
@@ -70,6 +71,22 @@ def test_lines_after_the_last_checkpoint_are_not_written_twice():
     with Path("run/metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "loss/to')
     fit(Logging(), **OPTIONS, checkpoint_every=2)
+    assert read_metrics("run") == read_metrics("whole")
+
+
+def test_no_line_is_lost_if_a_rank_dies_as_its_values_are_gathered(monkeypatch):
+    fit(Logging(), "whole", **OPTIONS, checkpoint_every=3)
+    task, means = Logging(), LoggedValues.means
+
+    def means_until_step_4(self):
+        if task.calls == 8:
+            raise RuntimeError("Connection reset by peer")
+        return means(self)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LoggedValues, "means", means_until_step_4)
+        assert fit(task, **OPTIONS, checkpoint_every=3)["status"] == "failed"
+    fit(Logging(), **OPTIONS, checkpoint_every=3)
     assert read_metrics("run") == read_metrics("whole")
 
 
