@@ -5,6 +5,8 @@ defaults:
   - override /task: perceptual
 
 task:
+  model:
+    decoder: [32, 32, 16]  # with five levels a crop ends as one pixel, and whole images can blow up
   loss:
     network: vgg16
     weights: pretrained  # fail without them, since nothing else would be left to learn from
@@ -18,10 +20,10 @@ task:
 # brightness and one axis of colour, and stalls: orange is grey, and blue is purple. So each crop
 # gets strong colours of its own.
 data:
-  crop: [64, 64]  # at 32 px the deepest map is one pixel, and whole images can then blow up
+  crop: [32, 32]
   colour_jitter: 0.9
 
 trainer:
-  steps: 2000
-  batch_size: 2
+  steps: 1600
+  batch_size: 8
   eval_every: 200

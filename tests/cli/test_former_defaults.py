@@ -34,7 +34,7 @@ def test_the_vgg_autoencoder_has_its_former_recipe_again(data, jitter):
     command = ["experiment=vgg_autoencoder", *data]
     former = ["task.loss.resize=224", "task.freeze_statistics_from=0.1", "data.crop=[224,224]"]
     former += [f"data.colour_jitter={jitter}", "trainer.batch_size=1", "trainer.eval_every=400"]
-    wanted = job(*command, *former, "trainer.steps=1600").config.to_dict()
+    wanted = job(*command, *former, "task.model.decoder=[32,32,32,32,16]").config.to_dict()
     stored = {key: x for key, x in wanted.items() if key != "predict"}
     assert with_former_defaults(job(*command), [stored]).config.to_dict() == wanted
 

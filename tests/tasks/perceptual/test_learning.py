@@ -21,7 +21,7 @@ def test_vggs_features_alone_teach_a_sharp_image_in_the_right_colours(precision)
     metrics = summary["metrics"]
     assert metrics["ssim"] > 0.85
     # With one axis of colour, these are about 22 and −0.26.
-    assert metrics["psnr"] > 27 and abs(metrics["saturation_shift"]) < 0.1
+    assert metrics["psnr"] > 29 and abs(metrics["saturation_shift"]) < 0.05
 
 
 def test_pretrained_features_denoise_cocos_photos(real_data):
