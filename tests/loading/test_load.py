@@ -91,6 +91,7 @@ def test_detections_are_those_of_results_json(task):
         else:
             points = np.reshape(result["keypoints"], (-1, 3))  # with confidences, unlike ours
             np.testing.assert_allclose(found["keypoints"][index, :, :2], points[:, :2], atol=0.006)
+            assert (found["keypoints"][index, :, 2] == 1).all()
 
 
 @pytest.fixture
