@@ -11,6 +11,7 @@ from amp_zoo.settings.trees import changed_keys
 
 log = logging.getLogger(__name__)
 
+_UP_TO_STAGE1 = ["warmup", "soft_labels", "prototypes", "stage1"]
 # By key, what the tasks and recipes had up to 0.2.0, each with what they have now.
 _CHANGED: dict[str, list[tuple[Any, Any]]] = {
     "trainer.eval_every": [*((old, None) for old in (0, 250, 350, 400, 500, 2500)), (400, 200)],
@@ -29,6 +30,11 @@ _CHANGED: dict[str, list[tuple[Any, Any]]] = {
     "task.model.detections": [(30, None)],
     "task.model.test_proposals.before_nms": [(300, None)],
     "task.model.test_proposals.after_nms": [(100, None)],
+    "task.stages": [(_UP_TO_STAGE1, [*_UP_TO_STAGE1, "distil1", "distil2"])],
+    "task.stage1.share": [(1.0, 0.5)],
+    "task.distil.share": [(0.1, 0.25)],
+    "task.distil.lr_factor": [(0.2, 0.5)],
+    "task.distil.statistics": [("target", "frozen")],
 }
 
 

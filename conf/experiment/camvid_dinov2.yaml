@@ -5,13 +5,12 @@ defaults:
   - override /data: label_folders
 
 task:
-  stages: [warmup, soft_labels, prototypes, stage1]
   model: {name: dinov2_small, weights: pretrained}
   balance_pseudo_labels: false
   optimizer: {lr: 1.0e-5}  # the backbone's, if it is tuned
   warmup: {share: 3, head_lr_factor: 100.0, adversarial_weight: 0.0}
   stage1:
-    share: 1
+    share: 0.5
     lr_factor: 0.5
     head_lr_factor: 100.0
     temperature: 3.0
@@ -20,7 +19,7 @@ task:
     reverse_ce_weight: 0.1
     regulariser_weight: 0.0
     consistency_weight: 0.0
-  distil: {head_lr_factor: 100.0}
+  distil: {share: 0.25, lr_factor: 0.5, head_lr_factor: 100.0, statistics: frozen}
 
 data:
   source: day
