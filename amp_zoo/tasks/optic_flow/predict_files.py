@@ -96,7 +96,9 @@ class FlowPredictor(FilePredictor):
     def _flows(self, clip: Clip) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
         """Yield each pair's number, frames and flow. A broken frame is in no pair.
 
-        The last stack overlaps the one before, so that it is full of real frames.
+        The last stack overlaps the one before, so that it is full of real frames. Each starts
+        afresh: keeping the last pyramid and flow would spare only the cheapest work, and let an
+        error live on in later pairs.
         """
         count = self._model.frame_count
         with contextlib.closing(clip.readable_frames()) as readable:
