@@ -35,4 +35,5 @@ data:
 trainer:
   steps: 480
   batch_size: 2
+  eval_every: 0  # a score costs as much as 30 steps, and each stage ends with one
   freeze: [model.encoder]  # [] tunes it

@@ -43,7 +43,7 @@ def test_camvid_dinov2_has_its_former_recipe_again():
     command = ["experiment=camvid_dinov2", "data.root=."]
     former = ["task.stages=[warmup,soft_labels,prototypes,stage1]", "task.stage1.share=1"]
     former += [f"task.distil.{x}" for x in ("share=0.1", "lr_factor=0.2", "statistics=target")]
-    wanted = job(*command, *former, "trainer.eval_every=0").config.to_dict()
+    wanted = job(*command, *former).config.to_dict()
     stored = {key: x for key, x in wanted.items() if key != "predict"}
     assert with_former_defaults(job(*command), [stored]).config.to_dict() == wanted
 
