@@ -42,4 +42,4 @@ def test_camvid_dusk_beats_the_source_alone(real_data):
 
 def test_camvid_dinov2_ends_above_its_warmup(real_data):
     scores, _ = miou_by_stage("experiment=camvid_dinov2", f"data.root={real_data}/camvid")
-    assert scores["stage1"] > max(0.54, scores["warmup"])
+    assert scores["distil2"] > max(0.58, scores["warmup"])
