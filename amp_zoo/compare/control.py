@@ -50,7 +50,7 @@ class AgainstControl:
             f"{self.control_gap:.3g} ({len(self.seeds)} seeds; 90% interval of the excess "
             f"{spell_interval(self.excess_interval)}).",
             f"It ends {self.bias:+.3g} from the mean of fp32 and the control, which is {lean} "
-            f"(90% interval {spell_interval(self.bias_interval)}).",
+            f"({len(self.seeds)} seeds; 90% interval {spell_interval(self.bias_interval)}).",
         ]
 
 

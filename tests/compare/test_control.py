@@ -89,3 +89,4 @@ def test_only_shared_seeds_count_and_the_controls_own_verdict_fails_no_check(con
     amp, control = compare("--check")
     assert (amp["verdict"], control["verdict"]) == ("equivalent", "inconclusive")
     assert (amp["control"] and amp["control"]["seeds"]) == seeds
+    assert sum("(2 seeds;" in note for note in amp["notes"]) == (2 if seeds else 0)
