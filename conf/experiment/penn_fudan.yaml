@@ -1,5 +1,5 @@
 # @package _global_
-# mask_rcnn: pedestrians, in about ten minutes on a CPU.
+# mask_rcnn: pedestrians, in under 15 minutes on a CPU.
 defaults:
   - override /task: mask_rcnn
   - override /data: penn_fudan
