@@ -15,7 +15,7 @@ both_precisions = pytest.mark.parametrize("precision", ["precision=fp32", "preci
 @both_precisions
 @pytest.mark.parametrize(("head", "floor"), [("mask", 0.65), ("keypoint", 0.53)])
 def test_the_default_runs(head, floor, precision):
-    """Each floor is 0.08 below the result in docs/results.md."""
+    """Each floor is 0.08 below the AP that fp32 was measured to reach."""
     average_precision = run(TASKS[head], precision)["metrics"][f"{head}_ap"]
     print(f"{head}_ap: {average_precision:.3f}")
     assert average_precision >= floor
