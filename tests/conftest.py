@@ -25,6 +25,12 @@ standin = sys.modules.get("standin")
 BEYOND_THE_STAND_IN = re.compile(r"sparse|recurrence|gru_cell|lstm_cell|scaled_dot_product")
 
 
+def pytest_configure(config):
+    """Hide the GPU unless `-m cuda` asks for it, as the other tests are of a machine with none."""
+    if "cuda" not in config.option.markexpr:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     on_stand_in = standin is not None and standin.library is not None
     if item.get_closest_marker("standin") and not on_stand_in:
@@ -32,7 +38,7 @@ def pytest_runtest_setup(item):
     if not item.get_closest_marker("cuda"):
         return
     if not torch.cuda.is_available():
-        pytest.skip(standin.obstacle() if standin else "needs a GPU, or scripts/test --standin")
+        pytest.skip(standin.obstacle() if standin else "needs a GPU and -m cuda, or --standin")
     if "bf16" in item.name and not supports_bf16(CUDA):
         pytest.skip("needs a GPU with bf16")
     if on_stand_in and item.get_closest_marker("cuda").kwargs.get("real"):

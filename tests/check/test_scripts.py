@@ -96,18 +96,10 @@ def test_the_whole_command_gives_the_same_answer(path):
     assert_right(checked(path, by_command=True), ANSWERS[path])
 
 
-def half_case(path):
-    downloads = "from_pretrained" in path.read_text()  # which only a `learning` test may
-    return pytest.param(path, marks=[pytest.mark.slow, *[pytest.mark.learning] * downloads])
-
-
-@pytest.mark.skipif(not HALF_ANSWERS, reason="AMP_ZOO_TEST_HALF_SCRIPTS names no folder of scripts")
-@pytest.mark.usefixtures("one_rank")
-@pytest.mark.parametrize("path", [*map(half_case, HALF_ANSWERS)] or [OWN], ids=lambda x: x.stem)
-def test_a_script_that_runs_in_half_gets_its_answer(path):
+def assert_right_in_half(path, by_command=False):
     answer = HALF_ANSWERS[path]
     options = answer.get("check_args", [])
-    report = checked(path, options, answer.get("args", ()))
+    report = checked(path, options, answer.get("args", ()), by_command)
     if "--steps" in options:
         assert report["stopped"] and report["steps"] == parse([*options, "train.py"]).steps
     # What costs only time or memory, or would fail only at its real size, may be a note.
@@ -117,6 +109,28 @@ def test_a_script_that_runs_in_half_gets_its_answer(path):
         assert report["status"] == "healthy" and {*map(int, named)} & {*answer["lines"]}, report
     else:
         assert_right(report, answer)
+
+
+def half_case(path):
+    downloads = "from_pretrained" in path.read_text()  # which only a `learning` test may
+    return pytest.param(path, marks=[pytest.mark.slow, *[pytest.mark.learning] * downloads])
+
+
+@pytest.mark.skipif(not HALF_ANSWERS, reason="AMP_ZOO_TEST_HALF_SCRIPTS names no folder of scripts")
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("path", [*map(half_case, HALF_ANSWERS)] or [OWN], ids=lambda x: x.stem)
+def test_a_script_that_runs_in_half_gets_its_answer(path):
+    assert_right_in_half(path)
+
+
+@pytest.mark.learning
+@pytest.mark.cuda(real=True)
+@pytest.mark.parametrize("path", [*ANSWERS, *HALF_ANSWERS], ids=lambda x: x.stem)
+def test_a_gpu_gives_the_same_answer(path):
+    if path in HALF_ANSWERS:
+        assert_right_in_half(path, by_command=True)
+    else:
+        assert_right(checked(path, by_command=True), ANSWERS[path])
 
 
 @pytest.mark.slow
