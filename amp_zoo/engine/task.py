@@ -243,6 +243,7 @@ class Records:
     data: DataRecord = dataclasses.field(default_factory=DataRecord)  # the files of each split
     logged: LoggedValues = dataclasses.field(default_factory=LoggedValues)  # in this step
     predict: PredictConfig = dataclasses.field(default_factory=PredictConfig)  # the run's keys
+    is_untrained: bool = False  # it predicts with no checkpoint
 
 
 def records_of(task: Task) -> Records:

@@ -55,7 +55,8 @@ def run_mode(
     with contextlib.ExitStack() as stack:
         stack.enter_context(generators_restored(policy.device))
         task = build_task(checkpoint)
-        if config.mode == "predict" and checkpoint is None and not task.predicts_untrained:
+        records_of(task).is_untrained = config.mode == "predict" and checkpoint is None
+        if records_of(task).is_untrained and not task.predicts_untrained:
             raise UserError(
                 f"The network of task={config.task['name']} predicts nothing until it is trained. "
                 "Add checkpoint=RUN."

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from amp_zoo.data.crops import collate_crops
 from amp_zoo.engine.support.optim import build_optimizer, schedule_factor
-from amp_zoo.engine.task import Task
+from amp_zoo.engine.task import Task, records_of
 from amp_zoo.engine.task_types import Infer, Losses, Predictor, Progress, Samples
 from amp_zoo.errors import UserError
 from amp_zoo.tasks.optic_flow.config import FlowConfig
@@ -60,7 +60,6 @@ class OpticFlow(Task):
         self.keep_fp32 = self._fp32_set()
         self.module_aliases = {"model.encoder": [f"model.{x}" for x in self.model.encoder_names]}
         self._motion: Motion | None = None
-        self._is_restored = False
         self.predicts_untrained = bool(config.network) or config.model.works_untrained
 
     def _fp32_set(self) -> list[str]:
@@ -204,10 +203,10 @@ class OpticFlow(Task):
         return tensorboard_images(first, second, flow[0], target, visible[0])
 
     def predict(self, source: Path, folder: Path, infer: Infer) -> int:
-        config, is_unfitted = self.config.data, not self._is_restored
-        if is_unfitted and isinstance(self.model, SharedPyramid):
+        config, is_untrained = self.config.data, records_of(self).is_untrained
+        if is_untrained and isinstance(self.model, SharedPyramid):
             self.model.clear_corrections()
-        return FlowPredictor(self, source, folder, config, self.model, infer, is_unfitted).run()
+        return FlowPredictor(self, source, folder, config, self.model, infer, is_untrained).run()
 
     def predictor(self) -> Predictor:
         count = self.model.frame_count
@@ -243,5 +242,4 @@ class OpticFlow(Task):
     def restore(cls, config: FlowConfig, facts: Mapping[str, Any]) -> Self:
         task = cls(config)
         task._fit_to(Motion.from_facts(facts))
-        task._is_restored = True
         return task

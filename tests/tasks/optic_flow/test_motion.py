@@ -15,6 +15,7 @@ from amp_zoo.tasks.optic_flow import matching
 from amp_zoo.tasks.optic_flow.data.formats import read_flow
 from amp_zoo.tasks.optic_flow.motion import classical_flow, measure_motion
 from amp_zoo.tasks.optic_flow.networks.upsampling import ConvexUpsampling
+from amp_zoo.tasks.optic_flow.task import OpticFlow
 from tests.helpers import build_task, job, run
 
 
@@ -153,3 +154,24 @@ def test_a_checkpoint_follows_fast_motion_with_the_depth_that_it_was_trained_for
     assert model.network.levels == 5
     flow = model.predict(*frames)
     assert flow.flatten(1).median(1)[0].tolist() == pytest.approx([20, 0], abs=0.2)
+
+
+def predicted_flow(*overrides):
+    summary = run("mode=predict", "input=clip", "precision=fp32", *overrides)
+    (written,) = Path(summary["folder"]).rglob("*.flo")
+    return read_flow(written)
+
+
+def test_with_no_checkpoint_the_random_weights_play_no_part():
+    write_clip(moving_photo(20))
+    first, second = (predicted_flow("task=optic_flow", f"seed={seed}") for seed in (0, 1))
+    assert torch.equal(first, second)
+    assert first[0].median() == pytest.approx(20, abs=0.2)
+
+
+def test_a_subclass_with_its_own_restore_predicts_with_its_trained_weights(monkeypatch):
+    monkeypatch.setattr(OpticFlow, "restore", classmethod(lambda cls, config, facts: cls(config)))
+    one_step = ["precision=fp32", "trainer.steps=1", "trainer.batch_size=1"]
+    folder = run(*write_clip(moving_photo(2)), *one_step)["folder"]
+    expected = amp_zoo.load(folder).predict("clip/0.png", "clip/1.png")
+    torch.testing.assert_close(predicted_flow(f"checkpoint={folder}"), expected)
