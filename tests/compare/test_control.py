@@ -69,6 +69,7 @@ def write_sweep(differences, control=CONTROL):
         ([-0.03, 0.02, 0.02, 0.01, -0.02], "not shown to exceed", "no proof of bias"),
         ([0.2, -0.21, 0.19, -0.2, 0.22], "larger than", "no proof of bias"),
         ([-0.2, -0.21, -0.19, -0.2, -0.22], "larger than", "a bias downward"),
+        ([0.2, 0.21, 0.19, 0.2, 0.22], "larger than", "a bias upward"),
         ([0.001, 0.0, -0.001, 0.0, 0.0], "smaller than", "no proof of bias"),
     ],
 )
@@ -78,6 +79,9 @@ def test_the_gap_is_held_against_the_controls_by_paired_tests(differences, size,
     assert (control["precision"], control["seeds"]) == ("fp32_nudged", [0, 1, 2, 3, 4])
     excess = stats.ttest_rel(np.abs(differences), np.abs(CONTROL)).confidence_interval(0.9)
     bias = stats.ttest_rel(differences, np.mean([0 * CONTROL, CONTROL], 0)).confidence_interval(0.9)
+    assert amp["control"]["gap"] == pytest.approx(np.abs(differences).mean())
+    assert amp["control"]["control_gap"] == pytest.approx(np.abs(CONTROL).mean())
+    assert amp["control"]["bias"] == pytest.approx(np.mean(differences) - CONTROL.mean() / 2)
     assert amp["control"]["excess_interval"] == pytest.approx(list(excess))
     assert amp["control"]["bias_interval"] == pytest.approx(list(bias))
     assert size in amp["notes"][-2] and lean in amp["notes"][-1]

@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from amp_zoo.data.images import to_float
+from amp_zoo.data.photos import sample_photos
 from amp_zoo.tasks.optic_flow import matching, smoothing
 from amp_zoo.tasks.optic_flow.config import SharedPyramidConfig
 from amp_zoo.tasks.optic_flow.geometry import warp
@@ -59,3 +61,16 @@ def test_a_repeating_pattern_is_followed_past_its_period(solver, is_followed):
     flow = network(torch.stack([facade((0, 0)), facade((9, -5))])[None], both_ways=False)[0][0]
     error = (flow - torch.tensor([9.0, -5.0]).view(2, 1, 1)).norm(dim=0).mean()
     assert (error < 0.5) == is_followed, error
+
+
+@pytest.mark.parametrize(("solver", "is_filled"), [("global", True), ("local", False)])
+@torch.no_grad()
+def test_a_plain_surface_takes_the_flow_of_its_rim(solver, is_filled):
+    photo = to_float(sample_photos("train", 384)[0]).clone()
+    photo[:, 80:160, 110:190] = 0.5
+    frames = torch.stack([photo[:, 40:200, 54:246], photo[:, 43:203, 48:240]])
+    network = SharedPyramid(SharedPyramidConfig(solver=solver)).eval()
+    network.clear_corrections()
+    flow = network(frames[None], both_ways=False)[0][0, :, 40:120, 56:136]
+    error = (flow - torch.tensor([6.0, -3.0]).view(2, 1, 1)).norm(dim=0).mean()
+    assert (error < 0.05) == is_filled, error

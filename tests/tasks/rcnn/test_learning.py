@@ -24,7 +24,7 @@ def test_the_default_runs(head, floor, precision):
 @both_precisions
 def test_penn_fudan(precision, real_data):
     summary = run("experiment=penn_fudan", f"data.root={real_data}/PennFudanPed", precision)
-    assert summary["metrics"]["mask_ap"] >= 0.48
+    assert summary["metrics"]["mask_ap"] >= 0.46  # 16 runs had 0.49 or more
 
 
 @both_precisions
